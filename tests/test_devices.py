@@ -4,12 +4,12 @@ import pytest
 import torch
 from plain_run import assert_same_bits, plain_run, saved_gradients
 
-from gradtrace_cli.capture.internals import BackwardCall
-from gradtrace_cli.capture.recorder import Recorder
+from gradtrace_cli.capture.gradients.recorder import Recorder
+from gradtrace_cli.capture.gradients.statistics import Meter
+from gradtrace_cli.capture.live_graph import LiveGraph
 from gradtrace_cli.capture.session import Session
-from gradtrace_cli.capture.statistics import Meter
-from gradtrace_cli.capture.walk import LiveGraph
 from gradtrace_cli.targets.devices import Placement
+from gradtrace_cli.torch_compat.engine import BackwardCall
 
 FOR_A_GPU = """
 import torch

@@ -6,9 +6,9 @@ import pytest
 import torch
 from plain_run import assert_same_bits, plain_run, saved_gradients
 
-from gradtrace_cli.capture.internals import BackwardCall
-from gradtrace_cli.capture.recorder import Recorder
-from gradtrace_cli.capture.walk import LiveGraph
+from gradtrace_cli.capture.gradients.recorder import Recorder
+from gradtrace_cli.capture.live_graph import LiveGraph
+from gradtrace_cli.torch_compat.engine import BackwardCall
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

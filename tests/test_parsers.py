@@ -5,11 +5,11 @@ from contextlib import suppress
 
 import pytest
 
-from gradtrace_cli.analysis.edits import parse_edit, plan_edits
-from gradtrace_cli.graph.errors import GradtraceError
-from gradtrace_cli.graph.resolve import Resolver
-from gradtrace_cli.graph.spelling import fold_numbered, parse_name, unfold_numbered
-from gradtrace_cli.graph.storage import load_trace
+from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.resolve import Resolver
+from gradtrace_cli.model.spelling import fold_numbered, parse_name, unfold_numbered
+from gradtrace_cli.model.storage import load_trace
+from gradtrace_cli.queries.common.edits import parse_edit, plan_edits
 from gradtrace_cli.targets.input_specs import parse_input
 
 PIECES = [

@@ -4,8 +4,8 @@ import re
 import pytest
 from safetensors.torch import load_file
 
-from gradtrace_cli.analysis.corridor import corridor, count_paths
-from gradtrace_cli.graph.model import Edge, Node, Tensor, Trace
+from gradtrace_cli.model.corridor import corridor, count_paths
+from gradtrace_cli.model.trace import Edge, Node, Tensor, Trace
 from gradtrace_cli.replay import memory
 from gradtrace_cli.replay.passes import Passes
 from gradtrace_cli.report.text import exact_count, short_count

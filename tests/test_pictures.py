@@ -8,8 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from gradtrace_cli.report.pictures import layout
-
 SVG = "{http://www.w3.org/2000/svg}"
 
 DEEP = """
@@ -339,13 +337,6 @@ def test_a_layout_past_its_limit_leaves_advice_and_the_dot_file(sample, gradtrac
     assert Path("graph.2.dot").read_text(encoding="utf-8") == gradtrace("render branches.py").out
     assert Path("graph.dot").read_text() == "the user's own"
     assert not Path("graph.svg").exists()
-
-
-def test_without_any_graphviz_the_error_says_what_to_install(sample, gradtrace, monkeypatch, folder):
-    sample("branches.py")
-    monkeypatch.setattr(layout, "PACKAGE_FOLDERS", [])
-    monkeypatch.setenv("PATH", str(folder))
-    assert "pip install 'pygraphviz" in gradtrace("render branches.py -o graph.svg").err
 
 
 @pytest.mark.parametrize(

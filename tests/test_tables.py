@@ -3,7 +3,7 @@ import io
 
 import pytest
 
-from gradtrace_cli.graph.model import Grad
+from gradtrace_cli.model.trace import Grad
 from gradtrace_cli.report.bars import bar_maker
 from gradtrace_cli.report.text import grad_text, number, percent, short_count
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from gradtrace_cli.graph.storage import load_trace, save_trace
+from gradtrace_cli.model.storage import load_trace, save_trace
 
 FORMAT_1 = Path(__file__).parent / "data" / "format1.gtrace"
 HEADER = struct.Struct("<8sIQ")

@@ -4,7 +4,7 @@ from gradtrace_cli.api.asserting import assert_gradients_ok
 from gradtrace_cli.api.branches import Branch, branch_grads, edit_branches
 from gradtrace_cli.api.plain import is_ancestor, leaves, paths
 from gradtrace_cli.api.tracing import Traced, trace
-from gradtrace_cli.graph.errors import GradtraceError
+from gradtrace_cli.model.errors import GradtraceError
 
 __all__ = [
     "Branch",

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gradtrace_cli.api.recording import Recording
-from gradtrace_cli.graph.errors import GradtraceError
+from gradtrace_cli.model.errors import GradtraceError
 
 Step = Callable[[], object]
 

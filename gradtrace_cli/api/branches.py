@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from gradtrace_cli.api.plain import listed, unwatched
-from gradtrace_cli.capture import internals
-from gradtrace_cli.capture.internals import AutogradNode, BackwardCall, Gradients
-from gradtrace_cli.capture.walk import edge_of, nodes_behind
-from gradtrace_cli.graph.errors import GradtraceError
-from gradtrace_cli.graph.model import Node
+from gradtrace_cli.capture.live_graph import edge_of, nodes_behind
+from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.trace import Node
 from gradtrace_cli.replay.subject import retained_grads_kept
+from gradtrace_cli.torch_compat.engine import BackwardCall
+from gradtrace_cli.torch_compat.tensors import AutogradNode, CustomNode, Gradients, creation_order, version_of
 
 
 @dataclass(eq=False)
@@ -31,7 +31,7 @@ class Branch:
 
     @property
     def op(self) -> str:
-        return Node(type(self.node).__name__, 0, custom=isinstance(self.node, internals.CustomNode)).op
+        return Node(type(self.node).__name__, 0, custom=isinstance(self.node, CustomNode)).op
 
     def leads_to(self, tensor: Tensor) -> bool:
         """Whether this use is in the history of `tensor`, such as one term of the loss."""
@@ -54,7 +54,7 @@ def _branches(a: Tensor, loss: Tensor) -> list[Branch]:
         raise GradtraceError(
             "loss was not computed from a, so there are no branches. Has a been modified in place since?"
         )
-    uses.sort(key=lambda use: (internals.creation_order(use[0]), use[1]))
+    uses.sort(key=lambda use: (creation_order(use[0]), use[1]))
     return [Branch(index, len(uses), node, slot) for index, (node, slot) in enumerate(uses)]
 
 
@@ -94,10 +94,10 @@ def edit_branches(a: Tensor, loss: Tensor, fn: Callable[[Branch, Tensor], Tensor
 
     def edit(branch: Branch, gradient: Tensor) -> Tensor | None:
         copy = gradient.clone()  # the two edges of an add are one buffer
-        version = internals.version(copy)
+        version = version_of(copy)
         result = fn(branch, copy)
         if result is None:
-            return copy if internals.version(copy) != version else None
+            return copy if version_of(copy) != version else None
         if not isinstance(result, Tensor) or (result.shape, result.dtype, result.device) != (
             copy.shape,
             copy.dtype,

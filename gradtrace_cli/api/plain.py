@@ -9,16 +9,16 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from torch import Tensor
 
-from gradtrace_cli.analysis.corridor import upstream
-from gradtrace_cli.analysis.paths import By, find_paths
-from gradtrace_cli.capture.scope import Scope
+from gradtrace_cli.capture.live_graph import LiveGraph
 from gradtrace_cli.capture.session import Session
-from gradtrace_cli.capture.walk import LiveGraph
-from gradtrace_cli.graph.errors import GradtraceError
-from gradtrace_cli.graph.resolve import Region
+from gradtrace_cli.model.corridor import upstream
+from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.resolve import Region
+from gradtrace_cli.queries.paths import By, find_paths
 from gradtrace_cli.replay.passes import Passes
 from gradtrace_cli.replay.subject import LiveSubject
 from gradtrace_cli.report.paths import PathsReport
+from gradtrace_cli.source.scope import Scope
 
 Tensors = Tensor | Iterable[Tensor]
 

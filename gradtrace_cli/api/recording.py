@@ -9,21 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradtrace_cli.analysis.edits import parse_edit, plan_edits
-from gradtrace_cli.analysis.findings.ignoring import apply_ignores, parse_ignore
-from gradtrace_cli.capture.internals import BackwardCall
 from gradtrace_cli.capture.observer import ValueChecks
-from gradtrace_cli.capture.scope import Scope
+from gradtrace_cli.capture.requested_names import Purpose
 from gradtrace_cli.capture.session import Session
-from gradtrace_cli.capture.sites import Spot
-from gradtrace_cli.capture.wanted import Purpose
-from gradtrace_cli.graph.errors import GradtraceError, TargetError
-from gradtrace_cli.graph.model import MOST_NODES, Trace
-from gradtrace_cli.graph.spelling import Variable
-from gradtrace_cli.replay.moment import Moment
+from gradtrace_cli.findings.ignoring import apply_ignores, parse_ignore
+from gradtrace_cli.model.errors import GradtraceError, TargetError
+from gradtrace_cli.model.spelling import Variable
+from gradtrace_cli.model.trace import MOST_NODES, Trace
+from gradtrace_cli.queries.common.edits import parse_edit, plan_edits
+from gradtrace_cli.replay.paused import PausedProgram
 from gradtrace_cli.replay.subject import LiveSubject
 from gradtrace_cli.replay.watch import Watch
 from gradtrace_cli.report.findings import FindingsReport, describe_watch
+from gradtrace_cli.source.positions import CodePosition
+from gradtrace_cli.source.scope import Scope
+from gradtrace_cli.torch_compat.engine import BackwardCall
 
 
 class Recording:
@@ -65,18 +65,18 @@ class Recording:
         session, frame, self._entered_from = self._session, self._entered_from, None
         try:
             with session.own_work():
-                spot, frames = session.observer.here(frame), session.sites.user_frames(frame)
+                where, frames = session.observer.here(frame), session.positions.user_frames(frame)
                 root = Scope.of_frames(frames[:1]).look_up(Variable("loss")) if by_name else loss
                 if self._latest is None and error is None and isinstance(root, Tensor):
-                    moment = self._moment(BackwardCall((root,), (torch.ones_like(root),)), spot, frames)
-                    subject = self._subject(moment)
+                    paused = self._moment(BackwardCall((root,), (torch.ones_like(root),)), where, frames)
+                    subject = self._subject(paused)
                     subject.trace.note(
                         "The block made no backward call, so gradtrace ran one from loss, changing no .grad."
                     )
-                    self._watch.own_backward(moment, subject)
+                    self._watch.own_backward(paused, subject)
                 elif isinstance(error, Exception) and not self._watch.judge.crash_explained:
-                    moment = self._moment(BackwardCall((), ()), spot, frames)
-                    self._watch.last_look(moment, moment.subject(moment.snapshot()), error)
+                    paused = self._moment(BackwardCall((), ()), where, frames)
+                    self._watch.last_look(paused, paused.subject(paused.snapshot()), error)
         except TargetError:
             if not self._watch.judge.crash_explained:
                 raise
@@ -87,20 +87,20 @@ class Recording:
                 if tensor is not None and tensor.is_leaf:
                     tensor.requires_grad_(False).grad = None
 
-    def _moment(self, call: BackwardCall, spot: Spot, frames: list[FrameType]) -> Moment:
-        return Moment(self._session, call, spot, Scope.of_frames(frames).frozen(without=self), frames)
+    def _moment(self, call: BackwardCall, where: CodePosition, frames: list[FrameType]) -> PausedProgram:
+        return PausedProgram(self._session, call, where, Scope.of_frames(frames).frozen(without=self), frames)
 
-    def _subject(self, moment: Moment) -> LiveSubject:
-        subject = self._latest = moment.subject(moment.snapshot(self._max_nodes))
+    def _subject(self, paused: PausedProgram) -> LiveSubject:
+        subject = self._latest = paused.subject(paused.snapshot(self._max_nodes))
         subject.passes.edits = plan_edits(subject.resolver, self._edits)
         self._steps_at_backward = self._watch.judge.steps
         if self._watch.judge.calls:
             subject.trace.note(f"The block made {self._watch.judge.calls + 1} backward calls. This is the last.")
         return subject
 
-    def _on_backward(self, call: BackwardCall, spot: Spot, frames: list[FrameType]) -> Any:
-        moment = self._moment(call, spot, frames)
-        return self._watch.backward(moment, self._subject(moment), self._keep_graph)
+    def _on_backward(self, call: BackwardCall, where: CodePosition, frames: list[FrameType]) -> Any:
+        paused = self._moment(call, where, frames)
+        return self._watch.backward(paused, self._subject(paused), self._keep_graph)
 
     @property
     def crash_explained(self) -> bool:

@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 from torch import Tensor, nn
 
-from gradtrace_cli.analysis.ancestry import find_ancestry
-from gradtrace_cli.analysis.fanin import find_junctions
-from gradtrace_cli.analysis.findings.why import Why, explain_recorded
-from gradtrace_cli.analysis.flow import find_flow
-from gradtrace_cli.analysis.grads import find_grads
-from gradtrace_cli.analysis.leaves import find_leaves
-from gradtrace_cli.analysis.paths import By, find_paths
 from gradtrace_cli.api.recording import Recording
-from gradtrace_cli.graph.errors import GradtraceError
-from gradtrace_cli.graph.model import MOST_NODES, Finding
-from gradtrace_cli.graph.storage import save_trace
+from gradtrace_cli.findings.why import Why, explain_recorded
+from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.storage import save_trace
+from gradtrace_cli.model.trace import MOST_NODES, Finding
+from gradtrace_cli.queries.ancestry import find_ancestry
+from gradtrace_cli.queries.fanin import find_junctions
+from gradtrace_cli.queries.flow import find_flow
+from gradtrace_cli.queries.grads import find_grads
+from gradtrace_cli.queries.leaves import find_leaves
+from gradtrace_cli.queries.paths import By, find_paths
 from gradtrace_cli.replay.subject import LiveSubject
 from gradtrace_cli.report.ancestry import AncestryReport
 from gradtrace_cli.report.fanin import FaninReport

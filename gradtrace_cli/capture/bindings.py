@@ -11,14 +11,14 @@ from types import FrameType
 
 from torch import Tensor
 
-from gradtrace_cli.capture import internals
-from gradtrace_cli.capture.notes import NAMES_KEY, Marks, ModuleCall, Note, Notes, tick
-from gradtrace_cli.capture.sites import Code, Sites, Spot
+from gradtrace_cli.capture.records import NAMES_KEY, ModuleCall, NodeMetadata, TensorRecord, TensorRecords, next_order
+from gradtrace_cli.source.positions import Code, CodePosition, Positions
+from gradtrace_cli.torch_compat.tensors import base_of, grad_fn_of, version_of
 
 # What a value is bound to: a function's variable and whether it came as an argument, or the result of a module.
 # A function inside a model file has only a name.
 Owner = tuple[Code | str, str, bool] | ModuleCall
-Binding = tuple[int, Owner, Marks | Note, int]
+Binding = tuple[int, Owner, NodeMetadata | TensorRecord, int]
 
 
 class _Running:
@@ -26,7 +26,7 @@ class _Running:
 
     __slots__ = ("caller", "code", "frame", "module_call", "offset", "seen")
 
-    def __init__(self, frame: FrameType, code: Code, caller: Spot, module_call: ModuleCall | None) -> None:
+    def __init__(self, frame: FrameType, code: Code, caller: CodePosition, module_call: ModuleCall | None) -> None:
         self.module_call = module_call  # the one that it runs inside
         self.frame = frame
         self.code = code
@@ -36,39 +36,39 @@ class _Running:
 
 
 class Bindings:
-    def __init__(self, sites: Sites, notes: Notes) -> None:
-        self._sites = sites
-        self._notes = notes
+    def __init__(self, positions: Positions, records: TensorRecords) -> None:
+        self._positions = positions
+        self._records = records
         self._stack: list[_Running] = []
-        self._latest: dict[tuple[Code | str, str], tuple[Marks | Note, int]] = {}
+        self._latest: dict[tuple[Code | str, str], tuple[NodeMetadata | TensorRecord, int]] = {}
         self.recent: list[Binding] = []  # since the last backward call
         self.on_frame: Callable[[FrameType], None] | None = None
         self.on_value: Callable[[Code, str, Tensor], None] | None = None
 
-    def advance(self, frame: FrameType | None, module_call: ModuleCall | None) -> Spot:
+    def advance(self, frame: FrameType | None, module_call: ModuleCall | None) -> CodePosition:
         """Catch up with the user's code, which is about to run an operation, and say where it is."""
-        user, code, library, library_offset = self._sites.innermost(frame)
+        user, code, library, library_offset = self._positions.innermost(frame)
         stack = self._stack
         if not stack or stack[-1].frame is not user:
             self._follow_calls(user, module_call)
         if user is None:
-            return self._sites.top.child(None, 0, library, library_offset)
+            return self._positions.top.child(None, 0, library, library_offset)
         running = stack[-1]
         # While it waits for a library's module, which was announced here too, its variables cannot change.
         if module_call is running.module_call or running.offset != user.f_lasti:
             self._read(running)
         return running.caller.child(code, running.offset, library, library_offset)
 
-    def bind(self, owner: Owner, tensor: Tensor, spot: Spot) -> None:
-        node = internals.grad_fn_of(tensor)
-        holder, slot = (self._notes.of(tensor, spot), 0) if node is None else (node.metadata, tensor.output_nr)
+    def bind(self, owner: Owner, tensor: Tensor, where: CodePosition) -> None:
+        node = grad_fn_of(tensor)
+        holder, slot = (self._records.of(tensor, where), 0) if node is None else (node.metadata, tensor.output_nr)
         if not isinstance(owner, ModuleCall):
             # A generator's frame looks new each time that it resumes.
             latest = self._latest.get(owner[:2])
             if latest is not None and latest[0] is holder and latest[1] == slot:
                 return
             self._latest[owner[:2]] = (holder, slot)
-        self.recent.append((tick(), owner, holder, slot))
+        self.recent.append((next_order(), owner, holder, slot))
 
     def start_afresh(self) -> None:
         """After a backward call. Old names move onto their nodes, and so last exactly as long as those do."""
@@ -82,21 +82,21 @@ class Bindings:
         self._follow_calls(None, None)
 
     def _follow_calls(self, frame: FrameType | None, module_call: ModuleCall | None) -> None:
-        stack, sites = self._stack, self._sites
+        stack, positions = self._stack, self._positions
         entered = []
         depth = {id(running.frame): index for index, running in enumerate(stack)}
         while frame is not None and id(frame) not in depth:
             entered.append(frame)
-            frame = sites.innermost(frame.f_back)[0]
+            frame = positions.innermost(frame.f_back)[0]
         kept = 0 if frame is None else depth[id(frame)] + 1
         while len(stack) > kept:
             self._read(stack.pop())
         for frame in reversed(entered):
-            caller = sites.top
+            caller = positions.top
             if stack:
                 self._read(stack[-1])
                 caller = stack[-1].caller.child(stack[-1].code, stack[-1].offset)
-            stack.append(_Running(frame, sites.code_of(frame), caller, module_call))
+            stack.append(_Running(frame, positions.code_of(frame), caller, module_call))
 
     def _read(self, running: _Running) -> None:
         frame, code = running.frame, running.code
@@ -112,11 +112,11 @@ class Bindings:
             if not isinstance(value, Tensor):
                 seen.pop(name, None)
                 continue
-            state, before = (id(value), internals.version(value)), seen.get(name)
+            state, before = (id(value), version_of(value)), seen.get(name)
             if state == before:
                 continue
             # Reading the grad_fn of a view whose base has changed would make a node, so those are left alone.
-            if before and before[0] == state[0] and internals.base_of(value) is not None:
+            if before and before[0] == state[0] and base_of(value) is not None:
                 continue
             seen[name] = state
             if self.on_value is not None:

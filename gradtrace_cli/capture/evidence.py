@@ -12,13 +12,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from gradtrace_cli.capture import internals
-from gradtrace_cli.capture.internals import Gradients
 from gradtrace_cli.capture.operations import Role
-from gradtrace_cli.capture.sites import LIBRARY, USER, Sites, shown_path
 from gradtrace_cli.capture.snapshot import Snapshot
-from gradtrace_cli.graph.events import Failure, LeafState, Observation, Overwrite
-from gradtrace_cli.graph.model import Location, Site
+from gradtrace_cli.model.evidence import Failure, LeafState, Observation, Overwrite
+from gradtrace_cli.model.trace import Location, Site
+from gradtrace_cli.source.positions import LIBRARY, USER, Positions, shown_path
+from gradtrace_cli.torch_compat.nodes import custom_backward, saved_tensors, saved_value
+from gradtrace_cli.torch_compat.tensors import Gradients, storage_key, version_of
 
 # Operations whose derivative is infinite or undefined somewhere, and the saved value that shows where.
 _SINGULAR = {
@@ -32,9 +32,9 @@ _SAVED_AS = {"self": "input", "result": "result", "other": "second operand"}
 _VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
 
 
-def source_lines(sites: Sites, pattern: str) -> Iterator[Location]:
+def source_lines(positions: Positions, pattern: str) -> Iterator[Location]:
     """The lines of the user's files that match, comments aside."""
-    for file in dict.fromkeys(code.code.co_filename for code in list(sites.codes.values()) if code.kind == USER):
+    for file in dict.fromkeys(code.code.co_filename for code in list(positions.codes.values()) if code.kind == USER):
         for line, text in enumerate(linecache.getlines(file), 1):
             if re.search(pattern, text.partition("#")[0]):
                 yield Location(shown_path(file), line, "", text.strip())
@@ -52,26 +52,28 @@ def note_singular_value(
             continue
         live = snapshot.graph.nodes[node]
         # Reading a checkpointed value would use it up, and those are not among the saved tensors.
-        value = dict(internals.saved_tensors(live)).get(name)
+        value = dict(saved_tensors(live)).get(name)
         if value is not None and gradients[0].isfinite().all():
             bad = value[~result.isfinite()] if value.shape == result.shape else value.flatten()
             seen.singular[node] = f"its {_SAVED_AS[name]} is {bad[bad.abs().argmin()].item():.4g} there"
 
 
 def describe_leaves(seen: Observation, snapshot: Snapshot) -> None:
-    sites, models = snapshot.session.sites, snapshot.models
+    positions, models = snapshot.session.positions, snapshot.models
     optimized = {key for optimizer in seen.optimizers for key in optimizer.keys}
     owners = {id(parameter.tensor): parameter for parameter in models.parameters}
     misled = [path for path, module in models.modules.items() if vars(module).get("requires_grad") is True]
-    attempt = next(source_lines(sites, r"\.requires_grad\s*=\s*True"), None) if misled else None
-    for index, note in snapshot.notes.items():
-        tensor, facts = note.tensor, seen.trace.tensors[index].facts
+    attempt = next(source_lines(positions, r"\.requires_grad\s*=\s*True"), None) if misled else None
+    for index, record in snapshot.records.items():
+        tensor, facts = record.tensor, seen.trace.tensors[index].facts
         if tensor is None or facts is None or not (facts.parameter or facts.requires_grad or facts.key in optimized):
             continue
-        built_by_library = note.spot is not None and note.spot.library is not None and note.spot.library.kind == LIBRARY
-        state = seen.states[index] = LeafState(note.key, None, True, note.loaded or built_by_library)
-        state.frozen_by_default = note.frozen_by_default
-        state.written_at = note.written_at.site if note.written_at else None
+        built_by_library = (
+            record.where is not None and record.where.library is not None and record.where.library.kind == LIBRARY
+        )
+        state = seen.states[index] = LeafState(record.key, None, True, record.loaded or built_by_library)
+        state.frozen_by_default = record.frozen_by_default
+        state.written_at = record.written_at.site if record.written_at else None
         if facts.requires_grad and facts.key not in optimized and optimized and tensor.layout is torch.strided:
             # An update through .data leaves the version as it was, so some values are read too.
             sample = (
@@ -79,7 +81,7 @@ def describe_leaves(seen: Observation, snapshot: Snapshot) -> None:
                 if type(tensor) in (Tensor, torch.nn.Parameter)
                 else None
             )
-            state.fingerprint = (internals.version(tensor), None if sample is None else str(sample.tolist()))
+            state.fingerprint = (version_of(tensor), None if sample is None else str(sample.tolist()))
         owner = owners.get(id(tensor))
         holder = owner.model if owner else seen.trace.tensors[index].name or ""
         state.unregistered = any(holder.startswith(f"{variable}.") for variable in models.variables)
@@ -94,7 +96,9 @@ def find_never_stepped(snapshot: Snapshot) -> set[int]:
     session = snapshot.session
     harmless = r"\.(zero_grad|param_groups|state_dict|step\b(?!\s*[(,)]))|[\w\s,]*=[^=]"
     names = session.optimizers.named_in(snapshot.scope)
-    return {key for key, name in names.items() if not any(source_lines(session.sites, rf"\b{name}\b(?!{harmless})"))}
+    return {
+        key for key, name in names.items() if not any(source_lines(session.positions, rf"\b{name}\b(?!{harmless})"))
+    }
 
 
 def describe_layers(seen: Observation, snapshot: Snapshot) -> None:
@@ -109,14 +113,14 @@ def find_backward_returns(seen: Observation, snapshot: Snapshot) -> None:
     trace = seen.trace
     for index, edge in enumerate(trace.edges):
         if trace.nodes[edge.consumer].custom and (edge.grad is None or edge.grad.norm == 0 or not edge.grad.finite):
-            function = inspect.unwrap(internals.custom_backward(snapshot.graph.nodes[edge.consumer]))
+            function = inspect.unwrap(custom_backward(snapshot.graph.nodes[edge.consumer]))
             try:
                 lines, first = inspect.getsourcelines(function)
                 tree = ast.parse(textwrap.dedent("".join(lines)))
             except (OSError, TypeError, SyntaxError):
                 continue
             returns = [node for node in ast.walk(tree) if isinstance(node, ast.Return)]
-            if returns and snapshot.session.sites.kind_of_file(function.__code__.co_filename) == USER:
+            if returns and snapshot.session.positions.kind_of_file(function.__code__.co_filename) == USER:
                 line = max(returns, key=lambda node: ("None" in ast.unparse(node), node.lineno)).lineno
                 file = shown_path(function.__code__.co_filename)
                 seen.backward_returns[index] = Location(file, first + line - 1, "backward", lines[line - 1].strip())
@@ -129,9 +133,9 @@ def find_overwrite(snapshot: Snapshot, message: str, ran: bytearray) -> Overwrit
     now, expected = map(int, versions.groups()) if versions else (1, 0)
     for node in reversed(range(len(ran))):
         live = snapshot.graph.nodes[node]
-        for name, tensor in () if ran[node] else internals.saved_tensors(live):
+        for name, tensor in () if ran[node] else saved_tensors(live):
             try:
-                live.saved_tensors if name == "tensors" and trace.nodes[node].custom else internals.saved(live, name)
+                live.saved_tensors if name == "tensors" and trace.nodes[node].custom else saved_value(live, name)
             except RuntimeError as error:
                 found = _VERSIONS.search(str(error))
                 write = writes.first_after(tensor, int(found[2])) if found else None
@@ -142,10 +146,10 @@ def find_overwrite(snapshot: Snapshot, message: str, ran: bytearray) -> Overwrit
 
 
 def _saved_tensor(snapshot: Snapshot, node: int, name: str, tensor: Tensor) -> int | None:
-    trace, storage = snapshot.trace, internals.storage_key(tensor)
+    trace, storage = snapshot.trace, storage_key(tensor)
     if name.startswith("result"):
         return trace.outputs[node][0]
-    sharing = (index for index, other in snapshot.objects.items() if internals.storage_key(other) == storage)
+    sharing = (index for index, other in snapshot.objects.items() if storage_key(other) == storage)
     inputs = [trace.edges[edge].tensor for edge in trace.inputs[node]]
     alike = [index for index in inputs if trace.tensors[index].shape == tuple(tensor.shape)]
     return next(sharing, alike[0] if len(alike) == 1 else None)
@@ -156,7 +160,7 @@ def find_failure(snapshot: Snapshot, message: str) -> Failure | None:
     failed = snapshot.session.observer.failed
     if failed is None:
         return None
-    operation, tensor, spot = failed
+    operation, tensor, where = failed
     if operation.role is Role.NEEDS_HISTORY and re.search(r"require\w*[ _]grad", message):
         kind = "no_history"
     elif re.search(r"non-leaf Tensor|flags of leaf variables", message):
@@ -165,4 +169,4 @@ def find_failure(snapshot: Snapshot, message: str) -> Failure | None:
         kind = "leaf_inplace"
     else:
         return None
-    return Failure(kind, operation.name, snapshot.index_of(tensor), spot.site)
+    return Failure(kind, operation.name, snapshot.index_of(tensor), where.site)

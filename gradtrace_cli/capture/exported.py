@@ -11,9 +11,9 @@ from typing import Any
 from torch import fx, nn
 
 from gradtrace_cli.capture.modules import ModuleCalls
-from gradtrace_cli.capture.notes import ModuleCall
 from gradtrace_cli.capture.observer import Observer
-from gradtrace_cli.graph.model import Location
+from gradtrace_cli.capture.records import ModuleCall
+from gradtrace_cli.model.trace import Location
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)\n?((?!\s*File ").*)')
 
@@ -35,7 +35,7 @@ class _Run:
         observer, before = self._observer, self._observer.pinned
         stack = _FRAME.findall(described.meta.get("stack_trace") or "")
         frames = tuple(Location(file, int(line), name, text.strip()) for file, line, name, text in reversed(stack))
-        observer.pinned = observer.sites.from_model_file(self._outside, frames)
+        observer.pinned = observer.positions.from_model_file(self._outside, frames)
         try:
             self._follow_modules({key: entry for key, entry in described.meta["nn_module_stack"].items() if entry[0]})
             result = run(node)
@@ -51,8 +51,8 @@ class _Run:
             self._calls.leave(self._open.pop()[1], self._latest)
         for key, (path, kind) in list(stack.items())[len(self._open) :]:
             name = getattr(kind, "__name__", str(kind)).rsplit(".", 1)[-1]
-            spot = self._observer.pinned or self._outside
-            self._open.append((key, self._calls.enter(self._program, spot, (path, name))))
+            where = self._observer.pinned or self._outside
+            self._open.append((key, self._calls.enter(self._program, where, (path, name))))
 
 
 class _Interpreter(fx.Interpreter):

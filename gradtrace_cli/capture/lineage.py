@@ -11,23 +11,23 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from gradtrace_cli.capture import internals
-from gradtrace_cli.capture.notes import HISTORY_KEY, Marks, Note, Notes, origin_of, tick
-from gradtrace_cli.capture.sites import Spot
+from gradtrace_cli.capture.records import HISTORY_KEY, NodeMetadata, TensorRecord, TensorRecords, next_order, origin_of
+from gradtrace_cli.source.positions import CodePosition
+from gradtrace_cli.torch_compat.tensors import AccumulateGrad, AutogradNode, base_of, grad_fn_of
 
 
 @dataclass(eq=False)
 class CutRecord:
     kind: str
     how: str
-    spot: Spot
-    op_spot: Spot
+    where: CodePosition
+    computed_at: CodePosition
     bit: int
     upstream: int = 0
     order: int = 0
     view: bool = False
-    source: tuple[Marks | Note, int] | None = None
-    made_from: list[Marks | Note] = field(default_factory=list)  # the source and its direct inputs
+    source: tuple[NodeMetadata | TensorRecord, int] | None = None
+    made_from: list[NodeMetadata | TensorRecord] = field(default_factory=list)  # the source and its direct inputs
 
 
 def bits(mask: int) -> Iterator[int]:
@@ -39,81 +39,85 @@ def bits(mask: int) -> Iterator[int]:
 
 
 class Lineage:
-    def __init__(self, notes: Notes) -> None:
-        self._notes = notes
-        self._by_place: dict[tuple[str, Spot], CutRecord] = {}
+    def __init__(self, records: TensorRecords) -> None:
+        self._records = records
+        self._by_place: dict[tuple[str, CodePosition], CutRecord] = {}
         self.cuts: list[CutRecord] = []
-        self.followed: list[Note | tuple[Marks, int]] = []  # by bit: leaves, and tensors that `why` asks about
+        self.followed: list[
+            TensorRecord | tuple[NodeMetadata, int]
+        ] = []  # by bit: leaves, and tensors that `why` asks about
         self.step_began = 0
 
-    def cut(self, kind: str, how: str, spot: Spot, op_spot: Spot, sources: Sequence[Tensor]) -> int:
+    def cut(
+        self, kind: str, how: str, where: CodePosition, computed_at: CodePosition, sources: Sequence[Tensor]
+    ) -> int:
         """Record that the values of tensors with history left the graph. Gives the cuts that the result is past."""
-        record = self._by_place.get((kind, spot))
-        if record is None:
-            record = self._by_place[kind, spot] = CutRecord(kind, how, spot, op_spot, 1 << len(self.cuts))
-            self.cuts.append(record)
-        record.order = tick()
+        cut = self._by_place.get((kind, where))
+        if cut is None:
+            cut = self._by_place[kind, where] = CutRecord(kind, how, where, computed_at, 1 << len(self.cuts))
+            self.cuts.append(cut)
+        cut.order = next_order()
         earlier = 0
         for source in sources:
             upstream, cuts = self.history(source)
-            record.upstream |= upstream
+            cut.upstream |= upstream
             earlier |= cuts
-        node = internals.grad_fn_of(sources[0])
-        record.source = (self.identify(sources[0]), sources[0].output_nr)
-        record.made_from = [record.source[0]]
-        record.made_from += [self._identify_node(child) for child, _ in node.next_functions if child] if node else []
-        return record.bit | earlier
+        node = grad_fn_of(sources[0])
+        cut.source = (self.identify(sources[0]), sources[0].output_nr)
+        cut.made_from = [cut.source[0]]
+        cut.made_from += [self._identify_node(child) for child, _ in node.next_functions if child] if node else []
+        return cut.bit | earlier
 
     def carried_by(self, tensors: Iterable[Tensor]) -> int:
         cuts = 0
         for tensor in tensors:
-            note = self._notes.get(tensor)
-            if note is not None:
-                cuts |= note.cuts
+            record = self._records.get(tensor)
+            if record is not None:
+                cuts |= record.cuts
         return cuts
 
     def on_purpose(self, cuts: int) -> int:
         """Whoever detaches a derivative wants it as a constant, so that it had no history is no slip."""
         return cuts & ~sum(self.cuts[bit].bit for bit in bits(cuts) if self.cuts[bit].kind == "derivative")
 
-    def mark(self, tensor: Tensor, cuts: int, spot: Spot) -> None:
-        self._notes.of(tensor, spot).cuts |= cuts
+    def mark(self, tensor: Tensor, cuts: int, where: CodePosition) -> None:
+        self._records.of(tensor, where).cuts |= cuts
 
-    def mark_written(self, tensor: Tensor, cuts: int, spot: Spot) -> None:
+    def mark_written(self, tensor: Tensor, cuts: int, where: CodePosition) -> None:
         """An in-place write reaches the tensors that share its memory too."""
-        base = internals.base_of(tensor)
-        notes = [self._notes.of(tensor if base is None else base, spot), self._notes.of(tensor, spot)]
-        for note in [*notes, *(note.alias_of for note in notes if note.alias_of)]:
+        base = base_of(tensor)
+        records = [self._records.of(tensor if base is None else base, where), self._records.of(tensor, where)]
+        for record in [*records, *(record.alias_of for record in records if record.alias_of)]:
             # A parameter that is updated from its own value has not lost anything.
-            own = sum(self.cuts[bit].bit for bit in bits(cuts) if self.cuts[bit].upstream & note.bit)
-            note.cuts |= cuts & ~own
+            own = sum(self.cuts[bit].bit for bit in bits(cuts) if self.cuts[bit].upstream & record.bit)
+            record.cuts |= cuts & ~own
 
     def added_beside(self, cuts: int, live: Sequence[Tensor]) -> int:
         """Those cuts that make a constant term: of this step, and no straight-through estimator of the addend."""
         addends = [self.identify(tensor) for tensor in live]
-        records = [self.cuts[bit] for bit in bits(cuts)]
-        if any(source is addend for record in records for source in record.made_from for addend in addends):
+        found = [self.cuts[bit] for bit in bits(cuts)]
+        if any(source is addend for cut in found for source in cut.made_from for addend in addends):
             return 0
-        return sum(record.bit for record in records if record.order > self.step_began)
+        return sum(cut.bit for cut in found if cut.order > self.step_began)
 
     def follow(self, tensor: Tensor) -> None:
         """List an intermediate among the upstream leaves of later cuts."""
-        node = internals.grad_fn_of(tensor)
+        node = grad_fn_of(tensor)
         if node is not None and not any(isinstance(f, tuple) and f[0] is node.metadata for f in self.followed):
             upstream, cuts = self.history(tensor)
             node.metadata[HISTORY_KEY] = (upstream | 1 << len(self.followed), cuts)
             self.followed.append((node.metadata, tensor.output_nr))
 
-    def identify(self, tensor: Tensor) -> Marks | Note:
-        node = internals.grad_fn_of(tensor)
-        return self._notes.of(tensor) if node is None else node.metadata
+    def identify(self, tensor: Tensor) -> NodeMetadata | TensorRecord:
+        node = grad_fn_of(tensor)
+        return self._records.of(tensor) if node is None else node.metadata
 
-    def _identify_node(self, node: internals.AutogradNode) -> Marks | Note:
-        return self._notes.of(node.variable) if type(node) is internals.AccumulateGrad else node.metadata
+    def _identify_node(self, node: AutogradNode) -> NodeMetadata | TensorRecord:
+        return self._records.of(node.variable) if type(node) is AccumulateGrad else node.metadata
 
     def history(self, tensor: Tensor) -> tuple[int, int]:
         """The leaves behind a tensor and the cuts behind it. Each node is worked out once."""
-        root = internals.grad_fn_of(tensor)
+        root = grad_fn_of(tensor)
         if root is None:
             return self._leaf_history(tensor)
         pending = [root]
@@ -127,7 +131,7 @@ class Lineage:
             for child, _ in node.next_functions:
                 if child is None:
                     continue
-                is_leaf = type(child) is internals.AccumulateGrad
+                is_leaf = type(child) is AccumulateGrad
                 known = self._leaf_history(child.variable) if is_leaf else child.metadata.get(HISTORY_KEY)
                 if known is None:
                     pending.append(child)
@@ -138,8 +142,8 @@ class Lineage:
         return root.metadata[HISTORY_KEY]  # type: ignore[no-any-return]
 
     def _leaf_history(self, leaf: Tensor) -> tuple[int, int]:
-        note = self._notes.of(leaf)
-        if not note.bit:
-            note.bit = 1 << len(self.followed)
-            self.followed.append(note)
-        return note.bit, note.cuts
+        record = self._records.of(leaf)
+        if not record.bit:
+            record.bit = 1 << len(self.followed)
+            self.followed.append(record)
+        return record.bit, record.cuts

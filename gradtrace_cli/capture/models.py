@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from gradtrace_cli.capture import internals
+from gradtrace_cli.torch_compat.jit import is_torchscript
+from gradtrace_cli.torch_compat.wrappers import gathered_parameters, unwrap_module
 
 
 @dataclass
@@ -27,13 +28,13 @@ class Models:
         self.parameters: list[NamedParameter] = []
         self.sharded = False
 
-        variables = [(name, internals.unwrap_module(module)) for name, module in variables]
+        variables = [(name, unwrap_module(module)) for name, module in variables]
         names: dict[int, str] = {}
         for name, module in sorted(variables, key=lambda item: item[0].startswith("self")):
             names.setdefault(id(module), name)
         # A ModuleList that only gathers models for an optimizer is not one itself.
         held = [module for _, module in variables if not _only_gathers(module, names)]
-        roots = _outermost([*map(internals.unwrap_module, called), *held])
+        roots = _outermost([*map(unwrap_module, called), *held])
         # Nor is a nameless module made of a named one's parameters, such as the original of a traced model.
         claimed = {id(parameter) for root in roots if id(root) in names for parameter in root.parameters()}
         models = [root for root in roots if any(id(root) in names or id(p) not in claimed for p in root.parameters())]
@@ -45,7 +46,7 @@ class Models:
         self.variables = {name: self.paths[id(module)] for name, module in variables if id(module) in self.paths}
 
     def path_of(self, module: nn.Module) -> str | None:
-        return self.paths.get(id(internals.unwrap_module(module)))
+        return self.paths.get(id(unwrap_module(module)))
 
     def _fresh_name(self, kind: str) -> str:
         taken = sum(path == kind or path.removeprefix(f"{kind}_").isdigit() for path in self.modules)
@@ -53,8 +54,8 @@ class Models:
 
     def _add(self, root: nn.Module, prefix: str, model: str) -> None:
         members = list(_named_modules(root, prefix))
-        gathered = {id(part): whole for _, module in members for part, whole in internals.gathered_parameters(module)}
-        stored = {id(whole): part for _, module in members for part, whole in internals.gathered_parameters(module)}
+        gathered = {id(part): whole for _, module in members for part, whole in gathered_parameters(module)}
+        stored = {id(whole): part for _, module in members for part, whole in gathered_parameters(module)}
         self.sharded |= bool(gathered)
         for path, module in members:
             self.paths.setdefault(id(module), path)
@@ -69,7 +70,7 @@ def join(path: str, name: str) -> str:
 
 
 def kind_of(module: nn.Module) -> str:
-    return str(module.original_name) if internals.is_torchscript(module) else type(module).__name__
+    return str(module.original_name) if is_torchscript(module) else type(module).__name__
 
 
 def _only_gathers(module: nn.Module, names: dict[int, str]) -> bool:
@@ -91,7 +92,7 @@ def _named_modules(root: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Modul
     pending, opened = [(prefix, root)], set()
     while pending:
         path, module = pending.pop()
-        module = internals.unwrap_module(module)
+        module = unwrap_module(module)
         yield path, module
         if id(module) not in opened:
             opened.add(id(module))

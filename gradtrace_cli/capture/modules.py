@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradtrace_cli.capture import internals
-from gradtrace_cli.capture.notes import ModuleCall, tensors_in
 from gradtrace_cli.capture.observer import Observer
 from gradtrace_cli.capture.operations import Operation
-from gradtrace_cli.capture.patches import Patches
-from gradtrace_cli.capture.sites import LIBRARY, Spot
+from gradtrace_cli.capture.records import ModuleCall, tensors_in
+from gradtrace_cli.source.positions import LIBRARY, CodePosition
+from gradtrace_cli.torch_compat.jit import is_torchscript
+from gradtrace_cli.torch_compat.patches import Patches
+from gradtrace_cli.torch_compat.tensors import in_backward, is_transforming, modes_disabled
+from gradtrace_cli.torch_compat.wrappers import MODULE_CALL, unwrap_module
 
 # Runs a model file's forward in a way that shows its insides, or gives None for any other module.
 Opener = Callable[[nn.Module], Callable[..., Any] | None]
@@ -40,11 +42,11 @@ class ModuleCalls:
 
     def install(self, patches: Patches) -> None:
         # Global hooks would miss what a module's own hooks return, and make torch.compile warn.
-        patches.wrap(nn.Module, internals.MODULE_CALL, self._call)
+        patches.wrap(nn.Module, MODULE_CALL, self._call)
 
-    def enter(self, module: nn.Module, spot: Spot, inner: tuple[str, str] | None = None) -> ModuleCall:
+    def enter(self, module: nn.Module, where: CodePosition, inner: tuple[str, str] | None = None) -> ModuleCall:
         thread = self._observer.thread
-        call = thread.call = ModuleCall(module, thread.call, spot, inner)
+        call = thread.call = ModuleCall(module, thread.call, where, inner)
         self.recent.append(call)
         return call
 
@@ -52,60 +54,60 @@ class ModuleCalls:
         """The output of a module that returns several tensors is the first that has history."""
         observer = self._observer
         observer.thread.call = call.parent
-        with internals.unobserved():
+        with modes_disabled():
             tensors = list(tensors_in(result))
-            if tensors and not internals.is_transforming():
+            if tensors and not is_transforming():
                 output = next((tensor for tensor in tensors if tensor.requires_grad), tensors[0])
                 if observer.wanted:
                     observer.wanted.see_output(call, output)
-                observer.bindings.bind(call, output, call.spot)
+                observer.bindings.bind(call, output, call.where)
 
     def _call(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         observer = self._observer
-        if torch.compiler.is_compiling() or internals.in_backward():
+        if torch.compiler.is_compiling() or in_backward():
             return original(module, *args, **kwargs)
         if observer.busy and threading.get_ident() == observer.owner:
             return original(module, *args, **kwargs)
-        spot = observer.here(sys._getframe(2))
+        where = observer.here(sys._getframe(2))
         if observer.wanted and observer.thread.call is None:
-            with internals.unobserved():
+            with modes_disabled():
                 observer.wanted.see_model(module)
         if self.before_outermost is not None and observer.thread.call is None:
             with observer.aside():
                 self.before_outermost(module)
-        driven = observer.thread.call is None and self._is_library_calling_library(module, spot)
+        driven = observer.thread.call is None and self._is_library_calling_library(module, where)
         if driven:
-            self._name_as_locals(module, kwargs, spot)
-        call = self.enter(module, spot)
+            self._name_as_locals(module, kwargs, where)
+        call = self.enter(module, where)
         try:
             result = self._run(original, module, args, kwargs)
         finally:
             observer.thread.call = call.parent
         self.leave(call, result)
         if driven and isinstance(result, Mapping):
-            self._name_as_locals(module, {"loss": result.get("loss")}, spot)
+            self._name_as_locals(module, {"loss": result.get("loss")}, where)
         return result
 
-    def _is_library_calling_library(self, module: nn.Module, spot: Spot) -> bool:
-        if spot.library is None or spot.library.kind != LIBRARY or not self._observer.listening:
+    def _is_library_calling_library(self, module: nn.Module, where: CodePosition) -> bool:
+        if where.library is None or where.library.kind != LIBRARY or not self._observer.listening:
             return False
-        forward = inspect.getattr_static(type(internals.unwrap_module(module)), "forward")
+        forward = inspect.getattr_static(type(unwrap_module(module)), "forward")
         code = getattr(inspect.unwrap(forward), "__code__", None) if inspect.isfunction(forward) else None
-        return code is not None and self._observer.sites.kind_of_file(code.co_filename) == LIBRARY
+        return code is not None and self._observer.positions.kind_of_file(code.co_filename) == LIBRARY
 
-    def _name_as_locals(self, module: nn.Module, values: Mapping[str, object], spot: Spot) -> None:
+    def _name_as_locals(self, module: nn.Module, values: Mapping[str, object], where: CodePosition) -> None:
         """Under transformers' Trainer no variable of the user's ever holds the batch or the loss."""
         function = f"{type(module).__name__}.forward"
-        with internals.unobserved():
+        with modes_disabled():
             for name, value in values.items():
                 if isinstance(value, torch.Tensor):
                     self._observer.wanted.see_local(function, name, value)
-                    self._observer.bindings.bind((function, name, False), value, spot)
+                    self._observer.bindings.bind((function, name, False), value, where)
 
     def _run(self, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         kind = type(module)
         if kind not in self._is_special:
-            self._is_special[kind] = isinstance(module, _SPECIAL) or internals.is_torchscript(module)
+            self._is_special[kind] = isinstance(module, _SPECIAL) or is_torchscript(module)
         if not self._is_special[kind] or not self._observer.listening:
             return original(module, *args, **kwargs)
         if isinstance(module, _FAST_PATHS):
@@ -113,7 +115,7 @@ class ModuleCalls:
                 return original(module, *args, **kwargs)
             return self._as_one_operation(original, module, args, kwargs)
         forward = next(filter(None, (opener(module) for opener in self.openers)), None)
-        if forward is None or internals.is_transforming():
+        if forward is None or is_transforming():
             return original(module, *args, **kwargs)
         before = vars(module).get("forward")
         vars(module)["forward"] = forward
@@ -125,7 +127,7 @@ class ModuleCalls:
                 vars(module)["forward"] = before
 
     def _is_differentiated(self, module: nn.Module, inputs: object) -> bool:
-        with internals.unobserved():
+        with modes_disabled():
             learning = [t for t in (*module.parameters(), *tensors_in(inputs)) if t.requires_grad]
             if not learning or not torch.is_grad_enabled():
                 return False

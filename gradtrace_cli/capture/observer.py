@@ -13,16 +13,16 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from gradtrace_cli.capture import internals
 from gradtrace_cli.capture.bindings import Bindings
 from gradtrace_cli.capture.cuts import Cuts
 from gradtrace_cli.capture.lineage import Lineage
-from gradtrace_cli.capture.notes import HOOKED_KEY, Marks, ModuleCall, Notes, Origin, tensors_in
 from gradtrace_cli.capture.operations import Operation, Role, describe_function
-from gradtrace_cli.capture.sites import Sites, Spot
+from gradtrace_cli.capture.records import HOOKED_KEY, ModuleCall, NodeMetadata, Origin, TensorRecords, tensors_in
+from gradtrace_cli.capture.requested_names import Wanted
 from gradtrace_cli.capture.values import Values
-from gradtrace_cli.capture.wanted import Wanted
 from gradtrace_cli.capture.writes import Writes
+from gradtrace_cli.source.positions import CodePosition, Positions
+from gradtrace_cli.torch_compat.tensors import grad_fn_of, in_backward, is_transforming, mode_lifted, modes_disabled
 
 ValueChecks = Literal["none", "risky", "all"]
 
@@ -35,27 +35,27 @@ class _ThreadState(threading.local):
 
 
 class Observer(TorchFunctionMode):
-    def __init__(self, sites: Sites, value_checks: ValueChecks, remark: Callable[[str], None]) -> None:
+    def __init__(self, positions: Positions, value_checks: ValueChecks, remark: Callable[[str], None]) -> None:
         super().__init__()
-        self.sites = sites
-        self.notes = Notes()
-        self.bindings = Bindings(sites, self.notes)
-        self.lineage = Lineage(self.notes)
-        self.cuts = Cuts(sites, self.notes, self.lineage)
-        self.values = None if value_checks == "none" else Values(self.notes, value_checks == "all")
+        self.positions = positions
+        self.records = TensorRecords()
+        self.bindings = Bindings(positions, self.records)
+        self.lineage = Lineage(self.records)
+        self.cuts = Cuts(positions, self.records, self.lineage)
+        self.values = None if value_checks == "none" else Values(self.records, value_checks == "all")
         self.writes = Writes()
-        self.wanted = Wanted(self.notes, self.lineage)
+        self.wanted = Wanted(self.records, self.lineage)
         self.remark = remark
 
         self.thread = _ThreadState()
         self.owner = threading.get_ident()
         self.busy = False  # inside an operation, an optimizer step, backward, or gradtrace's own work
         self.step = 0
-        self.built_at: dict[int, Spot] = {}  # by id, for torch's own layers
-        self.pinned: Spot | None = None  # the original source line, while an exported program runs
+        self.built_at: dict[int, CodePosition] = {}  # by id, for torch's own layers
+        self.pinned: CodePosition | None = None  # the original source line, while an exported program runs
         self.backward_origin: Origin | None = None  # the engine's own threads have no user frames
-        self.failed: tuple[Operation, Tensor, Spot] | None = None  # the last operation to raise
-        self.grad_reads: dict[Spot, tuple[Marks, int]] = {}  # non-leaves whose .grad was read
+        self.failed: tuple[Operation, Tensor, CodePosition] | None = None  # the last operation to raise
+        self.grad_reads: dict[CodePosition, tuple[NodeMetadata, int]] = {}  # non-leaves whose .grad was read
         self.adapt: Callable[..., tuple[Callable[..., Any], Sequence[Any], dict[str, Any]]] | None = None  # --device
         self._operations: dict[object, Operation] = {}
 
@@ -81,7 +81,7 @@ class Observer(TorchFunctionMode):
         """Whatever runs inside is not observed."""
         busy, self.busy = self.busy, True
         try:
-            with internals.mode_lifted(self):
+            with mode_lifted(self):
                 yield
         finally:
             self.busy = busy
@@ -92,24 +92,24 @@ class Observer(TorchFunctionMode):
         """Observe, as one operation, a call that never reaches a torch function mode."""
         if not self.listening:
             return function(*args, **kwargs)
-        with internals.mode_lifted(self):
+        with mode_lifted(self):
             return self._run(operation, function, args, kwargs, sys._getframe(1))
 
-    def here(self, frame: FrameType | None = None) -> Spot:
+    def here(self, frame: FrameType | None = None) -> CodePosition:
         """Where the user's code is, for callers outside an operation."""
         frame = frame or sys._getframe(1)
         if threading.get_ident() != self.owner:
-            return self.sites.locate(frame)
-        with internals.unobserved():
+            return self.positions.locate(frame)
+        with modes_disabled():
             return self.pinned or self.bindings.advance(frame, self.thread.call)
 
     def origin_of_new_node(self) -> Origin:
         return self.thread.origin if self.thread.origin is not None else self._origin_outside_operation()
 
     def _origin_outside_operation(self) -> Origin:
-        if self.backward_origin is not None and internals.in_backward():
+        if self.backward_origin is not None and in_backward():
             return self.backward_origin
-        return Origin(self.sites.locate(sys._getframe(1)), self.thread.call, self.step)
+        return Origin(self.positions.locate(sys._getframe(1)), self.thread.call, self.step)
 
     def _run(
         self,
@@ -127,17 +127,17 @@ class Observer(TorchFunctionMode):
             if self.adapt is not None:
                 function, args, kwargs = self.adapt(operation, function, args, kwargs)
             if operation.role is not Role.COMPUTE:
-                self._before_special(operation, args, origin.spot, frame)
+                self._before_special(operation, args, origin.where, frame)
             try:
                 if self.wanted.promoted:
                     result = self.wanted.shielded(operation, function, args, kwargs)
                 else:
                     result = function(*args, **kwargs)
             except RuntimeError:
-                self.failed = (operation, args[0], origin.spot) if args and isinstance(args[0], Tensor) else None
+                self.failed = (operation, args[0], origin.where) if args and isinstance(args[0], Tensor) else None
                 raise
             if operation.role is Role.COMPUTE and (
-                kwargs or not self._is_routine(operation, args, result, origin.spot)
+                kwargs or not self._is_routine(operation, args, result, origin.where)
             ):
                 self.account(operation, args, kwargs, result, origin, frame)
             return result
@@ -145,18 +145,18 @@ class Observer(TorchFunctionMode):
             self.busy = False
             thread.origin = None
 
-    def _is_routine(self, operation: Operation, args: Sequence[Any], result: object, spot: Spot) -> bool:
+    def _is_routine(self, operation: Operation, args: Sequence[Any], result: object, where: CodePosition) -> bool:
         """Most operations only extend the graph, from operands with nothing to them. This spots those cheaply."""
         if operation.in_place or type(result) is not Tensor or result.grad_fn is None:
             return False
         if self.values is not None and (self.values.everything or operation.risky):
             return False
-        notes = self.notes.by_id
+        records = self.records.by_id
         for operand in args:
-            note = notes.get(id(operand))
-            if isinstance(operand, (list, tuple)) if note is None else (note.cuts or note.poison):
+            record = records.get(id(operand))
+            if isinstance(operand, (list, tuple)) if record is None else (record.cuts or record.poison):
                 return False
-        return not self.wanted.watches_operations and not self.cuts.escapes.may_reach(spot)
+        return not self.wanted.watches_operations and not self.cuts.escapes.may_reach(where)
 
     def account(
         self,
@@ -167,11 +167,11 @@ class Observer(TorchFunctionMode):
         origin: Origin,
         frame: FrameType | None,
     ) -> None:
-        """Take note of an operation that has run."""
+        """Take record of an operation that has run."""
         try:
             written = bool(args) and (operation.in_place or kwargs.get("inplace") is True)
             outputs = [result] if type(result) is Tensor else list(tensors_in(args[0] if written else result))
-            if not outputs or internals.is_transforming():
+            if not outputs or is_transforming():
                 return
             if written or kwargs.get("out") is not None:
                 written = True
@@ -181,56 +181,56 @@ class Observer(TorchFunctionMode):
                     self._wrote(
                         output,
                         f"{operation.name} with inplace=True" if kwargs.get("inplace") else operation.name,
-                        built_at or origin.spot,
+                        built_at or origin.where,
                     )
             elif operation.name.startswith("embedding") and (kwargs.get("max_norm") is not None):
-                self._wrote(args[1], "embedding with max_norm", origin.spot)
+                self._wrote(args[1], "embedding with max_norm", origin.where)
             read = args if operation.reads is None else args[operation.reads]
             inputs = [*tensors_in(read), *tensors_in(kwargs)] if kwargs else list(tensors_in(read))
             self.cuts.computed(operation, inputs, outputs, written, origin, frame)
             if self.values is not None:
                 self.values.computed(operation, [*args, *kwargs.values()], inputs, outputs, origin)
             if self.wanted.watches_operations:
-                self.wanted.see_operation(operation, inputs, outputs, origin.spot)
+                self.wanted.see_operation(operation, inputs, outputs, origin.where)
         except Exception as error:  # an odd tensor subclass must not stop the user's program
             self.remark(
-                f"A value could not be followed through {operation.name} at {origin.spot.site.location} "
+                f"A value could not be followed through {operation.name} at {origin.where.site.location} "
                 f"({type(error).__name__}). Gradients are unaffected, but a cut there may be missed."
             )
 
-    def _wrote(self, tensor: Tensor, how: str, spot: Spot) -> None:
-        self.writes.record(tensor, how, spot)
-        note = self.notes.get(tensor)
-        if note is not None:
-            note = note.alias_of or note
-            function = spot.library.code.co_name if spot.library else ""
-            note.loaded |= function == "_load_from_state_dict"
-            note.written_at = spot
+    def _wrote(self, tensor: Tensor, how: str, where: CodePosition) -> None:
+        self.writes.record(tensor, how, where)
+        record = self.records.get(tensor)
+        if record is not None:
+            record = record.alias_of or record
+            function = where.library.code.co_name if where.library else ""
+            record.loaded |= function == "_load_from_state_dict"
+            record.written_at = where
 
-    def _before_special(self, operation: Operation, args: Sequence[Any], spot: Spot, frame: FrameType) -> None:
+    def _before_special(self, operation: Operation, args: Sequence[Any], where: CodePosition, frame: FrameType) -> None:
         role = operation.role
         if role is Role.GRAD_MODE:
             if not args[0] and torch.is_grad_enabled():
-                self.cuts.grad_mode_goes_off(frame, spot)
+                self.cuts.grad_mode_goes_off(frame, where)
             return
         tensor = args[0]
-        if not isinstance(tensor, Tensor) or internals.is_transforming():
+        if not isinstance(tensor, Tensor) or is_transforming():
             return
-        node = internals.grad_fn_of(tensor) if role in (Role.READ_GRAD, Role.NEEDS_HISTORY) else None
+        node = grad_fn_of(tensor) if role in (Role.READ_GRAD, Role.NEEDS_HISTORY) else None
         if role is Role.ESCAPE:
-            self.cuts.escaped(operation, tensor, spot)
+            self.cuts.escaped(operation, tensor, where)
         elif role is Role.SET_DATA and isinstance(args[1], Tensor):
-            self.cuts.overwritten(tensor, args[1], spot)
-        elif role is Role.DETACH_IN_PLACE and self.notes.has_history(tensor):
-            self.lineage.mark(tensor, self.lineage.cut("detach", ".detach_()", spot, spot, [tensor]), spot)
+            self.cuts.overwritten(tensor, args[1], where)
+        elif role is Role.DETACH_IN_PLACE and self.records.has_history(tensor):
+            self.lineage.mark(tensor, self.lineage.cut("detach", ".detach_()", where, where, [tensor]), where)
         elif role is Role.SET_REQUIRES_GRAD:
             wanted = args[1] if len(args) > 1 else True
-            note = self.notes.of(tensor, spot)
+            record = self.records.of(tensor, where)
             if not wanted and tensor.requires_grad:
-                note.frozen_at = spot
-            elif wanted and not isinstance(tensor, torch.nn.Parameter) and tensor.is_leaf and note.cuts:
-                note.spot = spot  # the line that made a new leaf of a value with a past
+                record.frozen_at = where
+            elif wanted and not isinstance(tensor, torch.nn.Parameter) and tensor.is_leaf and record.cuts:
+                record.where = where  # the line that made a new leaf of a value with a past
         elif role is Role.NEEDS_HISTORY and node is not None:
             node.metadata[HOOKED_KEY] = True
-        elif role is Role.READ_GRAD and node is not None and not tensor.retains_grad and spot.library is None:
-            self.grad_reads[spot] = (node.metadata, tensor.output_nr)
+        elif role is Role.READ_GRAD and node is not None and not tensor.retains_grad and where.library is None:
+            self.grad_reads[where] = (node.metadata, tensor.output_nr)

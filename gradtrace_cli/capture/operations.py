@@ -6,6 +6,8 @@ import re
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from gradtrace_cli.model import operations
+
 
 class Role(Enum):
     COMPUTE = auto()
@@ -43,14 +45,9 @@ _ROLES = {
     "detach_": Role.DETACH_IN_PLACE,
 }
 _COMPUTED_PROPERTIES = _words("data T mT H mH real imag")
-_ADDITIONS = _words("add radd sub rsub subtract stack")
 _TAKES_FORM_FROM_SECOND = _words("type_as expand_as view_as reshape_as to")
 _FORM_ONLY = re.compile(r"(zeros|ones|empty|full|rand|randn|randint)_like|new(_(zeros|ones|empty\w*|full|tensor))?")
 _IN_PLACE_OPERATOR = re.compile(r"__i(add|sub|mul|div|truediv|floordiv|mod|pow|matmul|and|or|xor|lshift|rshift)__")
-_VIEWS = _words(
-    "view view_as reshape transpose permute t T mT unsqueeze squeeze expand expand_as flatten unflatten split chunk "
-    "unbind narrow select contiguous detach data"
-)
 # Arithmetic that can turn finite float32 numbers into NaN or inf short of a plain overflow.
 _RISKY = re.compile(r"div|log|exp$|expm1|sqrt|pow|^a(cos|sin|tanh)|std|var|^norm|softmax|mean|reciprocal|loss|entropy")
 
@@ -85,8 +82,8 @@ def describe_name(name: str) -> Operation:
         name=plain,
         role=_ROLES.get(name, Role.IGNORE if name.startswith("is_") else Role.COMPUTE),
         in_place=bool(operator) or name == "__setitem__" or (name.endswith("_") and not name.endswith("__")),
-        adds=plain in _ADDITIONS,
+        adds=plain in operations.ADDITIONS,
         reads=reads,
-        is_view=name in _VIEWS,
+        is_view=name in operations.VIEWS,
         risky=bool(_RISKY.search(plain)),
     )

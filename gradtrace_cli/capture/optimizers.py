@@ -1,4 +1,4 @@
-"""Notes which parameters each optimizer holds, and when it steps."""
+"""TensorRecords which parameters each optimizer holds, and when it steps."""
 
 from __future__ import annotations
 
@@ -10,23 +10,23 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from gradtrace_cli.capture import internals
-from gradtrace_cli.capture.arithmetic import norm_of
-from gradtrace_cli.capture.notes import tensors_in, tick
+from gradtrace_cli.capture.gradients.arithmetic import norm_of
 from gradtrace_cli.capture.observer import Observer
 from gradtrace_cli.capture.operations import Operation
-from gradtrace_cli.capture.patches import Patches
-from gradtrace_cli.capture.scope import Scope
-from gradtrace_cli.capture.sites import Spot
-from gradtrace_cli.graph.events import Group, OptimizerFacts, OptimizerStep
+from gradtrace_cli.capture.records import next_order, tensors_in
+from gradtrace_cli.model.evidence import Group, OptimizerFacts, OptimizerStep
+from gradtrace_cli.source.positions import CodePosition
+from gradtrace_cli.source.scope import Scope
+from gradtrace_cli.torch_compat.patches import Patches
+from gradtrace_cli.torch_compat.tensors import modes_disabled
 
 
 class Optimizers:
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
-        self._known: weakref.WeakKeyDictionary[Optimizer, tuple[int, Spot]] = weakref.WeakKeyDictionary()
-        self._stepping: list[tuple[Spot, bool]] = []  # a subclass's step may call its parent's
-        self.cleared: dict[int, Spot] = {}  # gradients wiped since the last backward call
+        self._known: weakref.WeakKeyDictionary[Optimizer, tuple[int, CodePosition]] = weakref.WeakKeyDictionary()
+        self._stepping: list[tuple[CodePosition, bool]] = []  # a subclass's step may call its parent's
+        self.cleared: dict[int, CodePosition] = {}  # gradients wiped since the last backward call
         self.lacks_gradient: Callable[[int], bool] = lambda key: False  # as far as backward calls have shown
         self._norms_by_hand: dict[int, float] = {}
         self._by_hand: set[int] = set()
@@ -41,7 +41,7 @@ class Optimizers:
 
     def adopt(self, optimizer: Optimizer) -> None:
         """For one that was made before the watch began."""
-        self._known.setdefault(optimizer, (tick(), self._observer.sites.top))
+        self._known.setdefault(optimizer, (next_order(), self._observer.positions.top))
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -55,46 +55,46 @@ class Optimizers:
         return [self._describe(optimizer) for optimizer in self._known]
 
     def _describe(self, optimizer: Optimizer) -> OptimizerFacts:
-        key, spot = self._known[optimizer]
+        key, where = self._known[optimizer]
         rates = [float(group.get("initial_lr", group.get("lr")) or 0) for group in optimizer.param_groups]
         groups = [
-            Group([self._observer.notes.of(parameter).key for parameter in group["params"]], rates.count(rate) == 1)
+            Group([self._observer.records.of(parameter).key for parameter in group["params"]], rates.count(rate) == 1)
             for group, rate in zip(optimizer.param_groups, rates, strict=True)
         ]
-        return OptimizerFacts(key, spot.site, key, groups)
+        return OptimizerFacts(key, where.site, key, groups)
 
     def _add_group(self, original: Callable[..., None], optimizer: Optimizer, group: dict[str, Any]) -> None:
         observer = self._observer
-        spot = observer.here()
-        self._known.setdefault(optimizer, (tick(), spot))
+        where = observer.here()
+        self._known.setdefault(optimizer, (next_order(), where))
         with observer.aside():
             try:
                 original(optimizer, group)
             except ValueError:
                 for tensor in tensors_in(group):
                     if not tensor.is_leaf:
-                        observer.failed = (Operation("optimizer"), tensor, spot)
+                        observer.failed = (Operation("optimizer"), tensor, where)
                 raise
 
     def _zero_grad(self, original: Callable[..., None], owner: Any, *args: Any, **kwargs: Any) -> None:
         observer = self._observer
         if not observer.listening:
             return original(owner, *args, **kwargs)
-        spot = observer.here()
+        where = observer.here()
         with observer.aside():
             if self.on_step is not None:
                 for parameter in _parameters(owner) if isinstance(owner, Optimizer) else owner.parameters():
                     if parameter.is_leaf and parameter.grad is not None:
-                        self.cleared[observer.notes.of(parameter).key] = spot
+                        self.cleared[observer.records.of(parameter).key] = where
             return original(owner, *args, **kwargs)
 
     def _before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         observer = self._observer
-        spot = observer.here()
-        self._known.setdefault(optimizer, (tick(), spot))
-        self._stepping.append((spot, observer.busy))
+        where = observer.here()
+        self._known.setdefault(optimizer, (next_order(), where))
+        self._stepping.append((where, observer.busy))
         if observer.listening:
             observer.busy = True
             self._by_hand = self._given_by_hand(optimizer)
@@ -106,7 +106,7 @@ class Optimizers:
         """Master weights, A3C and Reptile fill `.grad` themselves. One that is merely left over does not change."""
         found = set()
         for parameter in _parameters(optimizer):
-            key = self._observer.notes.of(parameter).key
+            key = self._observer.records.of(parameter).key
             if self.lacks_gradient(key) and parameter.is_leaf and parameter.grad is not None:
                 norm = norm_of(parameter.grad)
                 if norm not in (0, self._norms_by_hand.get(key)):
@@ -127,15 +127,15 @@ class Optimizers:
 
     def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         observer = self._observer
-        spot, observer.busy = self._stepping.pop()
-        with internals.unobserved():
+        where, observer.busy = self._stepping.pop()
+        with modes_disabled():
             for parameter in _parameters(optimizer):
-                observer.writes.record(parameter, "the optimizer's step", spot)
+                observer.writes.record(parameter, "the optimizer's step", where)
                 if observer.values is not None:
-                    observer.values.last_step[observer.notes.of(parameter).key] = spot
+                    observer.values.last_step[observer.records.of(parameter).key] = where
             if self.on_step is not None:
                 cleared = {key: at.site for key, at in self.cleared.items()}
-                self.on_step(OptimizerStep(self._describe(optimizer), spot.site, cleared, self._by_hand))
+                self.on_step(OptimizerStep(self._describe(optimizer), where.site, cleared, self._by_hand))
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:

@@ -9,30 +9,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtrace_cli.capture import internals
-from gradtrace_cli.capture.notes import Note, Notes, tensors_in
 from gradtrace_cli.capture.operations import Operation, Role
+from gradtrace_cli.capture.records import TensorRecord, TensorRecords, tensors_in
+from gradtrace_cli.torch_compat.tensors import AccumulateGrad, base_of, grad_fn_of, next_creation_order
 
 
 class Promotions:
-    def __init__(self, notes: Notes) -> None:
-        self._all_notes = notes
-        self.notes: dict[Note, str] = {}  # each with the name that was asked for
-        self.last_written: dict[Note, int] = {}  # nodes made before this used an earlier value of the tensor
+    def __init__(self, records: TensorRecords) -> None:
+        self._all_records = records
+        self.records: dict[TensorRecord, str] = {}  # each with the name that was asked for
+        self.last_written: dict[TensorRecord, int] = {}  # nodes made before this used an earlier value of the tensor
 
     def promote(self, tensor: Tensor, name: str) -> None:
         if not tensor.requires_grad and not tensor.is_inference():
             tensor.requires_grad_(True)
-            self.notes[self._all_notes.of(tensor)] = name
+            self.records[self._all_records.of(tensor)] = name
 
     def is_only_reason(self, tensors: Sequence[Tensor]) -> bool:
         """Whether these tensors, which require grad, would not in a plain run."""
-        if not self.notes or not tensors or any(t.is_leaf and not self._is_promoted(t) for t in tensors):
+        if not self.records or not tensors or any(t.is_leaf and not self._is_promoted(t) for t in tensors):
             return False
-        pending, seen = [internals.grad_fn_of(tensor) for tensor in tensors], set()
+        pending, seen = [grad_fn_of(tensor) for tensor in tensors], set()
         while pending:
             node = pending.pop()
-            if type(node) is internals.AccumulateGrad and not self._is_promoted(node.variable):
+            if type(node) is AccumulateGrad and not self._is_promoted(node.variable):
                 return False
             if node is not None and node not in seen:
                 seen.add(node)
@@ -41,8 +41,8 @@ class Promotions:
 
     def drop_gradients(self) -> None:
         """Or an optimizer would train a frozen parameter, and clipping would count it."""
-        for freed in [note for note in self.notes if note.tensor is None]:
-            del self.notes[freed]
+        for freed in [record for record in self.records if record.tensor is None]:
+            del self.records[freed]
         for leaf in self._leaves():
             leaf.grad = None
 
@@ -58,7 +58,7 @@ class Promotions:
 
     def undo_in_worker(self) -> None:
         """What was computed from a promoted tensor has history too, which only grad mode can hide."""
-        if self.notes:
+        if self.records:
             torch.set_grad_enabled(False)
 
     def shielded(
@@ -76,31 +76,31 @@ class Promotions:
         if operation.role is Role.SET_REQUIRES_GRAD:
             wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
             if first.is_leaf and wanted:
-                self.notes.pop(self._all_notes.of(first), None)  # it is the script's own from here on
+                self.records.pop(self._all_records.of(first), None)  # it is the script's own from here on
             elif not first.is_leaf and self.is_only_reason([first]):
                 if wanted:
                     first.retain_grad()  # the script takes it for a leaf, and may read its .grad
                 return first
         elif (operation.in_place or kwargs.get("inplace")) and operation.role is Role.COMPUTE:
-            base = first if self._is_promoted(first) else internals.base_of(first)
+            base = first if self._is_promoted(first) else base_of(first)
             if base is not None and base.is_leaf and self._is_promoted(base):
                 return self._written(base, lambda: function(*args, **kwargs), list(tensors_in((args[1:], kwargs))))
         return function(*args, **kwargs)
 
     def _written(self, leaf: Tensor, write: Callable[[], Any], operands: list[Tensor]) -> Any:
-        note, learning = self._all_notes.of(leaf), [tensor for tensor in operands if tensor.requires_grad]
+        record, learning = self._all_records.of(leaf), [tensor for tensor in operands if tensor.requires_grad]
         if learning and torch.is_grad_enabled() and not self.is_only_reason(learning):
             # The write gives it a real history, which a leaf cannot have. A copy takes over as the leaf.
             earlier = leaf.requires_grad_(False).clone()
-            self.promote(earlier, self.notes.pop(note))
+            self.promote(earlier, self.records.pop(record))
             leaf.copy_(earlier)
             return write()
-        self.last_written[note] = internals.next_creation_order()
+        self.last_written[record] = next_creation_order()
         with torch.no_grad():
             return write()
 
     def _is_promoted(self, tensor: Tensor) -> bool:
-        return self._all_notes.get(tensor) in self.notes
+        return self._all_records.get(tensor) in self.records
 
     def _leaves(self) -> list[Tensor]:
-        return [tensor for note in self.notes if (tensor := note.tensor) is not None and tensor.is_leaf]
+        return [tensor for record in self.records if (tensor := record.tensor) is not None and tensor.is_leaf]

@@ -13,22 +13,25 @@ from typing import Any, ClassVar
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from gradtrace_cli.capture import internals, stacks
+from gradtrace_cli.capture import stacks
 from gradtrace_cli.capture.exported import ExportOpener
-from gradtrace_cli.capture.internals import BackwardCall
 from gradtrace_cli.capture.modules import ModuleCalls
-from gradtrace_cli.capture.notes import Origin, tensors_in, tick
 from gradtrace_cli.capture.observer import Observer, ValueChecks
 from gradtrace_cli.capture.optimizers import Optimizers
-from gradtrace_cli.capture.patches import Patches
-from gradtrace_cli.capture.sites import Sites, Spot
+from gradtrace_cli.capture.records import Origin, next_order, tensors_in
+from gradtrace_cli.capture.requested_names import Purpose
 from gradtrace_cli.capture.torchscript import TorchScriptOpener
-from gradtrace_cli.capture.unseen import watch_unseen_calls
-from gradtrace_cli.capture.wanted import Purpose
-from gradtrace_cli.graph.errors import GradtraceError
+from gradtrace_cli.capture.wrapped_calls import watch_unseen_calls
+from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.source.positions import CodePosition, Positions
+from gradtrace_cli.torch_compat.engine import BackwardCall, intercept_backward
+from gradtrace_cli.torch_compat.jit import torchscript_optimized
+from gradtrace_cli.torch_compat.patches import Patches
+from gradtrace_cli.torch_compat.stamps import NodeStamps
+from gradtrace_cli.torch_compat.tensors import in_backward, is_batched, is_transforming, remove_mode
 
 # Gets a backward call, its place and the user's frames, innermost first. It runs the call, or raises.
-BackwardHandler = Callable[[BackwardCall, Spot, list[FrameType]], Any]
+BackwardHandler = Callable[[BackwardCall, CodePosition, list[FrameType]], Any]
 
 
 class Session:
@@ -36,8 +39,8 @@ class Session:
 
     def __init__(self, on_backward: BackwardHandler, value_checks: ValueChecks = "none") -> None:
         self.remarks: list[str] = []
-        self.sites = Sites()
-        self.observer = Observer(self.sites, value_checks, self.remark)
+        self.positions = Positions()
+        self.observer = Observer(self.positions, value_checks, self.remark)
         self.calls = ModuleCalls(self.observer)
         self.calls.openers += [TorchScriptOpener(self.observer, self.calls), ExportOpener(self.observer, self.calls)]
         self.optimizers = Optimizers(self.observer)
@@ -68,9 +71,9 @@ class Session:
         observer = self.observer
         with Patches() as patches:
             patches.set(Session, "active", self)
-            patches.enter_context(internals.torchscript_optimized(False))
-            self._stamps = internals.NodeStamps(patches, observer.origin_of_new_node)
-            internals.intercept_backward(patches, self._intercept)
+            patches.enter_context(torchscript_optimized(False))
+            self._stamps = NodeStamps(patches, observer.origin_of_new_node)
+            intercept_backward(patches, self._intercept)
             stacks.open_reentrant_checkpoints(patches, observer)
             stacks.run_compiled_code_eagerly(self._patches, observer)
             stacks.mark_scaled_losses(patches)
@@ -81,7 +84,7 @@ class Session:
             self.optimizers.install(patches)
             self._hooks_at_start = RemovableHandle.next_id
             observer.__enter__()  # type: ignore[no-untyped-call]
-            patches.callback(internals.remove_mode, observer)
+            patches.callback(remove_mode, observer)
             self._patches.push(patches.pop_all())
         return self
 
@@ -91,7 +94,7 @@ class Session:
         self.observer.busy = True
         self._patches.close()
         self.observer.bindings.release()
-        self.observer.notes.clear()
+        self.observer.records.clear()
         del self._on_backward  # its owner holds the graph, and must not wait for the garbage collector
 
     @contextmanager
@@ -110,28 +113,28 @@ class Session:
         if self.observer.listening:
             self.observer.built_at.pop(id(module), None)
             if type(module).__module__.startswith("torch.nn."):
-                self.observer.built_at[id(module)] = self.sites.locate(sys._getframe())
+                self.observer.built_at[id(module)] = self.positions.locate(sys._getframe())
 
     def _intercept(self, call: BackwardCall) -> Any:
-        if internals.in_backward():
+        if in_backward():
             return self.on_nested_backward(call) if self.on_nested_backward else call.run()
-        private = internals.is_transforming() or any(map(internals.is_batched, call.seeds))
+        private = is_transforming() or any(map(is_batched, call.seeds))
         if private or getattr(self._handling, "now", False):
             return call.run()
         observer = self.observer
-        spot = observer.here()
+        where = observer.here()
         if call.create_graph and not call.accumulate_grad:
             with observer.aside():
-                return self.run(call, spot)
+                return self.run(call, where)
         with self.own_work():
-            result = self._on_backward(call, spot, self.sites.user_frames(sys._getframe()))
-            self._after_backward(call, result, spot)
+            result = self._on_backward(call, where, self.positions.user_frames(sys._getframe()))
+            self._after_backward(call, result, where)
         return result
 
-    def run(self, call: BackwardCall, spot: Spot) -> Any:
+    def run(self, call: BackwardCall, where: CodePosition) -> Any:
         """Run the user's call. The nodes that create_graph makes belong to its line."""
         self.observer.backward_origin = (
-            Origin(spot, self.observer.thread.call, self.observer.step) if call.create_graph else None
+            Origin(where, self.observer.thread.call, self.observer.step) if call.create_graph else None
         )
         try:
             with self._stamps.resting(False) if call.create_graph else nullcontext():
@@ -139,18 +142,18 @@ class Session:
         finally:
             self.observer.backward_origin = None
 
-    def _after_backward(self, call: BackwardCall, result: Any, spot: Spot) -> None:
+    def _after_backward(self, call: BackwardCall, result: Any, where: CodePosition) -> None:
         observer = self.observer
         observer.step += 1
         if call.accumulate_grad:
-            observer.lineage.step_began = tick()
+            observer.lineage.step_began = next_order()
             self.optimizers.cleared.clear()
         elif roots := [root for root in tensors_in(call.roots) if root.requires_grad]:
             how = "autograd.grad() without create_graph=True"
             of_weights = any(isinstance(tensor, nn.Parameter) for tensor in call.inputs)
-            cuts = observer.lineage.cut("no_create_graph" if of_weights else "derivative", how, spot, spot, roots)
+            cuts = observer.lineage.cut("no_create_graph" if of_weights else "derivative", how, where, where, roots)
             for gradient in tensors_in(result):
-                observer.lineage.mark(gradient, cuts, spot)
+                observer.lineage.mark(gradient, cuts, where)
         self.start_afresh()
 
     def start_afresh(self) -> None:

@@ -11,20 +11,29 @@ from types import FrameType
 import torch
 from torch import Tensor, nn
 
-from gradtrace_cli.capture import internals
 from gradtrace_cli.capture.bindings import Binding
-from gradtrace_cli.capture.internals import Root
 from gradtrace_cli.capture.lineage import CutRecord, bits
+from gradtrace_cli.capture.live_graph import LiveGraph, type_name
 from gradtrace_cli.capture.models import Models, join, kind_of
-from gradtrace_cli.capture.notes import HOOKED_KEY, INDEX_KEY, NAMES_KEY, Marks, ModuleCall, Note, Origin, origin_of
-from gradtrace_cli.capture.scope import Scope
+from gradtrace_cli.capture.records import (
+    HOOKED_KEY,
+    INDEX_KEY,
+    NAMES_KEY,
+    ModuleCall,
+    NodeMetadata,
+    Origin,
+    TensorRecord,
+    origin_of,
+)
 from gradtrace_cli.capture.session import Session
-from gradtrace_cli.capture.walk import LiveGraph, collector_paused, type_name
-from gradtrace_cli.graph import model
-from gradtrace_cli.graph.model import MOST_NODES, NOWHERE, Call, Cut, Facts, Local
-from gradtrace_cli.graph.naming import assign_names
-from gradtrace_cli.graph.resolve import Resolver
-from gradtrace_cli.graph.spelling import Variable
+from gradtrace_cli.model import trace as model
+from gradtrace_cli.model.collector import collector_paused
+from gradtrace_cli.model.naming import assign_names
+from gradtrace_cli.model.resolve import Resolver
+from gradtrace_cli.model.spelling import Variable
+from gradtrace_cli.model.trace import MOST_NODES, NOWHERE, Call, Cut, Local, TensorFacts
+from gradtrace_cli.source.scope import Scope
+from gradtrace_cli.torch_compat.tensors import AccumulateGrad, Root, grad_fn_of
 
 
 class Snapshot:
@@ -47,7 +56,7 @@ class Snapshot:
         self.resolver = Resolver(self.trace, lambda variable: myself._look_up(variable))
         self.origins: list[Origin | None] = []  # by node
         self.objects: dict[int, Tensor] = {}  # by tensor, where the Python object is at hand
-        self.notes: dict[int, Note] = {}  # by tensor, for leaves and for what has no history
+        self.records: dict[int, TensorRecord] = {}  # by tensor, for leaves and for what has no history
         self._observer = session.observer
         self._outside: dict[tuple[int, int], int] = {}
         self.calls: dict[ModuleCall, int] = {}
@@ -72,8 +81,8 @@ class Snapshot:
         found = self.graph.find(tensor)
         if isinstance(tensor, Tensor):
             if found is None:
-                node = internals.grad_fn_of(tensor)
-                holder = self._observer.notes.of(tensor) if node is None else node.metadata
+                node = grad_fn_of(tensor)
+                holder = self._observer.records.of(tensor) if node is None else node.metadata
                 found = self.index_of_holder(holder, 0 if node is None else tensor.output_nr)
                 self._describe(found, tensor)
             self.objects[found] = tensor
@@ -87,12 +96,12 @@ class Snapshot:
         self.session.calls.recent.clear()
         self._observer.bindings.recent.clear()
         for node in self.graph.nodes:
-            if type(node) is not internals.AccumulateGrad and HOOKED_KEY not in node.metadata:
+            if type(node) is not AccumulateGrad and HOOKED_KEY not in node.metadata:
                 node.metadata.clear()
 
     def first_made_from_integer(self, tensor: int) -> int | None:
         """For a tensor of integers that `--from` named."""
-        note = self.notes.get(tensor)
+        note = self.records.get(tensor)
         made = self._observer.wanted.made_from_integer.get(note, ()) if note else ()
         found = (self.index_of_holder(*holder) for holder in made)
         return next((index for index in found if self.trace.tensors[index].node is not None), None)
@@ -109,9 +118,9 @@ class Snapshot:
         found.name = found.name or str(variable)
         return index
 
-    def index_of_holder(self, holder: Marks | Note, slot: int) -> int:
+    def index_of_holder(self, holder: NodeMetadata | TensorRecord, slot: int) -> int:
         nodes = self.graph.nodes
-        if isinstance(holder, Note):
+        if isinstance(holder, TensorRecord):
             tensor = holder.tensor
             if tensor is not None and id(tensor) in self.graph.leaves:
                 return self.graph.leaves[id(tensor)]
@@ -120,22 +129,22 @@ class Snapshot:
         index = self._outside.get((id(holder), slot))
         if index is None:
             index = self._outside[id(holder), slot] = self.trace.add_tensor(model.Tensor(None, slot, None))
-            if isinstance(holder, Note):
+            if isinstance(holder, TensorRecord):
                 self._add_facts(index, holder)
             else:
                 origin = origin_of(holder)
-                site = NOWHERE if origin is None else origin.spot.site
-                self.trace.tensors[index].facts = Facts(requires_grad=True, is_leaf=False, site=site)
+                site = NOWHERE if origin is None else origin.where.site
+                self.trace.tensors[index].facts = TensorFacts(requires_grad=True, is_leaf=False, site=site)
         return index
 
-    def _add_facts(self, index: int, note: Note) -> None:
+    def _add_facts(self, index: int, note: TensorRecord) -> None:
         tensor = note.tensor
-        self.notes[index] = note
-        self.trace.tensors[index].facts = Facts(
+        self.records[index] = note
+        self.trace.tensors[index].facts = TensorFacts(
             key=note.key,
             requires_grad=tensor is not None and tensor.requires_grad and not note.hollow,
             parameter=isinstance(tensor, nn.Parameter),
-            site=note.spot.site if note.spot else NOWHERE,
+            site=note.where.site if note.where else NOWHERE,
             frozen_at=note.frozen_at.site if note.frozen_at else None,
             cuts=self._cut_indices(note.cuts),
         )
@@ -151,9 +160,9 @@ class Snapshot:
     def _read_nodes(self) -> list[Binding]:
         bindings = list(self._observer.bindings.recent)
         for index, live, node in zip(self.graph.index.values(), self.graph.nodes, self.trace.nodes, strict=False):
-            if type(live) is internals.AccumulateGrad:
+            if type(live) is AccumulateGrad:
                 tensor = self.graph.first_tensor[index]
-                self._add_facts(tensor, self._observer.notes.of(live.variable))
+                self._add_facts(tensor, self._observer.records.of(live.variable))
                 node.site = self.trace.site_of(tensor)
                 self.origins.append(None)
                 continue
@@ -162,7 +171,7 @@ class Snapshot:
             origin = origin_of(marks)
             self.origins.append(origin)
             if origin is not None:
-                node.site = origin.spot.site
+                node.site = origin.where.site
             if NAMES_KEY in marks:
                 bindings += [(order, owner, marks, slot) for order, owner, slot in marks[NAMES_KEY]]
         bindings.sort(key=lambda binding: binding[0])
@@ -195,7 +204,7 @@ class Snapshot:
                 self.calls[call] = parent  # a wrapper and the model inside it are one call
             else:
                 self.calls[call] = len(trace.calls)
-                trace.calls.append(Call(path, kind, parent, call.spot.site))
+                trace.calls.append(Call(path, kind, parent, call.where.site))
         for node, origin in zip(trace.nodes, self.origins, strict=True):
             if origin is not None and origin.call is not None:
                 node.call = self.calls[origin.call]
@@ -213,7 +222,7 @@ class Snapshot:
             if facts is not None and facts.model is None:
                 facts.parameter, facts.module, facts.model = True, parameter.module_path, parameter.model
                 if parameter.stored is not parameter.tensor:
-                    facts.key = self._observer.notes.of(parameter.stored).key
+                    facts.key = self._observer.records.of(parameter.stored).key
         for optimized in self.session.optimizers.parameters:
             if id(optimized) not in self._gathered:
                 self.index_of(optimized)
@@ -264,20 +273,20 @@ class Snapshot:
             for record, index in list(self._cuts.items())[len(trace.cuts) :]:
                 trace.cuts.append(self._describe_cut(record, consumers[index], added[index], index in fed))
 
-    def _has_lost_its_name(self, leaf: Note) -> bool:
+    def _has_lost_its_name(self, leaf: TensorRecord) -> bool:
         names = self.trace.names
         return self.index_of_holder(leaf, 0) not in (*names.variables.values(), *names.parameters.values())
 
     def _describe_cut(self, record: CutRecord, consumers: list[int], added: list[int], feeds_root: bool) -> Cut:
         followed = [self._observer.lineage.followed[bit] for bit in bits(record.upstream)]
-        alive = [item for item in followed if not isinstance(item, Note) or item.tensor is not None]
-        holders = [(item, 0) if isinstance(item, Note) else item for item in alive]
+        alive = [item for item in followed if not isinstance(item, TensorRecord) or item.tensor is not None]
+        holders = [(item, 0) if isinstance(item, TensorRecord) else item for item in alive]
         source = record.source
         return Cut(
             record.kind,
             record.how,
-            record.spot.site,
-            record.op_spot.site,
+            record.where.site,
+            record.computed_at.site,
             record.order,
             source=self.index_of_holder(*source) if source else None,
             upstream=tuple(self.index_of_holder(*holder) for holder in holders),
@@ -285,5 +294,5 @@ class Snapshot:
             feeds_root=feeds_root,
             added_at=tuple(added),
             view=record.view,
-            replaced=source is not None and isinstance(source[0], Note) and self._has_lost_its_name(source[0]),
+            replaced=source is not None and isinstance(source[0], TensorRecord) and self._has_lost_its_name(source[0]),
         )

@@ -10,10 +10,11 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from gradtrace_cli.capture import internals
-from gradtrace_cli.capture.notes import SCALER_KEY, tensors_in
 from gradtrace_cli.capture.observer import Observer
-from gradtrace_cli.capture.patches import Patches
+from gradtrace_cli.capture.records import SCALER_KEY, tensors_in
+from gradtrace_cli.torch_compat.patches import Patches
+from gradtrace_cli.torch_compat.tensors import modes_disabled
+from gradtrace_cli.torch_compat.wrappers import has_compiled_anything
 
 _COMPILE_NOTE = "torch.compile was set to run eagerly, to show each operation. Compiled code may round differently."
 _CHECKPOINT_NOTE = (
@@ -30,9 +31,9 @@ def open_reentrant_checkpoints(patches: Patches, observer: Observer) -> None:
     def apply(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
         if not observer.listening or not torch.is_grad_enabled():
             return original(function, preserve_rng_state, *args)
-        spot = observer.here()
+        where = observer.here()
         if not any(isinstance(value, Tensor) and value.requires_grad for value in args):
-            observer.cuts.blame_grad_mode_on("checkpoint", "checkpoint(use_reentrant=True)", spot)
+            observer.cuts.blame_grad_mode_on("checkpoint", "checkpoint(use_reentrant=True)", where)
             return original(function, preserve_rng_state, *args)
         observer.remark(_CHECKPOINT_NOTE)
         with checkpointing.set_checkpoint_early_stop(False):
@@ -83,7 +84,7 @@ def run_compiled_code_eagerly(patches: Patches, observer: Observer) -> None:
 
     if "torch._dynamo" in sys.modules:
         force_eager()
-        if internals.has_compiled_anything():
+        if has_compiled_anything():
             observer.remark(_COMPILE_NOTE)
     patches.wrap(torch, "compile", compile_)
 
@@ -92,7 +93,7 @@ def mark_scaled_losses(patches: Patches) -> None:
     def scale(original: Callable[..., Any], scaler: torch.amp.GradScaler, outputs: Any) -> Any:
         scaled = original(scaler, outputs)
         if scaler.is_enabled():
-            with internals.unobserved():
+            with modes_disabled():
                 for tensor in tensors_in(scaled):
                     if tensor.grad_fn is not None:
                         tensor.grad_fn.metadata[SCALER_KEY] = scaler.get_scale()  # type: ignore[index]

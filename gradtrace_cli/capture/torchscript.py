@@ -17,14 +17,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradtrace_cli.capture import internals
 from gradtrace_cli.capture.models import kind_of
 from gradtrace_cli.capture.modules import ModuleCalls
-from gradtrace_cli.capture.notes import ModuleCall, Origin
 from gradtrace_cli.capture.observer import Observer
 from gradtrace_cli.capture.operations import Operation, Role, describe_name
-from gradtrace_cli.capture.sites import USER, Spot
-from gradtrace_cli.graph.model import Location
+from gradtrace_cli.capture.records import ModuleCall, Origin
+from gradtrace_cli.model.trace import Location
+from gradtrace_cli.source.positions import USER, CodePosition
+from gradtrace_cli.torch_compat.jit import (
+    function_from_graph,
+    inline_calls,
+    is_torchscript,
+    script_forward,
+    script_method_graph,
+    script_module,
+    tensor_list_type,
+)
+from gradtrace_cli.torch_compat.wrappers import own_members
 
 _SCRIPTED_LINE = re.compile(r'File "(.+)", line (\d+)')
 _TRACED_LINE = re.compile(r"^(.+)\((\d+)\): (\S+)$", re.MULTILINE)
@@ -50,22 +59,22 @@ class _Run:
 
     def __init__(self, observer: Observer, calls: ModuleCalls, marks: list[_Mark]) -> None:
         self._observer, self._calls, self._marks = observer, calls, marks
-        self._outside: Spot = observer.here()
+        self._outside: CodePosition = observer.here()
         self._open: list[tuple[_Mark, ModuleCall | None]] = []
         self._grad_was_on = torch.is_grad_enabled()
 
     def before(self, number: int) -> None:
         mark, thread = self._marks[number], self._observer.thread
         callers = () if mark.traced else tuple(frame for call, _ in reversed(self._open) for frame in call.frames)
-        spot = self._observer.sites.from_model_file(self._outside, mark.frames + callers)
+        where = self._observer.positions.from_model_file(self._outside, mark.frames + callers)
         if self._grad_was_on and not torch.is_grad_enabled():
-            self._observer.cuts.blame_grad_mode_on("grad_mode", "torch.no_grad()", spot)
+            self._observer.cuts.blame_grad_mode_on("grad_mode", "torch.no_grad()", where)
         self._grad_was_on = torch.is_grad_enabled()
         if mark.operation is not None:
-            thread.origin = Origin(spot, thread.call)
+            thread.origin = Origin(where, thread.call)
         else:
             module = mark.module()
-            self._open.append((mark, None if module is None else self._calls.enter(module, spot)))
+            self._open.append((mark, None if module is None else self._calls.enter(module, where)))
 
     def after(self, number: int, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         mark, observer = self._marks[number], self._observer
@@ -78,10 +87,14 @@ class _Run:
             observer.account(mark.operation, inputs, {}, outputs, origin, None)
         running = observer.thread.call
         for name, output in zip(mark.names, outputs, strict=False):
-            if name is not None and running is not None and observer.sites.kind_of_file(mark.frames[0].file) == USER:
+            if (
+                name is not None
+                and running is not None
+                and observer.positions.kind_of_file(mark.frames[0].file) == USER
+            ):
                 function = f"{kind_of(running.module)}.forward"
                 observer.wanted.see_local(function, name, output)
-                observer.bindings.bind((function, name, False), output, running.spot)
+                observer.bindings.bind((function, name, False), output, running.where)
 
 
 @cache
@@ -102,7 +115,7 @@ class TorchScriptOpener:
         self._marked = weakref.WeakKeyDictionary()
 
     def __call__(self, module: nn.Module) -> Callable[..., Any] | None:
-        if not internals.is_torchscript(module) or internals.script_forward(module) is None:
+        if not is_torchscript(module) or script_forward(module) is None:
             return None
         if module not in self._marked:
             self._marked[module] = self._mark(module)
@@ -115,7 +128,7 @@ class TorchScriptOpener:
             _Run.current = _Run(observer, self._calls, marked[1])
             try:
                 with observer.aside():
-                    return marked[0](internals.script_module(module), *_positional(module, args, kwargs))
+                    return marked[0](script_module(module), *_positional(module, args, kwargs))
             finally:
                 observer.thread.origin = None
                 del _Run.current
@@ -128,11 +141,11 @@ class TorchScriptOpener:
         marks: list[_Mark] = []
         try:
             graph = _with_calls_marked(module, "forward", marks)
-            internals.inline_calls(graph)
+            inline_calls(graph)
             for node in list(_all_nodes(graph)):
                 if not node.kind().startswith(("prim::", "gradtrace::")) and _makes_tensors(node):
                     _surround(graph, node, marks, describe_name(node.kind().split("::")[1]))
-            return internals.function_from_graph(graph), marks
+            return function_from_graph(graph), marks
         except RuntimeError as error:
             reason = str(error).strip().splitlines()[0]
             self._observer.remark(f"A TorchScript module could not be opened, so its nodes have no names: {reason}")
@@ -142,7 +155,7 @@ class TorchScriptOpener:
 def _positional(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """A function made from a graph has lost the names and defaults of its arguments."""
     values, left = list(args), dict(kwargs)
-    for argument in internals.script_forward(module).schema.arguments[1 + len(args) :]:
+    for argument in script_forward(module).schema.arguments[1 + len(args) :]:
         if argument.name not in left and not argument.has_default_value():
             raise TypeError(f"forward() is missing its argument '{argument.name}'")
         values.append(left.pop(argument.name, argument.default_value))
@@ -160,7 +173,7 @@ def _all_nodes(block: Any) -> Iterator[Any]:
 
 def _with_calls_marked(module: nn.Module, method: str, marks: list[_Mark]) -> Any:
     """Submodules are inlined here and not by torch, which would forget the line that called each."""
-    graph = internals.script_method_graph(module, method).copy()
+    graph = script_method_graph(module, method).copy()
     modules = {next(graph.inputs()).unique(): module}
     nodes = list(_all_nodes(graph))
     for node in nodes:  # first, while the calls whose results they name are still there
@@ -169,7 +182,7 @@ def _with_calls_marked(module: nn.Module, method: str, marks: list[_Mark]) -> An
     for node in nodes:
         owner = modules.get(node.inputsAt(0).unique()) if node.inputsSize() else None
         if node.kind() == "prim::GetAttr" and owner is not None:
-            member = internals.own_members(owner).get(node.s("name"))
+            member = own_members(owner).get(node.s("name"))
             if isinstance(member, nn.Module):
                 modules[node.output().unique()] = member
         elif node.kind() in _CALLS:
@@ -227,7 +240,7 @@ def _tensor_list(graph: Any, values: list[Any]) -> Any:
     if lists and not any(map(_is_tensor, values)):
         return lists[0]
     built = graph.insertNode(graph.create("prim::ListConstruct", list(filter(_is_tensor, values)), 1))
-    return built.output().setType(internals.tensor_list_type())
+    return built.output().setType(tensor_list_type())
 
 
 def _variable_name(value: Any, line: str) -> str | None:

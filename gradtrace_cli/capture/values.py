@@ -9,11 +9,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gradtrace_cli.capture import internals
-from gradtrace_cli.capture.notes import Notes, Origin, origin_of
 from gradtrace_cli.capture.operations import Operation
-from gradtrace_cli.capture.sites import Spot
-from gradtrace_cli.graph.events import Poison
+from gradtrace_cli.capture.records import Origin, TensorRecords, origin_of
+from gradtrace_cli.model.evidence import NonFinite
+from gradtrace_cli.source.positions import CodePosition
+from gradtrace_cli.torch_compat.tensors import grad_fn_of
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -26,11 +26,11 @@ def is_finite(tensor: Tensor) -> bool:
 
 
 class Values:
-    def __init__(self, notes: Notes, everything: bool) -> None:
+    def __init__(self, records: TensorRecords, everything: bool) -> None:
         """Short of `everything`, only risky operations on the CPU are checked, until one of them finds something."""
-        self._notes = notes
+        self._records = records
         self.everything = everything
-        self.last_step: dict[int, Spot] = {}  # by the key of a parameter's note
+        self.last_step: dict[int, CodePosition] = {}  # by the key of a parameter's record
 
     def computed(
         self,
@@ -40,8 +40,8 @@ class Values:
         outputs: Sequence[Tensor],
         origin: Origin,
     ) -> None:
-        notes = self._notes
-        known = [note.poison for tensor in inputs if (note := notes.get(tensor)) and note.poison]
+        records = self._records
+        known = [record.poison for tensor in inputs if (record := records.get(tensor)) and record.poison]
         faults = [poison for poison in known if poison.source != "mask"]
         origin.poison = faults[0] if faults else None
         if "empty" in operation.name or (operation.is_view and not known):
@@ -50,61 +50,66 @@ class Values:
             if not (self.everything or known or (operation.risky and output.is_cpu)):
                 continue
             if is_finite(output):
-                if known and (note := notes.get(output)):
-                    note.poison = None
+                if known and (record := records.get(output)):
+                    record.poison = None
                 continue
             if faults:
                 poison = faults[0]
             elif known and not output.isnan().any():
                 poison = known[0]
             else:
-                poison = self._first(operation, arguments, inputs, output, origin.spot)
+                poison = self._first(operation, arguments, inputs, output, origin.where)
                 poison = replace(poison, masked_at=known[0].site) if known else poison
-            notes.of(output, origin.spot).poison = origin.poison = poison
+            records.of(output, origin.where).poison = origin.poison = poison
 
     def _first(
-        self, operation: Operation, arguments: Sequence[object], inputs: Sequence[Tensor], output: Tensor, spot: Spot
-    ) -> Poison:
+        self,
+        operation: Operation,
+        arguments: Sequence[object],
+        inputs: Sequence[Tensor],
+        output: Tensor,
+        where: CodePosition,
+    ) -> NonFinite:
         has_nan = bool(output.isnan().any())
         for tensor in inputs:
-            note = self._notes.get(tensor)
-            if tensor is output or (note and note.poison) or is_finite(tensor):
+            record = self._records.get(tensor)
+            if tensor is output or (record and record.poison) or is_finite(tensor):
                 continue
             if not has_nan and not tensor.isposinf().any() and not tensor.requires_grad:
-                return _describe(operation.name, spot, output, "mask")
-            return self._unexplained(tensor, spot)
+                return _describe(operation.name, where, output, "mask")
+            return self._unexplained(tensor, where)
         if not has_nan and any(isinstance(value, float) and math.isinf(value) for value in arguments):
-            return _describe(operation.name, spot, output, "mask")
+            return _describe(operation.name, where, output, "mask")
         if not inputs or any(isinstance(value, float) and math.isnan(value) for value in arguments):
-            return _describe(operation.name, spot, output, "data")
+            return _describe(operation.name, where, output, "data")
         return _describe(
             operation.name,
-            spot,
+            where,
             output,
             "made",
             _operands(arguments[: 1 if "softmax" in operation.name else None], output),
         )
 
-    def _unexplained(self, tensor: Tensor, used_at: Spot) -> Poison:
+    def _unexplained(self, tensor: Tensor, used_at: CodePosition) -> NonFinite:
         """For an input that went bad out of sight."""
-        note = self._notes.of(tensor, used_at)
-        node = internals.grad_fn_of(tensor)
+        record = self._records.of(tensor, used_at)
+        node = grad_fn_of(tensor)
         origin = origin_of(node.metadata) if node else None
-        if note.key in self.last_step:
-            note.poison = _describe("step", self.last_step[note.key], tensor, "step")
+        if record.key in self.last_step:
+            record.poison = _describe("step", self.last_step[record.key], tensor, "step")
         elif origin is not None:
-            note.poison = _describe("an operation at or before this line", origin.spot, tensor, "made")
+            record.poison = _describe("an operation at or before this line", origin.where, tensor, "made")
         else:
-            note.poison = _describe("data", note.spot or used_at, tensor, "data")
-        return note.poison
+            record.poison = _describe("data", record.where or used_at, tensor, "data")
+        return record.poison
 
 
-def _describe(op: str, spot: Spot, tensor: Tensor, source: str, operands: tuple[str, ...] = ()) -> Poison:
+def _describe(op: str, where: CodePosition, tensor: Tensor, source: str, operands: tuple[str, ...] = ()) -> NonFinite:
     tensor = tensor.detach()
     nans, infs = int(tensor.isnan().sum()), int(tensor.isinf().sum())
     value = "nan" if nans else "inf" if tensor.isposinf().any() else "-inf"
     dtype = str(tensor.dtype).removeprefix("torch.")
-    return Poison(op, spot.site, nans, infs, tensor.numel(), value, dtype, operands, source)
+    return NonFinite(op, where.site, nans, infs, tensor.numel(), value, dtype, operands, source)
 
 
 def _operands(arguments: Sequence[object], output: Tensor) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn, TextIO
 
-from gradtrace_cli.graph.errors import GradtraceError
+from gradtrace_cli.model.errors import GradtraceError
 
 INTERRUPTED = 130
 INTERNAL_ERROR = 70

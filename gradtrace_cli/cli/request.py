@@ -8,15 +8,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gradtrace_cli.analysis.edits import parse_edit
-from gradtrace_cli.analysis.subject import Subject
 from gradtrace_cli.cli.options import Shared
 from gradtrace_cli.cli.output import Output, ProgressBar
-from gradtrace_cli.graph.errors import GradtraceError
-from gradtrace_cli.graph.files import check_writable
-from gradtrace_cli.graph.model import MOST_NODES
-from gradtrace_cli.graph.spelling import parse_name
-from gradtrace_cli.graph.storage import load_trace
+from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.files import check_writable
+from gradtrace_cli.model.spelling import parse_name
+from gradtrace_cli.model.storage import load_trace
+from gradtrace_cli.model.trace import MOST_NODES
+from gradtrace_cli.queries.common.edits import parse_edit
+from gradtrace_cli.queries.subject import Subject
 from gradtrace_cli.report.base import Report
 from gradtrace_cli.targets import remembered
 from gradtrace_cli.targets.input_specs import parse_input
@@ -24,7 +24,7 @@ from gradtrace_cli.targets.kinds import Kind, identify
 from gradtrace_cli.targets.options import Host, Invocation, RunOptions
 
 if TYPE_CHECKING:
-    from gradtrace_cli.targets.driver import Driver
+    from gradtrace_cli.run.driver import Driver
 
 
 def output_for(shared: Shared) -> Output:
@@ -98,7 +98,7 @@ class Request:
             return answer(self.saved_subject())
 
         def make(host: Host) -> Driver:
-            from gradtrace_cli.targets.inspector import Inspector, Question
+            from gradtrace_cli.run.inspector import Inspector, Question
 
             return Inspector(self.target, self.options, host, Question(answer, sources, needs_graph, judged))
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from gradtrace_cli.analysis.findings.ignoring import apply_ignores, parse_ignore
-from gradtrace_cli.analysis.findings.why import Why, explain_recorded
 from gradtrace_cli.cli.options import Shared
 from gradtrace_cli.cli.request import Request
-from gradtrace_cli.graph.model import Finding, Trace
-from gradtrace_cli.graph.spelling import parse_name
+from gradtrace_cli.findings.ignoring import apply_ignores, parse_ignore
+from gradtrace_cli.findings.why import Why, explain_recorded
+from gradtrace_cli.model.spelling import parse_name
+from gradtrace_cli.model.trace import Finding, Trace
 from gradtrace_cli.report.findings import FindingsReport, describe_watch
 from gradtrace_cli.targets.options import Host
 
 if TYPE_CHECKING:
-    from gradtrace_cli.targets.driver import Driver
+    from gradtrace_cli.run.driver import Driver
 
 
 def watch(shared: Shared, name: str | None, calls: int | None, ignore: Sequence[str]) -> int:
@@ -38,10 +38,10 @@ def watch(shared: Shared, name: str | None, calls: int | None, ignore: Sequence[
         return show(subject.trace, findings, "the recorded backward call")
 
     def make(host: Host) -> Driver:
-        from gradtrace_cli.targets.watcher import Watched, Watcher
+        from gradtrace_cli.run.watcher import Watched, Watcher
 
         def answer(watched: Watched) -> int:
-            watched.last.notes = watched.remarks
+            watched.last.remarks = watched.remarks
             return show(watched.last, watched.findings, describe_watch(watched.calls, watched.steps))
 
         return Watcher(request.target, request.options, host, calls, why, answer)

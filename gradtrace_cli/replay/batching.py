@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gradtrace_cli.capture.internals import AutogradNode, saved
+from gradtrace_cli.torch_compat.nodes import saved_value
+from gradtrace_cli.torch_compat.tensors import AutogradNode
 
 _LEFT_OPERAND = {"MmBackward0": 0, "AddmmBackward0": 1}
 _MOST_BATCH_BYTES = 24 << 20  # larger blocks come fresh from the system each time, which costs more than is gained
@@ -17,8 +18,8 @@ def batch_size(node: AutogradNode, slots: Sequence[int], gradient: Tensor) -> in
     """How many lanes like this one `through_product` can take. 1 if it does not apply."""
     if list(slots) != [_LEFT_OPERAND.get(type(node).__name__)] or not gradient.is_floating_point():
         return 1
-    weight = saved(node, "mat2")
-    if any(tensor.layout is not torch.strided for tensor in (weight, gradient)) or saved(node, "alpha") not in (
+    weight = saved_value(node, "mat2")
+    if any(tensor.layout is not torch.strided for tensor in (weight, gradient)) or saved_value(node, "alpha") not in (
         None,
         1,
     ):
@@ -29,5 +30,5 @@ def batch_size(node: AutogradNode, slots: Sequence[int], gradient: Tensor) -> in
 
 def through_product(node: AutogradNode, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
     """The gradient of the left operand, for each gradient of the product."""
-    weight: Tensor = saved(node, "mat2")
+    weight: Tensor = saved_value(node, "mat2")
     return (torch.cat(list(gradients)) @ weight.T).chunk(len(gradients))

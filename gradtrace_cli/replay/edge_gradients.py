@@ -6,11 +6,10 @@ import math
 
 from torch import Tensor
 
-from gradtrace_cli.analysis.corridor import Corridor
-from gradtrace_cli.capture import internals
-from gradtrace_cli.capture.arithmetic import norm_of
-from gradtrace_cli.capture.internals import Gradients
+from gradtrace_cli.capture.gradients.arithmetic import norm_of
+from gradtrace_cli.model.corridor import Corridor
 from gradtrace_cli.replay.passes import Passes, is_zero, minus, plus, same_values
+from gradtrace_cli.torch_compat.tensors import AccumulateGrad, Gradients, has_tensor_hooks
 
 _SMALL_WEIGHT = 4096  # elements; these are copied like any other gradient
 
@@ -61,7 +60,7 @@ class EdgeGradients:
         node = self._passes.graph.nodes[found.node or 0]
         if type(node).__name__ == "TBackward0" and found.name is None:
             node = node.next_functions[0][0]
-        if type(node) is not internals.AccumulateGrad or internals.has_tensor_hooks(node.variable):
+        if type(node) is not AccumulateGrad or has_tensor_hooks(node.variable):
             return False
         return math.prod(found.shape or ()) > _SMALL_WEIGHT
 

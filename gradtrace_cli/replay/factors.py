@@ -11,11 +11,11 @@ import math
 import torch
 from torch import Tensor
 
-from gradtrace_cli.capture import internals
-from gradtrace_cli.capture.arithmetic import norm_of
-from gradtrace_cli.capture.internals import Gradients
+from gradtrace_cli.capture.gradients.arithmetic import norm_of
 from gradtrace_cli.replay.edge_gradients import EdgeGradients
 from gradtrace_cli.replay.passes import Passes, is_linear, noise_like, same_values
+from gradtrace_cli.torch_compat.nodes import checkpoints_rereadable
+from gradtrace_cli.torch_compat.tensors import Gradients
 
 _NOT_LINEAR = (
     "{} that is not linear changed the gradient at {}. Its effect is spread over the paths through there, element "
@@ -85,7 +85,7 @@ class Factors:
             results = passes.call_node(node, [given.get(slot) for slot in range(len(arrived))], edges)
             return _joined([torch.zeros_like(a) if r is None else r for r, a in zip(results, actual, strict=True)])
 
-        with internals.checkpoints_rereadable():
+        with checkpoints_rereadable():
             # Calling a node fires none of its hooks, so a difference here is theirs.
             as_called = self._close(backward(dict(carrying)), _joined(actual))
             if as_called and all(

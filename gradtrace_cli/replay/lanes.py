@@ -19,15 +19,15 @@ from enum import Enum, auto
 
 from torch import Tensor
 
-from gradtrace_cli.analysis.paths import PathQuery
-from gradtrace_cli.capture import internals
-from gradtrace_cli.capture.arithmetic import norm_of
-from gradtrace_cli.capture.editing import apply_edit
-from gradtrace_cli.capture.internals import Gradients
-from gradtrace_cli.capture.notes import tick
+from gradtrace_cli.capture.gradients.arithmetic import norm_of
+from gradtrace_cli.capture.gradients.editing import apply_edit
+from gradtrace_cli.capture.records import next_order
+from gradtrace_cli.queries.paths import PathQuery
 from gradtrace_cli.replay.batching import batch_size, through_product
 from gradtrace_cli.replay.passes import Passes, is_zero, minus, plus, same_values
 from gradtrace_cli.replay.waypoints import Waypoints
+from gradtrace_cli.torch_compat.nodes import checkpoints_rereadable
+from gradtrace_cli.torch_compat.tensors import Gradients
 
 # The way on to the root: an edge, the tensor that its consumer made, and the rest.
 Route = tuple[int, int, "Route"] | None
@@ -104,7 +104,7 @@ class Lanes:
                 self._buckets[root].engine_sum = plus(self._buckets[root].engine_sum, seed)
         self._trace.edits.clear()
         with (
-            internals.checkpoints_rereadable() as self._free_saved,
+            checkpoints_rereadable() as self._free_saved,
             passes.hooks(query.between.nodes, self._after_node),
         ):
             total = passes.gradients([self._source])[0]
@@ -206,12 +206,12 @@ class Lanes:
         if lane.kind is Kind.PATH:
             heap = bucket.paths[lane.state]
             if len(heap) < self._width:
-                heap.append((0.0, -tick(), lane))
+                heap.append((0.0, -next_order(), lane))
                 return
             if lane.state not in bucket.ranked:
                 bucket.ranked.add(lane.state)
                 heap[:] = sorted((_size_of(other), age, other) for _, age, other in heap)
-            smallest = heapq.heappushpop(heap, (_size_of(lane), -tick(), lane))[2] if heap else lane
+            smallest = heapq.heappushpop(heap, (_size_of(lane), -next_order(), lane))[2] if heap else lane
             lane = replace(smallest, kind=Kind.GROUP, route=None)
             # A path dropped on the way could have grown to be among the largest.
             self.exhaustive &= tensor == self._source or lane.gradient is None or not self._query.top

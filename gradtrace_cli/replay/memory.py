@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import bisect
 import math
-import os
-import re
-import sys
 from collections import Counter
-from contextlib import suppress
-from pathlib import Path
 
+import psutil
 import torch
 
-from gradtrace_cli.analysis.paths import PathQuery
-from gradtrace_cli.graph.errors import GradtraceError
-from gradtrace_cli.graph.model import Trace
+from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.trace import Trace
+from gradtrace_cli.queries.paths import PathQuery
 
 _LANE_BYTES = 1000  # the Python objects around each gradient
 _ROW_STEP_BYTES = 600  # a step of a row, by the time it is printed
@@ -80,16 +76,4 @@ def free_bytes(device: torch.device) -> float:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return float(torch.cuda.mem_get_info(device)[0] + cached)
-    limits = []
-    with suppress(OSError, ValueError, AttributeError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    with suppress(OSError):
-        limits += [int(kb) * 1024 for kb in re.findall(r"MemAvailable:\s+(\d+)", Path("/proc/meminfo").read_text())]
-    with suppress(OSError, ValueError):  # a container's own limit
-        allowed, used = (int(Path("/sys/fs/cgroup", name).read_text()) for name in ("memory.max", "memory.current"))
-        limits.append(max(allowed - used, allowed // 4))  # what is used includes caches that can be dropped
-    if sys.platform != "win32":
-        import resource
-
-        limits += [limit for limit in resource.getrlimit(resource.RLIMIT_AS)[:1] if limit != resource.RLIM_INFINITY]
-    return float(min(limits, default=16e9))
+    return float(psutil.virtual_memory().available)

@@ -9,18 +9,19 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from gradtrace_cli.analysis.corridor import Corridor
-from gradtrace_cli.analysis.edits import EditPlan
-from gradtrace_cli.analysis.subject import Progress, no_progress
-from gradtrace_cli.capture import internals
-from gradtrace_cli.capture.arithmetic import norm_of
-from gradtrace_cli.capture.editing import apply_edit
-from gradtrace_cli.capture.internals import BackwardCall, Gradients
-from gradtrace_cli.capture.recorder import add_gradients
-from gradtrace_cli.capture.statistics import measure
-from gradtrace_cli.capture.walk import LiveGraph
-from gradtrace_cli.graph.errors import GradtraceError
-from gradtrace_cli.graph.model import EditedEdge
+from gradtrace_cli.capture.gradients.arithmetic import norm_of
+from gradtrace_cli.capture.gradients.editing import apply_edit
+from gradtrace_cli.capture.gradients.recorder import add_gradients
+from gradtrace_cli.capture.gradients.statistics import measure
+from gradtrace_cli.capture.live_graph import LiveGraph
+from gradtrace_cli.model.corridor import Corridor
+from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.trace import EditedEdge
+from gradtrace_cli.queries.common.edits import EditPlan
+from gradtrace_cli.queries.subject import Progress, no_progress
+from gradtrace_cli.torch_compat.engine import BackwardCall
+from gradtrace_cli.torch_compat.nodes import NodeHooks, call_backward_of
+from gradtrace_cli.torch_compat.tensors import Gradients, current_node
 
 CHECK_MARGIN = 10  # rounding builds up along a whole corridor, so checks of it allow this many times `tolerance`
 
@@ -61,9 +62,9 @@ class Passes:
     def hooks(self, nodes: Collection[int], after_node: AfterNode) -> Iterator[None]:
         def hook(results: Gradients, gradients: Gradients) -> Gradients | None:
             with torch.no_grad():
-                return after_node(self.graph.index[id(internals.current_node())], results, gradients)
+                return after_node(self.graph.index[id(current_node())], results, gradients)
 
-        hooks = internals.NodeHooks()
+        hooks = NodeHooks()
         try:
             with hooks.adding():
                 self.hooked = {node for node in nodes if self.graph.nodes[node].register_hook(hook)}
@@ -93,7 +94,7 @@ class Passes:
             gradients = [
                 self.zeros(t) if g is None else g.clone() for t, g in zip(trace.outputs[node], gradients, strict=True)
             ]
-        results = internals.call_node(live, gradients, backward)
+        results = call_backward_of(live, gradients, backward)
         return [self.conform(results[trace.edges[edge].slot], trace.edges[edge].tensor) for edge in edges]
 
     def conform(self, gradient: Tensor | None, tensor: int) -> Tensor | None:

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from gradtrace_cli.graph.files import written_whole
-from gradtrace_cli.graph.model import Trace
+from gradtrace_cli.model.files import written_whole
+from gradtrace_cli.model.trace import Trace
 
 
 def save_gradients(path: Path, gradients: dict[str, Tensor], trace: Trace) -> None:

@@ -14,15 +14,15 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from gradtrace_cli.analysis.corridor import corridor
-from gradtrace_cli.analysis.flow import EdgeShares
-from gradtrace_cli.capture import internals
-from gradtrace_cli.capture.arithmetic import inner_product, norm_of
-from gradtrace_cli.capture.internals import Gradients
+from gradtrace_cli.capture.gradients.arithmetic import inner_product, norm_of
+from gradtrace_cli.model.corridor import corridor
+from gradtrace_cli.queries.flow import EdgeShares
 from gradtrace_cli.replay.edge_gradients import EdgeGradients
 from gradtrace_cli.replay.factors import Factors
 from gradtrace_cli.replay.passes import CHECK_MARGIN, Passes
 from gradtrace_cli.replay.tangents import Tangents
+from gradtrace_cli.torch_compat.nodes import checkpoints_rereadable
+from gradtrace_cli.torch_compat.tensors import Gradients
 
 _PARTS_ALONE = (
     "Warning: {} came from backward passes that carry a part of the gradient alone. Something here is not linear, "
@@ -64,7 +64,7 @@ class Shares:
             dark.extend(self._push_forward())
             raise _Finished
 
-        with internals.checkpoints_rereadable() as self._free_saved:
+        with checkpoints_rereadable() as self._free_saved:
             handle = self._passes.graph.nodes[self._between.nodes[-1]].register_prehook(hook)
             try:
                 with suppress(_Finished):

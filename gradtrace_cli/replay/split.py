@@ -6,11 +6,10 @@ import math
 
 from torch import Tensor
 
-from gradtrace_cli.analysis.fanin import size_of
-from gradtrace_cli.analysis.paths import Part, PathQuery, Split, describe_rows
-from gradtrace_cli.capture.arithmetic import cosine_of, norm_of
-from gradtrace_cli.capture.statistics import measure
-from gradtrace_cli.graph.model import share
+from gradtrace_cli.capture.gradients.arithmetic import cosine_of, norm_of
+from gradtrace_cli.capture.gradients.statistics import measure
+from gradtrace_cli.model.trace import share, size_of
+from gradtrace_cli.queries.paths import Part, PathQuery, Split, describe_rows
 from gradtrace_cli.replay.lanes import Kind, Lane, Lanes, total_of
 from gradtrace_cli.replay.memory import check_top_fits, search_width
 from gradtrace_cli.replay.passes import CHECK_MARGIN, Passes, minus

@@ -12,18 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtrace_cli.analysis.flow import EdgeShares
-from gradtrace_cli.analysis.paths import PathQuery, Split
-from gradtrace_cli.analysis.subject import Subject
-from gradtrace_cli.capture.internals import BackwardCall
-from gradtrace_cli.capture.nested import NestedCalls
-from gradtrace_cli.capture.recorder import Recorder
+from gradtrace_cli.capture.gradients.nested import NestedCalls
+from gradtrace_cli.capture.gradients.recorder import Recorder
 from gradtrace_cli.capture.snapshot import Snapshot
-from gradtrace_cli.graph.errors import GradtraceError, TargetError
+from gradtrace_cli.model.errors import GradtraceError, TargetError
+from gradtrace_cli.queries.flow import EdgeShares
+from gradtrace_cli.queries.paths import PathQuery, Split
+from gradtrace_cli.queries.subject import Subject
 from gradtrace_cli.replay.passes import Passes
 from gradtrace_cli.replay.saving import save_gradients
 from gradtrace_cli.replay.shares import Shares
 from gradtrace_cli.replay.split import split_gradient
+from gradtrace_cli.torch_compat.engine import BackwardCall
 
 _UNHELD = (
     "Branches of {} were too many and too large to hold, so they have no shares. `fanin` on the live run has them."
@@ -90,7 +90,7 @@ class LiveSubject(Subject):
         assert self.recorder is not None
         if all_cosines and self.recorder.unheld:
             unheld, recorder = list(self.recorder.unheld), self.new_recorder()
-            self.trace.notes.remove(self._unheld_note(self.recorder.unheld))
+            self.trace.remarks.remove(self._unheld_note(self.recorder.unheld))
             with (
                 self._replaying(),
                 self.passes.hooks(

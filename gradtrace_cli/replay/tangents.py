@@ -9,14 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtrace_cli.capture import internals
-from gradtrace_cli.capture.internals import AutogradNode, BackwardCall, Gradients, saved
+from gradtrace_cli.model import operations
 from gradtrace_cli.replay.passes import Passes, plus
+from gradtrace_cli.torch_compat.engine import BackwardCall
+from gradtrace_cli.torch_compat.nodes import custom_backward, saved_value
+from gradtrace_cli.torch_compat.tensors import AutogradNode, Gradients
 
 
 def _product(node: AutogradNode, left: Tensor | None, right: Tensor | None, left_name: str) -> Tensor | None:
-    first = None if left is None else left @ saved(node, "mat2")
-    return plus(first, None if right is None else saved(node, left_name) @ right)
+    first = None if left is None else left @ saved_value(node, "mat2")
+    return plus(first, None if right is None else saved_value(node, left_name) @ right)
 
 
 def _mm(node: AutogradNode, tangents: Gradients) -> Tensor | None:
@@ -25,41 +27,41 @@ def _mm(node: AutogradNode, tangents: Gradients) -> Tensor | None:
 
 def _addmm(node: AutogradNode, tangents: Gradients) -> Tensor | None:
     product = _product(node, tangents[1], tangents[2], "mat1")
-    if product is not None and saved(node, "alpha") != 1:
-        product = product * saved(node, "alpha")
-    return plus(product, None if tangents[0] is None else tangents[0] * saved(node, "beta"))
+    if product is not None and saved_value(node, "alpha") != 1:
+        product = product * saved_value(node, "alpha")
+    return plus(product, None if tangents[0] is None else tangents[0] * saved_value(node, "beta"))
 
 
 def _convolution(node: AutogradNode, tangents: Gradients) -> Tensor | None:
     image, weight, bias = tangents
     settings = [
-        saved(node, name) for name in ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+        saved_value(node, name) for name in ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
     ]
     result = None if bias is None else bias.view(-1, *[1] * len(settings[0]))
     if image is not None:
-        result = plus(result, torch.convolution(image, saved(node, "weight"), None, *settings))
+        result = plus(result, torch.convolution(image, saved_value(node, "weight"), None, *settings))
     if weight is not None:
-        result = plus(result, torch.convolution(saved(node, "input"), weight, None, *settings))
+        result = plus(result, torch.convolution(saved_value(node, "input"), weight, None, *settings))
     return result
 
 
 def _attention(node: AutogradNode, tangents: Gradients) -> Tensor | None:
     """The fused kernels have no double backward, so this differentiates the formula."""
-    if saved(node, "dropout_p"):
+    if saved_value(node, "dropout_p"):
         raise NotImplementedError("the dropout mask is known only to the kernel")
-    query = saved(node, "query")
+    query = saved_value(node, "query")
     dtype = torch.promote_types(query.dtype, torch.float32)
 
     def spread(tensor: Tensor) -> Tensor:  # grouped queries share key and value heads
         return tensor.to(dtype).repeat_interleave(query.shape[1] // tensor.shape[1], dim=1)
 
-    query, key, value = (spread(saved(node, name)) for name in ("query", "key", "value"))
+    query, key, value = (spread(saved_value(node, name)) for name in ("query", "key", "value"))
     d_query, d_key, d_value = (None if tangent is None else spread(tangent) for tangent in tangents[:3])
-    scale = saved(node, "scale") or 1 / math.sqrt(query.shape[-1])
+    scale = saved_value(node, "scale") or 1 / math.sqrt(query.shape[-1])
     scores = query @ key.mT * scale
-    for mask in (saved(node, "attn_mask"), saved(node, "attn_bias")):
+    for mask in (saved_value(node, "attn_mask"), saved_value(node, "attn_bias")):
         scores = scores if mask is None else scores + mask
-    if saved(node, "is_causal"):
+    if saved_value(node, "is_causal"):
         scores = scores.masked_fill(torch.ones_like(scores[0, 0], dtype=torch.bool).triu(1), -math.inf)
     weights = scores.softmax(-1).nan_to_num(0.0)
     d_scores = plus(
@@ -73,13 +75,13 @@ def _attention(node: AutogradNode, tangents: Gradients) -> Tensor | None:
 
 
 def _add(node: AutogradNode, tangents: Gradients) -> Tensor | None:
-    alpha = saved(node, "alpha")
+    alpha = saved_value(node, "alpha")
     return plus(tangents[0], tangents[1] if tangents[1] is None or alpha == 1 else tangents[1] * alpha)
 
 
 def _mul(node: AutogradNode, tangents: Gradients) -> Tensor | None:
-    first = None if tangents[0] is None else tangents[0] * saved(node, "other")
-    return plus(first, None if tangents[1] is None else tangents[1] * saved(node, "self"))
+    first = None if tangents[0] is None else tangents[0] * saved_value(node, "other")
+    return plus(first, None if tangents[1] is None else tangents[1] * saved_value(node, "self"))
 
 
 def _transpose(node: AutogradNode, tangents: Gradients) -> Tensor | None:
@@ -95,7 +97,6 @@ _RULES: dict[str, Callable[[AutogradNode, Gradients], Tensor | None]] = {
     "AddmmBackward0": _addmm,
     "ConvolutionBackward0": _convolution,
 }
-_RESHAPES = ("ViewBackward0", "UnsafeViewBackward0")
 # On real numbers, an elementwise function has a diagonal Jacobian, so its backward is also its forward derivative.
 _ELEMENTWISE = tuple(f"{name}Backward0" for name in ("Tanh", "Sigmoid", "Relu", "Gelu", "Silu", "Pow", "Clone"))
 
@@ -119,7 +120,7 @@ class Tangents:
             else _RULES.get(trace.nodes[node].grad_fn)
         )
         made, kind, first = trace.tensors[outputs[0]], trace.nodes[node].grad_fn, next(iter(tangents.values()))
-        if kind in _RESHAPES and made.shape is not None:
+        if not trace.nodes[node].custom and trace.nodes[node].op in operations.RESHAPES and made.shape is not None:
             return [first.reshape(made.shape)]
         if kind in _ELEMENTWISE and first.is_floating_point() and first.dtype is getattr(torch, made.dtype):
             return self._passes.call_node(node, [first], list(tangents))
@@ -134,7 +135,7 @@ class Tangents:
         passes, trace = self._passes, self._trace
         backward: Any = None
         if trace.nodes[node].custom:  # see through once_differentiable; the result is checked by the caller
-            backward = getattr(internals.custom_backward(passes.graph.nodes[node]), "__wrapped__", None)
+            backward = getattr(custom_backward(passes.graph.nodes[node]), "__wrapped__", None)
         with torch.enable_grad():
             probes = {tensor: zeros + self._anchor for tensor in outputs if (zeros := passes.zeros(tensor)) is not None}
             given = [probes.get(tensor) for tensor in trace.outputs[node]]

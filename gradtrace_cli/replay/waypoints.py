@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from gradtrace_cli.analysis.paths import PathQuery
-from gradtrace_cli.graph.model import Trace
+from gradtrace_cli.model.trace import Trace
+from gradtrace_cli.queries.paths import PathQuery
 
 
 class Waypoints:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
-from gradtrace_cli.analysis.ancestry import Ancestry, Descent
-from gradtrace_cli.analysis.steps import names_of_roots
+from gradtrace_cli.queries.ancestry import Ancestry, Descent
+from gradtrace_cli.queries.common.describe import names_of_roots
 from gradtrace_cli.report import base
 from gradtrace_cli.report.base import Report, Row, plain
 from gradtrace_cli.report.places import places
@@ -20,7 +20,7 @@ def _descent_json(source: Descent) -> Row:
         "name": source.name,
         "is_ancestor": source.is_ancestor,
         "path_count": exact_count(source.path_count),
-        "witness": [base.step_json(step) for step in source.witness],
+        "witness": [base.info_json(step) for step in source.witness],
         "grad": base.grad_json(source.grad),
         "reason": source.why_not,
     }

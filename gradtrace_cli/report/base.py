@@ -16,8 +16,8 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from gradtrace_cli.analysis.steps import Step, label_of, step_of_use
-from gradtrace_cli.graph.model import Grad, Location, Trace
+from gradtrace_cli.model.trace import Grad, Location, Trace
+from gradtrace_cli.queries.common.describe import TensorInfo, describe_use, label_of
 from gradtrace_cli.report.text import grad_text, printable
 
 SCHEMA = 1
@@ -58,13 +58,13 @@ class Report(ABC):
     @property
     def remarks(self) -> list[str]:
         """Whatever was approximated, hidden or altered."""
-        return self.trace.notes
+        return self.trace.remarks
 
     def to_dict(self) -> Row:
         trace = self.trace
         edits = [
             {
-                **step_json(step_of_use(trace, edit.edge)),
+                **info_json(describe_use(trace, edit.edge)),
                 "edit": edit.edit,
                 "tensor": label_of(trace, trace.edges[edit.edge].tensor),
                 "before": grad_json(edit.before),
@@ -90,7 +90,7 @@ class Report(ABC):
             shown = self.shown(self.trace.edits)
             edits = table("edit", "at", ">before", ">after")
             for edit in shown:
-                at = step_of_use(self.trace, edit.edge).location
+                at = describe_use(self.trace, edit.edge).location
                 edits.add_row(plain(edit.edit), place(at), grad_cell(edit.before), grad_cell(edit.after))
             yield from section(edits, len(self.trace.edits) - len(shown), "edited edges")
 
@@ -133,7 +133,7 @@ def location_json(location: Location | None) -> Row:
     return {"file": location.file if location else None, "line": location.line if location else None}
 
 
-def step_json(step: Step) -> Row:
+def info_json(step: TensorInfo) -> Row:
     return {
         "op": step.op,
         "name": step.name,
@@ -152,8 +152,8 @@ def grad_csv(grad: Grad | None) -> Row:
     return {"norm": grad.norm if grad else None, "value": values[0] if values and len(values) == 1 else None}
 
 
-def step_csv(step: Step) -> Row:
-    return {**step_json(step), "shape": None if step.shape is None else "x".join(map(str, step.shape))}
+def info_csv(step: TensorInfo) -> Row:
+    return {**info_json(step), "shape": None if step.shape is None else "x".join(map(str, step.shape))}
 
 
 # Tables. Every cell is a Text, so that nothing of the user's is read as markup.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
-from gradtrace_cli.analysis.diff import Diff, GradChange
+from gradtrace_cli.queries.diff import Diff, GradChange
 from gradtrace_cli.report import base
 from gradtrace_cli.report.base import Report, Row, plain
 from gradtrace_cli.report.text import percent, plural
@@ -32,14 +32,14 @@ class DiffReport(Diff, Report):
             "differs": self.differs,
             "rtol": self.rtol,
             "compared": self.compared,
-            "first": self.first and base.step_json(self.first),
+            "first": self.first and base.info_json(self.first),
             "leaves": [vars(leaf) for leaf in self.leaves],
             "edges": [
-                {"source": e.source, "consumer": base.step_json(e.consumer), "only_in": e.only_in} for e in self.edges
+                {"source": e.source, "consumer": base.info_json(e.consumer), "only_in": e.only_in} for e in self.edges
             ],
             "grads": [
                 {
-                    **base.step_json(row.step),
+                    **base.info_json(row.step),
                     "a": base.grad_json(row.a),
                     "b": base.grad_json(row.b),
                     "change": base.number_json(row.change),
@@ -53,7 +53,7 @@ class DiffReport(Diff, Report):
         yield from ({"row": "leaf", **vars(leaf)} for leaf in self.leaves)
         for edge in self.edges:
             yield {
-                **base.step_csv(edge.consumer),
+                **base.info_csv(edge.consumer),
                 "row": "edge",
                 "name": edge.source,
                 "consumer": edge.consumer.label,
@@ -62,7 +62,7 @@ class DiffReport(Diff, Report):
         for row in self.grads:
             norms = {"norm_a": row.a and row.a.norm, "norm_b": row.b and row.b.norm}
             yield {
-                **base.step_csv(row.step),
+                **base.info_csv(row.step),
                 **norms,
                 "row": "grad",
                 "name": row.step.label,

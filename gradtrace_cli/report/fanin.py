@@ -6,7 +6,7 @@ from dataclasses import replace
 from rich.console import RenderableType
 from rich.padding import Padding
 
-from gradtrace_cli.analysis.fanin import Branch, Fanin, Junction
+from gradtrace_cli.queries.fanin import Branch, Fanin, Junction
 from gradtrace_cli.report import base
 from gradtrace_cli.report.base import Report, Row, plain
 from gradtrace_cli.report.places import places
@@ -17,7 +17,7 @@ _MOST_BRANCHES = 8
 
 def _branch_json(branch: Branch) -> Row:
     return {
-        **base.step_json(branch.step),
+        **base.info_json(branch.step),
         "grad": base.grad_json(branch.grad),
         "share": branch.share,
         "cosine": branch.cosine,
@@ -45,7 +45,7 @@ class FaninReport(Fanin, Report):
         return {
             "junctions": [
                 {
-                    **base.step_json(junction.step),
+                    **base.info_json(junction.step),
                     "name": junction.name,
                     "total": base.grad_json(junction.total),
                     "cancellation": junction.cancellation,

@@ -11,8 +11,8 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from gradtrace_cli.analysis.ancestry import Descent
-from gradtrace_cli.graph.model import Finding, Location, Trace
+from gradtrace_cli.model.trace import Finding, Location, Trace
+from gradtrace_cli.queries.ancestry import Descent
 from gradtrace_cli.report import base
 from gradtrace_cli.report.base import Report, Row, plain
 from gradtrace_cli.report.text import exact_count, grad_text, plural
@@ -72,7 +72,7 @@ class FindingsReport(Report):
         found: Row = {"findings": list(map(finding_json, self.findings)), "notes": list(map(finding_json, self.notes))}
         if self.fine is not None:
             found["grad"], found["path_count"] = base.grad_json(self.fine.grad), exact_count(self.fine.path_count)
-            found["witness"] = list(map(base.step_json, self.fine.witness))
+            found["witness"] = list(map(base.info_json, self.fine.witness))
         return found
 
     def csv_rows(self) -> Iterator[Row]:

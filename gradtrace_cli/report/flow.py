@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
-from gradtrace_cli.analysis.flow import Flow, ModuleShare
-from gradtrace_cli.analysis.steps import names_of_roots
-from gradtrace_cli.graph.modules import lineage_of_path
+from gradtrace_cli.model.modules import path_prefixes
+from gradtrace_cli.queries.common.describe import names_of_roots
+from gradtrace_cli.queries.flow import Flow, ModuleShare
 from gradtrace_cli.report import base
 from gradtrace_cli.report.bars import bar_maker
 from gradtrace_cli.report.base import Report, Row, plain
@@ -59,7 +59,7 @@ class FlowReport(Flow, Report):
         bar = bar_maker((row.share for row in rows), _BAR_WIDTH)
         table = base.table("module", "class", ">share", "")
         for row in rows:
-            parents = [path for path in lineage_of_path(row.module)[:-1] if path in listed]
+            parents = [path for path in path_prefixes(row.module)[:-1] if path in listed]
             name = row.module.removeprefix(parents[-1]) if parents else row.module
             table.add_row(plain("  " * len(parents) + name), plain(row.kind, "dim"), percent(row.share), bar(row.share))
         yield table

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
-from gradtrace_cli.analysis.grads import Grads
+from gradtrace_cli.queries.grads import Grads
 from gradtrace_cli.report import base
 from gradtrace_cli.report.base import Report, Row, plain
 from gradtrace_cli.report.places import places
@@ -19,13 +19,13 @@ class GradsReport(Grads, Report):
 
     def fields(self) -> Row:
         rows = [
-            {**base.step_json(row.step), "grad": base.grad_json(row.grad), "aliases": row.aliases}
+            {**base.info_json(row.step), "grad": base.grad_json(row.grad), "aliases": row.aliases}
             for row in self.tensors
         ]
         return {"tensors": rows}
 
     def csv_rows(self) -> Iterator[Row]:
-        return ({**base.step_csv(row.step), **base.grad_csv(row.grad)} for row in self.tensors)
+        return ({**base.info_csv(row.step), **base.grad_csv(row.grad)} for row in self.tensors)
 
     def blocks(self) -> Iterator[RenderableType]:
         shown = self.shown(self.tensors)

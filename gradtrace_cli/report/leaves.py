@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
-from gradtrace_cli.analysis.leaves import Leaf, Leaves
-from gradtrace_cli.analysis.steps import names_of_roots
+from gradtrace_cli.queries.common.describe import names_of_roots
+from gradtrace_cli.queries.leaves import Leaf, Leaves
 from gradtrace_cli.report import base
 from gradtrace_cli.report.base import Report, Row, plain
 from gradtrace_cli.report.text import shape_text
@@ -21,7 +21,7 @@ class LeavesReport(Leaves, Report):
     def fields(self) -> Row:
         leaves = [
             {
-                **base.step_json(leaf.step),
+                **base.info_json(leaf.step),
                 "name": leaf.name,
                 "dtype": leaf.dtype,
                 "device": leaf.device,
@@ -44,7 +44,7 @@ class LeavesReport(Leaves, Report):
     def csv_rows(self) -> Iterator[Row]:
         for leaf in self.leaves:
             kind = {"name": leaf.name, "reached": True, "dtype": leaf.dtype, "device": leaf.device}
-            yield {**base.step_csv(leaf.step), **kind, **base.grad_csv(leaf.grad)}
+            yield {**base.info_csv(leaf.step), **kind, **base.grad_csv(leaf.grad)}
         yield from ({**row, "reached": False} for row in self._unreached_rows())
 
     def blocks(self) -> Iterator[RenderableType]:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.text import Text
 
-from gradtrace_cli.analysis.paths import Part, Paths
-from gradtrace_cli.analysis.steps import names_of_roots
+from gradtrace_cli.queries.common.describe import names_of_roots
+from gradtrace_cli.queries.paths import Part, Paths
 from gradtrace_cli.report import base
 from gradtrace_cli.report.bars import bar_maker
 from gradtrace_cli.report.base import Report, Row, plain
@@ -39,7 +39,7 @@ class PathsReport(Paths, Report):
             "rows": [
                 {
                     "label": row.label,
-                    "steps": list(map(base.step_json, row.steps)),
+                    "steps": list(map(base.info_json, row.steps)),
                     "length": row.length,
                     **_part_json(row),
                 }

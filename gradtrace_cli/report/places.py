@@ -7,15 +7,15 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from gradtrace_cli.analysis.steps import Step
+from gradtrace_cli.queries.common.describe import TensorInfo
 from gradtrace_cli.report import base
 
 
-def places(steps: Sequence[Step]) -> list[Text]:
+def places(steps: Sequence[TensorInfo]) -> list[Text]:
     """Where one line of the user's, such as `model(ids)`, is behind several rows, the library's line says more."""
     rows_at = Counter(step.location for step in steps)
 
-    def place(step: Step) -> Text:
+    def place(step: TensorInfo) -> Text:
         both = base.place(step.location, step.library)
         has_library = both.plain != base.place(step.location).plain
         return base.place(step.library) if has_library and rows_at[step.location] > 1 else both

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rich.console import RenderableType
 
-from gradtrace_cli.graph.model import Trace
+from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.report.base import Report, Row, plain
 from gradtrace_cli.report.text import plural
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from decimal import Decimal
 
-from gradtrace_cli.graph.model import Grad, Shape
+from gradtrace_cli.model.trace import Grad, Shape
 
 _MOST_INLINE_VALUES = 3
 

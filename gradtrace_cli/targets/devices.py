@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtrace_cli.capture.notes import tensors_in
 from gradtrace_cli.capture.operations import Operation, Role
-from gradtrace_cli.capture.patches import Patches
-from gradtrace_cli.graph.errors import GradtraceError
+from gradtrace_cli.capture.records import tensors_in
+from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.torch_compat.patches import Patches
 
 Call = tuple[Callable[..., Any], Sequence[Any], dict[str, Any]]
 

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradtrace_cli.capture import internals
 from gradtrace_cli.capture.models import kind_of
-from gradtrace_cli.graph.errors import GradtraceError
+from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.replay.memory import free_bytes
 from gradtrace_cli.targets.input_specs import INTEGERS, InputSpec
 from gradtrace_cli.targets.weights import read_tensors
+from gradtrace_cli.torch_compat.jit import is_torchscript, script_forward
 
 _IMAGE_SIDES = (32, 28, 64, 224)
 
@@ -58,8 +58,8 @@ def _on_device(value: Any, device: torch.device) -> Any:
 
 
 def signature_of(model: nn.Module) -> Signature:
-    if internals.is_torchscript(model):
-        method = internals.script_forward(model)
+    if is_torchscript(model):
+        method = script_forward(model)
         if method is None:
             raise GradtraceError("This TorchScript file has no forward method, so there is nothing to run.")
         arguments = method.schema.arguments[1:]
@@ -134,7 +134,7 @@ class InputMaker:
         return names[0] if first_is_free and (signature.names or len(names) == 1) else None
 
     def _is_keyword_only(self, name: str) -> bool:
-        if internals.is_torchscript(self._model):
+        if is_torchscript(self._model):
             return False
         return inspect.signature(self._model.forward).parameters[name].kind is inspect.Parameter.KEYWORD_ONLY
 

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradtrace_cli.capture import internals
-from gradtrace_cli.capture.patches import Patches
-from gradtrace_cli.graph.errors import GradtraceError
+from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.targets.input_specs import InputSpec
+from gradtrace_cli.torch_compat.jit import load_torchscript, script_forward, script_graphs
+from gradtrace_cli.torch_compat.patches import Patches
 
 _CUDA_IN_JSON = re.compile(rb'\{"type": ?"cuda"(, ?"index": ?\w+)?\}')
 
@@ -44,14 +44,14 @@ def open_torchscript(path: str, device: torch.device) -> Model:
     with zipfile.ZipFile(path) as archive:
         has_inputs = any(name.endswith("traced_inputs.pkl") for name in archive.namelist())
     try:
-        module = internals.load_torchscript(path, device, has_inputs)
+        module = load_torchscript(path, device, has_inputs)
     except (ImportError, AttributeError) as error:
         raise GradtraceError(
             f"torch {torch.__version__} can no longer load TorchScript. Open {path} with torch 2.6 to 2.16."
         ) from error
     except (RuntimeError, ValueError, IndexError) as error:
         raise _unreadable(path, "TorchScript", error) from error
-    graphs = [graph for member in module.modules() for graph in internals.script_graphs(member)]
+    graphs = [graph for member in module.modules() for graph in script_graphs(member)]
     for constant in (node for graph in graphs for node in graph.findAllNodes("prim::Constant")):
         # A trace has the device of each `device=x.device` written in.
         is_device = constant.output().type().kind() == "DeviceObjType"
@@ -62,7 +62,7 @@ def open_torchscript(path: str, device: torch.device) -> Model:
 
 
 def _traced_shapes(module: nn.Module) -> list[InputSpec]:
-    method = internals.script_forward(module)
+    method = script_forward(module)
     kinds = [value.type() for value in list(method.graph.inputs())[1:]] if method else []
     if not all(kind.kind() == "TensorType" and kind.sizes() is not None for kind in kinds):
         return []

@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import nn
 
-from gradtrace_cli.capture.sites import run_user_code
-from gradtrace_cli.graph.errors import GradtraceError
+from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.source.positions import run_user_code
 from gradtrace_cli.targets.kinds import Kind, Target
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtrace_cli.capture.notes import tensors_in
-from gradtrace_cli.capture.scope import Scope
+from gradtrace_cli.capture.records import tensors_in
 from gradtrace_cli.capture.session import Session
-from gradtrace_cli.capture.sites import run_user_code
-from gradtrace_cli.graph.errors import GradtraceError, TargetError
+from gradtrace_cli.model.errors import GradtraceError, TargetError
+from gradtrace_cli.source.positions import run_user_code
+from gradtrace_cli.source.scope import Scope
 from gradtrace_cli.targets.input_specs import parse_input
 from gradtrace_cli.targets.inputs import InputMaker, Inputs
 from gradtrace_cli.targets.model_files import Model
@@ -79,6 +79,6 @@ def _failure(error: Exception, inputs: Inputs, session: Session) -> GradtraceErr
     about_tensors = isinstance(error, (RuntimeError, IndexError, AssertionError, ValueError))
     if not about_tensors or not any(word in reason.lower() for word in _BAD_INPUT_WORDS):
         return TargetError(users_traceback(error))
-    frames = users_frames(error, session.sites)
-    place = f" at {session.sites.code_of(frames[0]).location(frames[0].f_lineno)}" if frames else ""
+    frames = users_frames(error, session.positions)
+    place = f" at {session.positions.code_of(frames[0]).location(frames[0].f_lineno)}" if frames else ""
     return TargetError(f"The model rejected the input {inputs}{place}: {reason}\nGive one that fits with --input.")

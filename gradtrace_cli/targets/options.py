@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gradtrace_cli.analysis.edits import Edit
-from gradtrace_cli.analysis.subject import Progress
-from gradtrace_cli.graph.model import MOST_NODES
+from gradtrace_cli.model.trace import MOST_NODES
+from gradtrace_cli.queries.common.edits import Edit
+from gradtrace_cli.queries.subject import Progress
 
 Reduction = Literal["sum", "mean", "square", "random"]
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtrace_cli.graph.errors import GradtraceError
-from gradtrace_cli.graph.spelling import Key, spell_step
+from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.spelling import Key, spell_step
 from gradtrace_cli.targets.options import Reduction
 
 DESCRIPTIONS = {

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import platformdirs
 
-from gradtrace_cli.graph.errors import GradtraceError
-from gradtrace_cli.graph.files import written_whole
+from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.files import written_whole
 from gradtrace_cli.targets.options import Invocation
 
 

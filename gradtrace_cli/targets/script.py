@@ -16,8 +16,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from gradtrace_cli.capture.sites import Sites, run_user_code
-from gradtrace_cli.graph.errors import GradtraceError
+from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.source.positions import Positions, run_user_code
 
 
 @contextmanager
@@ -56,9 +56,9 @@ def new_module(name: str, path: str) -> ModuleType:
     return module
 
 
-def run_file(module: ModuleType, sites: Sites) -> dict[str, Any]:
+def run_file(module: ModuleType, positions: Positions) -> dict[str, Any]:
     path = str(module.__file__)
-    sites.adopt(path)
+    positions.adopt(path)
     sys.modules[module.__name__] = module
     # From bytes, so that a BOM or a coding line is honoured.
     code = run_user_code(compile, Path(path).read_bytes(), path, "exec", dont_inherit=True)
@@ -75,14 +75,14 @@ def wait_for_threads(older: Collection[threading.Thread]) -> None:
             thread.join()
 
 
-def run_module(name: str, sites: Sites) -> dict[str, Any]:
-    spec = find_module(name, sites)
+def run_module(name: str, positions: Positions) -> dict[str, Any]:
+    spec = find_module(name, positions)
     if spec.submodule_search_locations is not None:
-        find_module(f"{name}.__main__", sites)
+        find_module(f"{name}.__main__", positions)
     return run_user_code(runpy.run_module, name, run_name="__main__", alter_sys=True)
 
 
-def find_module(name: str, sites: Sites) -> importlib.machinery.ModuleSpec:
+def find_module(name: str, positions: Positions) -> importlib.machinery.ModuleSpec:
     """Its package counts as the user's code, even if it is installed."""
     missing = GradtraceError(f"There is no module '{name}'. Run from the folder that holds it, or install it.")
     parts = name.split(".")
@@ -99,12 +99,12 @@ def find_module(name: str, sites: Sites) -> importlib.machinery.ModuleSpec:
             raise missing
         if end == 1:
             for path in spec.submodule_search_locations or filter(None, [spec.origin]):
-                sites.adopt(path)
+                positions.adopt(path)
     assert spec is not None
     return spec
 
 
-def import_file(path: str, sites: Sites) -> dict[str, Any]:
+def import_file(path: str, positions: Positions) -> dict[str, Any]:
     """Under its own name, so that its `if __name__ == "__main__":` block does not run."""
     packages: list[str] = []
     folder = Path(os.path.realpath(path)).parent
@@ -117,4 +117,4 @@ def import_file(path: str, sites: Sites) -> dict[str, Any]:
     name = ".".join([*packages, stem])
     module = new_module(name if name not in sys.modules else f"{name}_target", path)
     module.__package__ = ".".join(packages)
-    return run_file(module, sites)
+    return run_file(module, positions)

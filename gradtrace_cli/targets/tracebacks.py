@@ -8,8 +8,8 @@ import runpy
 import traceback
 from types import FrameType
 
-from gradtrace_cli.capture.sites import OUR_FOLDER, USER, Sites
-from gradtrace_cli.graph.errors import TargetError
+from gradtrace_cli.model.errors import TargetError
+from gradtrace_cli.source.positions import OUR_FOLDER, USER, Positions
 from gradtrace_cli.targets.options import RunOptions
 
 _STARTERS = (runpy.__file__, importlib.__file__, "<frozen runpy>", "<frozen importlib.")
@@ -35,11 +35,11 @@ def users_traceback(error: BaseException) -> str:
     return "".join(summary.format()).rstrip()
 
 
-def users_frames(error: BaseException, sites: Sites) -> list[FrameType]:
+def users_frames(error: BaseException, positions: Positions) -> list[FrameType]:
     """Innermost first. They still hold their variables."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     ours = [index for index, frame in enumerate(frames) if frame.f_code.co_name == "run_user_code"]
-    return [frame for frame in reversed(frames[ours[0] if ours else 0 :]) if sites.code_of(frame).kind == USER]
+    return [frame for frame in reversed(frames[ours[0] if ours else 0 :]) if positions.code_of(frame).kind == USER]
 
 
 def failure_of(error: BaseException, options: RunOptions) -> TargetError:

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from gradtrace_cli.graph.errors import GradtraceError
+from gradtrace_cli.model.errors import GradtraceError
 
 _CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model", "weights")
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")

@@ -13,8 +13,8 @@ def ancestry(
 
     Exits with 0 for yes and 1 for no.
     """
-    from gradtrace_cli.analysis.ancestry import find_ancestry
     from gradtrace_cli.cli.request import Request
+    from gradtrace_cli.queries.ancestry import find_ancestry
     from gradtrace_cli.report.ancestry import AncestryReport
 
     request = Request(shared, save)

@@ -19,9 +19,9 @@ def diff(
 
     Exits with 1 if they differ.
     """
-    from gradtrace_cli.analysis.diff import compare
     from gradtrace_cli.cli.request import output_for
-    from gradtrace_cli.graph.storage import load_trace
+    from gradtrace_cli.model.storage import load_trace
+    from gradtrace_cli.queries.diff import compare
     from gradtrace_cli.report.diff import DiffReport
 
     return output_for(shared).show(DiffReport.of(compare(load_trace(first), load_trace(second), rtol)))

@@ -13,9 +13,9 @@ def fanin(
     save: Save = None,
 ) -> int:
     """Show what each branch brings before gradients are summed."""
-    from gradtrace_cli.analysis.fanin import find_junctions
-    from gradtrace_cli.analysis.subject import Subject
     from gradtrace_cli.cli.request import Request
+    from gradtrace_cli.queries.fanin import find_junctions
+    from gradtrace_cli.queries.subject import Subject
     from gradtrace_cli.report.fanin import FaninReport
 
     def answer(subject: Subject) -> int:

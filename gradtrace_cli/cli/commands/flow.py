@@ -15,9 +15,9 @@ def flow(
     edges: Annotated[bool, option("--edges", None, "Put the edges in the table too.")] = False,
 ) -> int:
     """Show what share of a gradient passes through each module."""
-    from gradtrace_cli.analysis.flow import find_flow
-    from gradtrace_cli.analysis.subject import Subject
     from gradtrace_cli.cli.request import Request
+    from gradtrace_cli.queries.flow import find_flow
+    from gradtrace_cli.queries.subject import Subject
     from gradtrace_cli.report.flow import FlowReport
 
     def answer(subject: Subject) -> int:

@@ -10,8 +10,8 @@ def grads(
     save: Save = None,
 ) -> int:
     """Show any intermediate's gradient. Bare, list every name."""
-    from gradtrace_cli.analysis.grads import find_grads
     from gradtrace_cli.cli.request import Request
+    from gradtrace_cli.queries.grads import find_grads
     from gradtrace_cli.report.grads import GradsReport
 
     request = Request(shared, save)

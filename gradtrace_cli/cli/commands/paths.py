@@ -27,9 +27,9 @@ def paths(
 
     Exits with 1 if there is no such path.
     """
-    from gradtrace_cli.analysis.paths import find_paths
-    from gradtrace_cli.analysis.subject import Subject
     from gradtrace_cli.cli.request import Request
+    from gradtrace_cli.queries.paths import find_paths
+    from gradtrace_cli.queries.subject import Subject
     from gradtrace_cli.report.paths import PathsReport
 
     def answer(subject: Subject) -> int:

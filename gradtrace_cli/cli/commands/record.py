@@ -15,10 +15,10 @@ def record(
     ] = None,
 ) -> int:
     """Save a trace that can be read later, without torch."""
-    from gradtrace_cli.analysis.subject import Subject
     from gradtrace_cli.cli.request import Request
-    from gradtrace_cli.graph.errors import GradtraceError
-    from gradtrace_cli.graph.storage import save_trace
+    from gradtrace_cli.model.errors import GradtraceError
+    from gradtrace_cli.model.storage import save_trace
+    from gradtrace_cli.queries.subject import Subject
     from gradtrace_cli.report.recorded import RecordedReport
 
     def answer(subject: Subject) -> int:

@@ -25,8 +25,8 @@ def render(
     megabytes: Annotated[int, option("--layout-memory", "MB", "Give the layout this much memory.", min=1)] = 2048,
 ) -> int:
     """Draw where the gradient goes, as a picture or an interactive page."""
-    from gradtrace_cli.analysis.subject import Subject
     from gradtrace_cli.cli.request import Request
+    from gradtrace_cli.queries.subject import Subject
     from gradtrace_cli.report.pictures import PictureOptions, draw
     from gradtrace_cli.report.pictures.options import format_of
 

@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gradtrace_cli.analysis.absence import blamed_line, explain_absence
-from gradtrace_cli.analysis.fanin import cancellation
-from gradtrace_cli.analysis.folding.groups import Group, result_of
-from gradtrace_cli.analysis.folding.scene import Box, Link, Scene, summed_gradient
-from gradtrace_cli.analysis.folding.selection import trouble_of
-from gradtrace_cli.graph.model import Grad, Shape
+from gradtrace_cli.model.trace import Grad, Shape
+from gradtrace_cli.queries.common.absence import blamed_line, explain_absence
+from gradtrace_cli.queries.fanin import cancellation
+from gradtrace_cli.report.pictures.folding.groups import Group, result_of
+from gradtrace_cli.report.pictures.folding.scene import Box, Link, Scene, summed_gradient
+from gradtrace_cli.report.pictures.folding.selection import trouble_of
 from gradtrace_cli.report.pictures.names import Namer
 from gradtrace_cli.report.text import grad_text, number, percent, plural, shape_text
 

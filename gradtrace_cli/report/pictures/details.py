@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from gradtrace_cli.analysis.absence import blamed_line, explain_absence
-from gradtrace_cli.analysis.folding.groups import result_of
-from gradtrace_cli.analysis.folding.scene import Box, Link, Scene, summed_gradient
-from gradtrace_cli.analysis.steps import label_of, step_of_use
-from gradtrace_cli.graph.model import Grad, Location, Site, Trace
+from gradtrace_cli.model.trace import Grad, Location, Site, Trace
+from gradtrace_cli.queries.common.absence import blamed_line, explain_absence
+from gradtrace_cli.queries.common.describe import describe_use, label_of
+from gradtrace_cli.report.pictures.folding.groups import result_of
+from gradtrace_cli.report.pictures.folding.scene import Box, Link, Scene, summed_gradient
 from gradtrace_cli.report.text import grad_text, number, percent, shape_text
 
 _MOST_LISTED = 6
@@ -44,7 +44,7 @@ def link_details(scene: Scene, link: Link) -> Details:
     first, (grad, exact) = trace.edges[link.edges[0]], summed_gradient(trace, link.edges)
     tensors = list(dict.fromkeys(trace.edges[edge].tensor for edge in link.edges))
     rows = [("tensor", label_of(trace, first.tensor) + _others(len(tensors)))]
-    rows.append(("used by", step_of_use(trace, link.edges[0]).description + _others(len(link.edges))))
+    rows.append(("used by", describe_use(trace, link.edges[0]).description + _others(len(link.edges))))
     if len(tensors) == 1:
         rows.append(("shape", shape_text(trace.tensors[first.tensor].shape)))
     rows.extend(_gradient("gradient" if exact else "largest gradient", grad))

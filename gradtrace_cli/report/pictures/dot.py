@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import graphviz
 
-from gradtrace_cli.analysis.folding.groups import Group
-from gradtrace_cli.analysis.folding.scene import Box, Scene
 from gradtrace_cli.report.pictures import markup
 from gradtrace_cli.report.pictures.captions import BoxCaption, Captions, LinkCaption
 from gradtrace_cli.report.pictures.details import box_details, link_details
+from gradtrace_cli.report.pictures.folding.groups import Group
+from gradtrace_cli.report.pictures.folding.scene import Box, Scene
 from gradtrace_cli.report.pictures.legend import legend
 from gradtrace_cli.report.pictures.names import Namer
 from gradtrace_cli.report.pictures.style import FONT, INK_OF_LINE, LINES, colour

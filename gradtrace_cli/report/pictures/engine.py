@@ -4,11 +4,8 @@ Graphviz ignores Ctrl-C and can take all of a machine's memory, so it never runs
 """
 
 import marshal
-import subprocess
 import sys
 from contextlib import suppress
-
-NO_GRAPHVIZ = 9
 
 
 def _limit(seconds: int, megabytes: int) -> None:
@@ -23,13 +20,8 @@ def _limit(seconds: int, megabytes: int) -> None:
 
 
 def _lay_out(source: str, suffix: str) -> bytes:
-    try:
-        import pygraphviz
-    except ModuleNotFoundError:  # any other ImportError is the memory limit
-        try:
-            return subprocess.run(["dot", f"-T{suffix}"], input=source.encode(), stdout=-1, check=True).stdout
-        except FileNotFoundError:
-            sys.exit(NO_GRAPHVIZ)
+    import pygraphviz  # only now is its folder on the path
+
     return bytes(pygraphviz.AGraph(string=source).draw(format=suffix, prog="dot"))
 
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from gradtrace_cli.graph.errors import GradtraceError
+from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.report.pictures import engine
 from gradtrace_cli.report.pictures.options import PictureOptions
 
@@ -36,8 +36,6 @@ def lay_out(sources: Sequence[str], suffix: str, options: PictureOptions) -> lis
         raise LayoutError(f"The layout took more than {seconds:g} s (--layout-seconds). {_ADVICE}") from None
     except OSError as error:
         raise LayoutError(f"The layout process could not start: {error.strerror or error}.") from error
-    if done.returncode == engine.NO_GRAPHVIZ:
-        raise LayoutError("There is no Graphviz to lay the picture out. `pip install 'pygraphviz>=2'` brings one.")
     if done.returncode:
         said = done.stderr.decode(errors="replace").strip().splitlines() or [f"exit status {done.returncode}"]
         raise LayoutError(

@@ -6,8 +6,8 @@ import html
 import math
 from collections.abc import Iterable, Sequence
 
-from gradtrace_cli.analysis.folding.selection import trouble_of
-from gradtrace_cli.graph.model import Grad
+from gradtrace_cli.model.trace import Grad
+from gradtrace_cli.report.pictures.folding.selection import trouble_of
 from gradtrace_cli.report.pictures.style import colour
 from gradtrace_cli.report.text import grad_text, printable
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from gradtrace_cli.analysis.absence import describe_absence
-from gradtrace_cli.analysis.corridor import Corridor, corridor, count_paths
-from gradtrace_cli.analysis.folding import filters
-from gradtrace_cli.analysis.folding.selection import Selection, select
-from gradtrace_cli.analysis.paths import PathQuery, PathRow, describe_rows
-from gradtrace_cli.analysis.subject import Subject
-from gradtrace_cli.graph.errors import GradtraceError, TargetError
+from gradtrace_cli.model.corridor import Corridor, corridor, count_paths
+from gradtrace_cli.model.errors import GradtraceError, TargetError
+from gradtrace_cli.queries.common.absence import describe_absence
+from gradtrace_cli.queries.paths import PathQuery, PathRow, describe_rows
+from gradtrace_cli.queries.subject import Subject
+from gradtrace_cli.report.pictures.folding import filters
+from gradtrace_cli.report.pictures.folding.selection import Selection, select
 from gradtrace_cli.report.pictures.options import PictureOptions
 
 _PATHS_LISTED = 10

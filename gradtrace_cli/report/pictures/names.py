@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 
-from gradtrace_cli.analysis.folding.groups import Group, result_of
-from gradtrace_cli.analysis.steps import label_of
-from gradtrace_cli.graph.model import Trace
+from gradtrace_cli.model.trace import Trace
+from gradtrace_cli.queries.common.describe import label_of
+from gradtrace_cli.report.pictures.folding.groups import Group, result_of
 from gradtrace_cli.report.text import plural
 
 _LONG_PATH = 22

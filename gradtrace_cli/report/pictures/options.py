@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradtrace_cli.graph.errors import GradtraceError
+from gradtrace_cli.model.errors import GradtraceError
 
 FORMATS = ("svg", "png", "pdf", "dot", "html")
 

@@ -10,13 +10,13 @@ from collections.abc import Iterable, Sequence
 from importlib import resources
 from typing import Any
 
-from gradtrace_cli.analysis.absence import blamed_line
-from gradtrace_cli.analysis.folding.fold import Folding
-from gradtrace_cli.analysis.folding.groups import Group, walk
-from gradtrace_cli.analysis.folding.scene import Box
+from gradtrace_cli.queries.common.absence import blamed_line
 from gradtrace_cli.report.pictures import panels
 from gradtrace_cli.report.pictures.details import box_details, link_details
 from gradtrace_cli.report.pictures.dot import Drawing
+from gradtrace_cli.report.pictures.folding.fold import Folding
+from gradtrace_cli.report.pictures.folding.groups import Group, walk
+from gradtrace_cli.report.pictures.folding.scene import Box
 from gradtrace_cli.report.pictures.layout import lay_out
 from gradtrace_cli.report.pictures.legend import entries
 from gradtrace_cli.report.pictures.measuring import Measured

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from gradtrace_cli.analysis.fanin import cancellation, describe_junction, interest
-from gradtrace_cli.analysis.folding.depths import depth_profile
-from gradtrace_cli.analysis.folding.selection import Selection, trouble_of
-from gradtrace_cli.analysis.steps import step_of
-from gradtrace_cli.graph.errors import GradtraceError
-from gradtrace_cli.graph.model import Finding, Trace
-from gradtrace_cli.graph.resolve import Resolver
+from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.resolve import Resolver
+from gradtrace_cli.model.trace import Finding, Trace
+from gradtrace_cli.queries.common.describe import describe_tensor
+from gradtrace_cli.queries.fanin import cancellation, describe_junction, interest
+from gradtrace_cli.report.pictures.folding.depths import depth_profile
+from gradtrace_cli.report.pictures.folding.selection import Selection, trouble_of
 from gradtrace_cli.report.pictures.measuring import Measured
 from gradtrace_cli.report.pictures.names import Namer
 from gradtrace_cli.report.text import grad_text, percent, plural
@@ -67,7 +67,7 @@ def _fanin(selection: Selection, namer: Namer) -> Json:
         branches = describe_junction(trace, tensor).branches
         more = [f"{percent(b.share)}  {grad_text(b.grad)}  via {b.step.description}" for b in branches[:_MOST_BRANCHES]]
         more += [f"and {len(branches) - len(more):,} more"] if len(branches) > len(more) else []
-        name = namer.short(step_of(trace, tensor).description)
+        name = namer.short(describe_tensor(trace, tensor).description)
         cells = [name, grad_text(trace.tensors[tensor].grad), percent(cancellation(trace, tensor))]
         rows.append({"cells": cells, "more": more, "tensors": [tensor], "edges": trace.uses[tensor]})
         rows[-1]["stay"] = len(branches) > _MOST_BRANCHES  # no one drawing shows that many apart

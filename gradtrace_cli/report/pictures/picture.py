@@ -7,12 +7,12 @@ import os
 from functools import cached_property
 from pathlib import Path
 
-from gradtrace_cli.analysis.folding.fold import Folding
-from gradtrace_cli.analysis.folding.losses import MOST_CUTS
-from gradtrace_cli.analysis.steps import names_of_roots
-from gradtrace_cli.analysis.subject import Subject
-from gradtrace_cli.graph.files import written_whole
+from gradtrace_cli.model.files import written_whole
+from gradtrace_cli.queries.common.describe import names_of_roots
+from gradtrace_cli.queries.subject import Subject
 from gradtrace_cli.report.pictures.dot import MOST_LABELLED_LINKS, Drawing
+from gradtrace_cli.report.pictures.folding.cut_boxes import MOST_CUTS
+from gradtrace_cli.report.pictures.folding.fold import Folding
 from gradtrace_cli.report.pictures.layout import LayoutError, lay_out
 from gradtrace_cli.report.pictures.measuring import Measured, measure
 from gradtrace_cli.report.pictures.names import Namer
@@ -35,7 +35,7 @@ class Picture:
         self._folding = Folding(measured.selection, options.depth, options.focus, options.hide, options.full)
         self._namer = Namer(self._trace)
         self._drawing = Drawing(self._folding.overview, self._namer, measured.highlighted)
-        self.remarks = [*self._trace.notes, *measured.remarks, *self._folding_remarks()]
+        self.remarks = [*self._trace.remarks, *measured.remarks, *self._folding_remarks()]
 
     def dot(self) -> str:
         measured, options = self._measured, self._options
@@ -45,7 +45,7 @@ class Picture:
         ]
         fit = not (options.full or options.depth or options.focus)
         return self._drawing.dot(
-            self._heading(), options.source or "", [*top, *self._trace.notes[:4], *measured.remarks], fit
+            self._heading(), options.source or "", [*top, *self._trace.remarks[:4], *measured.remarks], fit
         )
 
     def svg(self) -> str:

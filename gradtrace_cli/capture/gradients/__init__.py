@@ -1,0 +1,1 @@
+"""Measures the gradients of a backward pass as it runs."""

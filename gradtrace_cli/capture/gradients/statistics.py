@@ -1,0 +1,189 @@
+"""Reduces gradients to numbers, accurately at any magnitude and without waiting for a GPU.
+
+Results are filled in by `Meter.finish`, after backward: small tensors are reduced many at a time, and what is
+computed on a device stays there until then.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from gradtrace_cli.capture.gradients.arithmetic import (
+    careful_cosine,
+    careful_norm,
+    clean_cosine,
+    flat_pair,
+    flattened,
+    inner_product,
+    plain_tensor,
+    plainly_has_no_direction,
+    quick_norm,
+    scaled_by_peak,
+)
+from gradtrace_cli.capture.gradients.sketches import sketch_of
+from gradtrace_cli.model.trace import MOST_VALUES, Grad, Shape, norm_or_zero
+
+SMALL = 1024
+_BATCH = 1024
+
+
+class HasCosine(Protocol):
+    grad: Grad | None
+    cosine: float | None
+
+
+def is_small(gradient: Tensor) -> bool:
+    plain = type(gradient) is Tensor and gradient.layout is torch.strided and not gradient.is_nested
+    return plain and 0 < gradient.numel() <= SMALL and gradient.dtype.is_floating_point
+
+
+class Meter:
+    def __init__(self, scale: float = 1.0, sketching: bool = False) -> None:
+        """Everything is reported divided by `scale`."""
+        self.sketching = sketching
+        self._sketches: list[tuple[Tensor, Grad]] = []
+        self._scale = scale
+        self._small: dict[object, tuple[list[Tensor], list[Grad], Shape]] = {}
+        self._small_pairs: dict[object, list[tuple[Tensor, Tensor, HasCosine]]] = defaultdict(list)
+        self._on_device: list[tuple[Tensor, Grad | HasCosine]] = []
+        self._copies: list[tuple[Grad, Grad]] = []
+
+    def measure(self, gradient: Tensor, kind: object = None, copying: bool = True) -> tuple[Grad, Tensor]:
+        """Also gives the tensor to pass to `align`. A small one is read later, so unless told that nothing will
+        write to it, that is a copy. `kind`, equal for equal shape, dtype and device, saves asking torch for those."""
+        batch = self._small.get(kind)
+        if batch is None or type(gradient) is not Tensor or gradient.layout is not torch.strided:
+            if not is_small(gradient):
+                return self._measure_large(gradient), gradient
+            kind = kind or (gradient.shape, gradient.dtype, gradient.device)
+            batch = self._small.setdefault(kind, ([], [], tuple(gradient.shape)))
+        tensors, grads, shape = batch
+        grad, kept = Grad(0.0, shape), gradient.clone() if copying else gradient
+        tensors.append(kept)
+        grads.append(grad)
+        if len(grads) == _BATCH and gradient.is_cpu:
+            self._reduce_batch(*self._small.pop(kind)[:2])
+        return grad, kept
+
+    def reshaped(self, grad: Grad, shape: Shape) -> Grad:
+        """The numbers of a large gradient that has only been rearranged."""
+        self._copies.append((grad, Grad(grad.norm, shape)))
+        return self._copies[-1][1]
+
+    def align(
+        self,
+        owners: Sequence[HasCosine],
+        parts: Sequence[Tensor],
+        whole: Tensor,
+        total: Grad | None = None,
+        is_sum: bool = False,
+    ) -> None:
+        """Set each owner's cosine between its part and the whole, or None if either is zero or not finite.
+        `total` is what `measure` gave for the whole."""
+        if is_small(whole) and {(type(part), part.layout) for part in parts} == {(Tensor, torch.strided)}:
+            key = (whole.shape, whole.dtype, whole.device)
+            self._small_pairs[key] += [(part, whole, owner) for part, owner in zip(parts, owners, strict=True)]
+            if len(self._small_pairs[key]) >= _BATCH and whole.is_cpu:
+                _align_batches(self._small_pairs.pop(key))
+            return
+        # Until `finish`, a norm is 0 unless it was quick to find, which also means that products of it are safe.
+        # Of two parts that make up the whole, the larger has whatever share the smaller leaves.
+        pairs = sorted(zip(owners, parts, strict=True), key=lambda pair: norm_or_zero(pair[0].grad))
+        whole_norm, share_left = norm_or_zero(total) * self._scale, None
+        for owner, part in pairs:
+            norm = norm_or_zero(owner.grad) * self._scale
+            if norm and whole_norm and part.is_cpu:
+                share = share_left or inner_product(part, whole) / whole_norm**2
+                owner.cosine = clean_cosine(share * whole_norm / norm)
+                share_left = 1 - share if is_sum and len(pairs) == 2 and part.element_size() > 2 else None
+            elif (flat := flat_pair(part, whole))[0].numel() and not any(map(plainly_has_no_direction, flat)):
+                self._on_device.append((careful_cosine(*flat), owner))
+
+    def finish(self) -> None:
+        waiting = [*(result for result, _ in self._on_device), *(batch[0][0] for batch in self._small.values())]
+        for device in {tensor.device for tensor in waiting if tensor.is_cuda}:
+            torch.cuda.synchronize(device)  # hooks ran on whichever stream their node had
+        for batch in self._small.values():
+            self._reduce_batch(*batch[:2])
+        for pairs in self._small_pairs.values():
+            _align_batches(pairs)
+        for result, owner in self._on_device:
+            if isinstance(owner, Grad):
+                self._fill(owner, *result.tolist())
+            else:
+                owner.cosine = clean_cosine(result.item())
+        for sketch, grad in self._sketches:
+            grad.sketch = (sketch.cpu() / self._scale).numpy().tobytes()
+        for source, copy in self._copies:
+            copy.norm, copy.nans, copy.infs = source.norm, source.nans, source.infs
+        for pending in (self._small, self._small_pairs, self._on_device, self._copies, self._sketches):
+            pending.clear()
+
+    def _fill(self, grad: Grad, norm: float, nans: float, infs: float) -> None:
+        grad.nans, grad.infs = int(nans), int(infs)
+        grad.norm = math.nan if nans else math.inf if infs else norm / self._scale
+
+    def _measure_large(self, gradient: Tensor) -> Grad:
+        shape = () if gradient.is_nested else tuple(gradient.shape)
+        if gradient.layout is not torch.strided and not gradient.is_nested and 0 < math.prod(shape) <= MOST_VALUES:
+            return self.measure(gradient.to_dense())[0]
+        grad = Grad(0.0, shape, packed=b"" if 0 in shape and not gradient.is_complex() else None)
+        if self.sketching and gradient.numel():
+            dense = gradient if gradient.layout is torch.strided or gradient.is_nested else gradient.to_dense()
+            self._sketches.append((sketch_of(plain_tensor(dense).reshape(-1)), grad))
+        flat = flattened(gradient)
+        norm = quick_norm(flat) if flat.is_cpu else None
+        if norm is not None:
+            grad.norm = norm / self._scale
+        elif flat.numel():
+            self._on_device.append((careful_norm(flat), grad))
+        return grad
+
+    def _reduce_batch(self, tensors: list[Tensor], grads: list[Grad]) -> None:
+        rows = _rows(tensors)
+        peaks, scaled = scaled_by_peak(rows)
+        norms = (peaks * torch.linalg.vector_norm(scaled, dim=1) / self._scale).tolist()
+        for grad, norm in zip(grads, norms, strict=True):
+            grad.norm = norm
+        for row in (~peaks.isfinite()).nonzero().flatten().tolist():
+            self._fill(grads[row], 0.0, int(rows[row].isnan().sum()), int(rows[row].isinf().sum()))
+        if rows.shape[1] <= MOST_VALUES:
+            narrow = tensors[0].dtype is not torch.float64 and self._scale == 1
+            values = rows.float() if narrow else rows / self._scale
+            packed, width = values.numpy().tobytes(), rows.shape[1] * values.element_size()
+            for grad, start in zip(grads, range(0, len(packed), width), strict=True):
+                grad.packed = packed[start : start + width]
+        elif self.sketching:
+            self._sketches += zip(map(sketch_of, rows), grads, strict=True)
+
+
+def measure(gradient: Tensor | None, scale: float = 1.0) -> Grad | None:
+    """For use outside a backward pass, where waiting is fine."""
+    if gradient is None:
+        return None
+    meter = Meter(scale)
+    grad = meter.measure(gradient.detach())[0]
+    meter.finish()
+    return grad
+
+
+def _rows(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.stack(list(tensors)).detach().reshape(len(tensors), -1).cpu().double()
+
+
+def _align_batches(pairs: list[tuple[Tensor, Tensor, HasCosine]]) -> None:
+    for start in range(0, len(pairs), _BATCH):
+        part_list, whole_list, owners = zip(*pairs[start : start + _BATCH], strict=True)
+        one_whole = whole_list[0] is whole_list[-1]  # a weight with many uses
+        parts, wholes = (
+            scaled_by_peak(_rows(found))[1] for found in (part_list, whole_list[:1] if one_whole else whole_list)
+        )
+        cosines = (parts * wholes).sum(dim=1) / (parts.norm(dim=1) * wholes.norm(dim=1))
+        for owner, cosine in zip(owners, cosines.clamp(-1, 1).tolist(), strict=True):
+            owner.cosine = None if math.isnan(cosine) else cosine

@@ -1,0 +1,193 @@
+"""Walks the live autograd graph, without recursion, into the skeleton of a trace."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from gradtrace_cli.model import trace as model
+from gradtrace_cli.model.collector import collector_paused
+from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.trace import MOST_NODES, NOWHERE, Edge, Node, Shape, Trace
+from gradtrace_cli.torch_compat.tensors import (
+    AccumulateGrad,
+    AutogradNode,
+    CustomNode,
+    Root,
+    creation_order,
+    grad_fn_of,
+    output_types,
+)
+
+Inputs = Sequence[tuple[AutogradNode, int]]
+
+_DEEP_GRAPH = 10_000
+_STACK_BYTES = 1 << 30
+
+
+def allow_deep_graphs() -> None:
+    """Once its nodes have had Python wrappers, a graph is freed recursively, and 50,000 deep overflows 8 MB."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
+        wanted = _STACK_BYTES if hard == resource.RLIM_INFINITY else min(hard, _STACK_BYTES)
+        if soft != resource.RLIM_INFINITY and soft < wanted:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_STACK, (wanted, hard))
+
+
+def edge_of(root: Root) -> tuple[AutogradNode, int] | None:
+    """The node and output that stand for a tensor, or None if it has no history."""
+    if isinstance(root, GradientEdge):
+        return root.node, root.output_nr
+    if not root.requires_grad or root.is_inference():
+        return None
+    node = grad_fn_of(root)
+    if node is not None:
+        return node, root.output_nr
+    with torch.inference_mode(False), torch.enable_grad():
+        try:
+            node = (root.view_as(root) if root.layout is torch.strided else root.clone()).grad_fn
+        except RuntimeError:
+            return None
+    leaf = node.next_functions[0][0] if node else None
+    return None if leaf is None else (leaf, 0)
+
+
+def nodes_behind(
+    *heads: AutogradNode, stop_at: AutogradNode = None, known: Collection[int] = (), most: int = sys.maxsize
+) -> dict[AutogradNode, Inputs]:
+    """Each operation's node with its `next_functions`, less the nodes whose id is `known`."""
+    children: dict[AutogradNode, Inputs] = {}
+    pending, room = list(heads), most - len(known)
+    while pending:
+        node = pending.pop()
+        if node is None or node is stop_at or node in children or type(node) is AccumulateGrad or id(node) in known:
+            continue
+        children[node] = inputs = node.next_functions
+        for child, _ in inputs:
+            pending.append(child)
+        if len(children) == _DEEP_GRAPH:
+            allow_deep_graphs()
+        if len(children) > room:
+            raise GradtraceError(
+                f"The graph has more than {most:,} nodes. Raise --max-nodes if there is memory for it "
+                "(about 2 kB a node), or use a shorter sequence."
+            )
+    return children
+
+
+@cache
+def type_name(dtype: torch.dtype | torch.device) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class LiveGraph:
+    """The nodes behind some tensors, beside the trace that describes them. Indices are the trace's."""
+
+    def __init__(self, most_nodes: int = MOST_NODES, numbers: Mapping[int, int] | None = None) -> None:
+        self.trace = Trace()
+        # Oldest first. A list is freed from its end, so no node takes a chain of others with it.
+        self.nodes: list[AutogradNode] = []
+        self.index: dict[int, int] = {}  # by id of the node
+        self.leaves: dict[int, int] = {}  # by id of the leaf tensor, the index of its tensor
+        self.first_tensor: list[int] = []
+        self.first_edge: list[int] = [0]
+        self._most_nodes = most_nodes
+        self._numbers = numbers
+        self._types: dict[object, tuple[Shape | None, str, str]] = {}  # shared, to save memory
+
+    @classmethod
+    def behind(cls, roots: Sequence[Root], most_nodes: int = MOST_NODES) -> LiveGraph:
+        graph = cls(most_nodes)
+        graph.trace.roots = [tensor for tensor in graph.extend(roots) if tensor is not None]
+        return graph
+
+    def extend(self, roots: Sequence[Root]) -> list[int | None]:
+        """Add what lies behind the roots, and give their indices."""
+        heads = [edge_of(root) for root in roots]
+        with collector_paused():
+            starts = [head[0] for head in heads if head]
+            children = nodes_behind(*starts, known=self.index, most=self._most_nodes)
+            for start in [*sorted(children, key=creation_order), *starts]:
+                self._add_after_its_inputs(start, children)
+        self.trace.forget_index()
+        return [head and self.first_tensor[self.index[id(head[0])]] + head[1] for head in heads]
+
+    def find(self, tensor: Root) -> int | None:
+        if isinstance(tensor, GradientEdge):
+            node, slot = tensor.node, tensor.output_nr
+        elif id(tensor) in self.leaves:
+            return self.leaves[id(tensor)]
+        else:
+            node = grad_fn_of(tensor)
+            slot = 0 if node is None else tensor.output_nr
+        index = self.index.get(id(node))
+        return None if index is None else self.first_tensor[index] + slot
+
+    def gradient_edge(self, tensor: int) -> GradientEdge:
+        found = self.trace.tensors[tensor]
+        assert found.node is not None
+        return GradientEdge(self.nodes[found.node], found.slot)
+
+    def leaf(self, tensor: int) -> Tensor:
+        return self.gradient_edge(tensor).node.variable  # type: ignore[attr-defined,no-any-return]
+
+    def _add_after_its_inputs(self, start: AutogradNode, children: Mapping[AutogradNode, Inputs]) -> None:
+        """Creation order is nearly topological, but not across threads or after an in-place write to a view."""
+        index, pending = self.index, [start]
+        while pending:
+            node = pending.pop()
+            if id(node) in index:
+                continue
+            inputs = children.get(node, ())
+            missing = [child for child, _ in inputs if child is not None and id(child) not in index]
+            if missing:
+                pending += [node, *reversed(missing)]
+            else:
+                self._add(node, inputs)
+
+    def _add(self, node: AutogradNode, inputs: Inputs) -> None:
+        trace, first_tensor, known = self.trace, self.first_tensor, self.index
+        tensors, edges, kind = trace.tensors, trace.edges, type(node)
+        index = known[id(node)] = len(first_tensor)
+        number = index if self._numbers is None else self._numbers.get(id(node), len(self._numbers) + index)
+        name = kind.__name__ if kind.__name__ != "CppFunction" else node.name().rsplit("::", 1)[-1]
+        self.nodes.append(node)
+        trace.nodes.append(Node(name, number, NOWHERE, None, issubclass(kind, CustomNode)))
+        for slot, (child, output) in enumerate(inputs):
+            if child is not None:
+                edges.append(Edge(first_tensor[known[id(child)]] + output, index, slot))
+        self.first_edge.append(len(edges))
+        first_tensor.append(len(tensors))
+        if kind is AccumulateGrad:
+            self.leaves[id(node.variable)] = len(tensors)
+        for slot, made in enumerate(output_types(node)):
+            try:
+                shape, dtype, device = self._types[tuple(made.shape), made.dtype, made.device]
+            except (KeyError, RuntimeError, TypeError, AttributeError):
+                shape, dtype, device = self._type_of(made)
+            tensors.append(model.Tensor(index, slot, shape, dtype, device))
+
+    def _type_of(self, made: Tensor) -> tuple[Shape | None, str, str]:
+        try:
+            found = (self.shape_of(made), type_name(made.dtype), type_name(made.device))
+        except (RuntimeError, AttributeError):  # a custom Function's output that is no tensor
+            return None, "", ""
+        if found[0] is not None:
+            self._types[found[0], made.dtype, made.device] = found
+        return found
+
+    @staticmethod
+    def shape_of(made: Tensor) -> Shape | None:
+        try:
+            return tuple(map(int, made.shape))
+        except (RuntimeError, TypeError, AttributeError):  # a nested tensor has no one shape
+            return None

@@ -1,0 +1,35 @@
+"""Which modules a node lies inside."""
+
+from __future__ import annotations
+
+from gradtrace_cli.model.trace import Trace
+
+
+def path_prefixes(path: str) -> list[str]:
+    """ "a.b.c" gives "a", "a.b" and "a.b.c"."""
+    parts = path.split(".")
+    return [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
+
+
+def enclosing_modules(trace: Trace) -> list[frozenset[str]]:
+    """For each call, the modules that were running and those that hold them, such as a ModuleList."""
+    enclosing: list[frozenset[str]] = []
+    known: dict[tuple[str | None, frozenset[str]], frozenset[str]] = {}
+    for call in trace.calls:
+        outer = frozenset() if call.parent is None else enclosing[call.parent]
+        key = (call.module, outer)
+        if key not in known:
+            held_by = [] if call.module is None else path_prefixes(call.module)
+            known[key] = outer.union(path for path in held_by if path in trace.names.modules or path == call.module)
+        enclosing.append(known[key])
+    return enclosing
+
+
+def nodes_inside(trace: Trace, module: str) -> set[int]:
+    inside = [module in paths for paths in enclosing_modules(trace)]
+    return {index for index, node in enumerate(trace.nodes) if node.call is not None and inside[node.call]}
+
+
+def outputs_of(trace: Trace, module: str) -> list[int]:
+    """The module's output at each of its calls."""
+    return [call.output for call in trace.calls if call.module == module and call.output is not None]

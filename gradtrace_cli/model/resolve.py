@@ -1,0 +1,237 @@
+"""Finds what a typed name means, by the first naming rule that matches."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from gradtrace_cli.model.errors import GradtraceError, UnknownNameError
+from gradtrace_cli.model.modules import nodes_inside, outputs_of
+from gradtrace_cli.model.naming import local_stems
+from gradtrace_cli.model.spelling import Key, Spelling, Variable, function_matches, parse_name
+from gradtrace_cli.model.trace import Location, Site, Trace
+
+# Looks a variable up in the running program, and gives a tensor's index or a module's path.
+LiveLookup = Callable[[Variable], int | str | None]
+
+_MOST_CANDIDATES = 8
+
+
+@dataclass(frozen=True)
+class Region:
+    """A part of the graph that a path can pass through: some nodes, or else some tensors."""
+
+    name: str
+    nodes: frozenset[int] = frozenset()
+    tensors: frozenset[int] = frozenset()
+
+
+@dataclass
+class _Match:
+    values: list[int]
+    module: str | None = None
+    nodes: set[int] | None = None
+
+
+class Resolver:
+    def __init__(self, trace: Trace, live: LiveLookup | None = None) -> None:
+        self.trace = trace
+        self._live = live
+
+    def tensor(self, text: str) -> int:
+        found = self.tensors(text)
+        if len(found) > 1:
+            raise GradtraceError(f"'{text}' names {len(found):,} tensors, and one is needed here.")
+        return found[0]
+
+    def tensors(self, text: str) -> list[int]:
+        """One tensor, or with `#*` every value."""
+        spelling = parse_name(text)
+        return self._pick(spelling, self._match(spelling))
+
+    def region(self, text: str) -> Region:
+        """A module or a line stands for all that it computed, at every call."""
+        spelling = parse_name(text)
+        match = self._match(spelling)
+        if spelling.pick is None:
+            nodes = match.nodes if match.module is None else nodes_inside(self.trace, match.module)
+            if nodes:
+                return Region(text, nodes=frozenset(nodes))
+            if match.module is not None and match.values:
+                self.trace.note(
+                    f"{text} adds no operation to the graph, so it stands for the tensor that it returns, with every "
+                    "use of that tensor."
+                )
+                return Region(text, tensors=frozenset(match.values))
+        return Region(text, tensors=frozenset(self._pick(spelling, match)))
+
+    def _pick(self, spelling: Spelling, match: _Match) -> list[int]:
+        values, stem = match.values, spelling.stem
+        if not values:
+            raise GradtraceError(f"The module '{stem}' was not called in this step, so it has no output.")
+        if spelling.every:
+            return values
+        if spelling.pick is None:
+            if len(set(values)) > 1:
+                raise self._ambiguous(stem, [(f"{stem}#{n}", value) for n, value in enumerate(values, 1)])
+            return values[:1]
+        if abs(spelling.pick) > len(values):
+            raise GradtraceError(f"There is no '{spelling.text}': the last value is {stem}#{len(values)}.")
+        return [values[spelling.pick - (spelling.pick > 0)]]
+
+    def _match(self, spelling: Spelling) -> _Match:
+        rules = (self._variable, self._parameter_or_module, self._local, self._line, self._node)
+        for rule in (*rules, self._expression, self._path_ending):
+            match = rule(spelling)
+            if match is not None:
+                return match
+        raise self._unknown(spelling)
+
+    def _variable(self, spelling: Spelling) -> _Match | None:
+        variable, names = spelling.variable, self.trace.names
+        if variable is None:
+            return None
+        found = self._live(variable) if self._live else None
+        if found is None:
+            found = names.variables.get(str(variable))
+        if isinstance(found, int):
+            # A variable has one value now; its earlier values belong to the rule for locals.
+            return _Match([found]) if spelling.pick is None and not spelling.every else None
+        if found is not None:
+            return self._by_path(found)
+        for end in range(len(variable.steps), -1, -1):
+            owner = names.module_variables.get(str(Variable(variable.root, variable.steps[:end])))
+            if owner is not None:
+                return self._by_path(self._extend(owner, variable.steps[end:]))
+        return None
+
+    def _extend(self, path: str, steps: Iterable[str | Key]) -> str:
+        for step in steps:
+            prefix = f"{path}." if path else ""
+            part = step if isinstance(step, str) else step.value
+            if isinstance(part, int):
+                inside = [name[len(prefix) :] for name in self.trace.names.modules if name.startswith(prefix)]
+                children = [name for name in inside if name and "." not in name]
+                part = children[part] if -len(children) <= part < len(children) else part
+            path = f"{prefix}{part}"
+        return path
+
+    def _parameter_or_module(self, spelling: Spelling) -> _Match | None:
+        found = self._by_path(spelling.stem)
+        if found is None and (variable := spelling.variable) is not None:
+            return self._by_path(self._extend(variable.root, variable.steps))
+        return found
+
+    def _by_path(self, path: str) -> _Match | None:
+        names = self.trace.names
+        if path in names.parameters:
+            return _Match([names.parameters[path]])
+        return _Match(outputs_of(self.trace, path), module=path) if path in names.modules else None
+
+    def _local(self, spelling: Spelling) -> _Match | None:
+        if spelling.local is None:
+            return None
+        function, name = spelling.local
+        every = self.trace.names.locals
+        found = [local for local in every if local.name == name and function_matches(local.function, function)]
+        if function is None:
+            found = [local for local in found if local.visible] or found
+            # Lightning's validation_step runs first, with the same names as training_step.
+            tensors = self.trace.tensors
+            found = [local for local in found if any(tensors[v].node is not None for v in local.values)] or found
+        else:
+            found = [local for local in found if local.function == function] or found
+        if any(local.values != found[0].values for local in found):
+            stems = dict(zip(map(id, every), local_stems(self.trace), strict=True))
+            raise self._ambiguous(
+                spelling.stem,
+                [(stems[id(local)] + ("#1" if len(local.values) > 1 else ""), local.values[0]) for local in found],
+            )
+        return _Match(found[0].values) if found else None
+
+    def _line(self, spelling: Spelling) -> _Match | None:
+        if spelling.line is None:
+            return None
+        trace = self.trace
+        file, line = spelling.line
+        hits: dict[int, Location | None] = {}
+        for node in trace.nodes:
+            if id(node.site) not in hits:
+                hits[id(node.site)] = _frame_at(node.site, file, line)
+        files = sorted({hit.file for hit in hits.values() if hit})
+        if len(files) > 1:
+            raise GradtraceError(f"'{spelling.stem}' is ambiguous. Use {' or '.join(f'{f}:{line}' for f in files)}.")
+        on_line = {index for index, node in enumerate(trace.nodes) if hits[id(node.site)]}
+        if not on_line:
+            return None
+        operations = {index for index in on_line if not trace.nodes[index].is_leaf}
+        made = operations or on_line
+        functions = {hit.function for hit in hits.values() if hit}
+        kept = {value for local in trace.names.locals if local.function in functions for value in local.values}
+        kept.update(trace.roots)
+        results = [
+            tensor
+            for node in sorted(made)
+            for tensor in trace.outputs[node]
+            if tensor in kept or any(trace.edges[edge].consumer not in made for edge in trace.uses[tensor])
+        ]
+        return _Match(results, nodes=operations)
+
+    def _node(self, spelling: Spelling) -> _Match | None:
+        if spelling.node is None:
+            return None
+        trace = self.trace
+        number, slot = spelling.node
+        for index, node in enumerate(trace.nodes):
+            if node.number == number:
+                values = [tensor for tensor in trace.outputs[index] if slot in (None, trace.tensors[tensor].slot)]
+                return _Match(values, nodes={index} if slot is None and not node.is_leaf else None) if values else None
+        return None
+
+    def _expression(self, spelling: Spelling) -> _Match | None:
+        """Unnamed results are shown as their source, such as `2 * x`, so that can be typed too."""
+        trace = self.trace
+        wanted = "".join(spelling.stem.split())
+        for source, results in trace.expression_results.items():
+            if "".join(source.split()) == wanted:
+                nodes = {i for i, node in enumerate(trace.nodes) if node.site.expression == source and not node.is_leaf}
+                return _Match(results, nodes=nodes)
+        return None
+
+    def _path_ending(self, spelling: Spelling) -> _Match | None:
+        """Long rows shorten transformer.h.3.mlp to h.3.mlp."""
+        names = self.trace.names
+        paths = [path for path in (*names.modules, *names.parameters) if path.endswith(f".{spelling.stem}")]
+        return self._by_path(paths[0]) if len(paths) == 1 and "." in spelling.stem else None
+
+    def _ambiguous(self, name: str, candidates: list[tuple[str, int]]) -> GradtraceError:
+        def describe(candidate: tuple[str, int]) -> str:
+            location = self.trace.site_of(candidate[1]).location
+            return f"  {candidate[0]}" + (f"  ({location})" if location else "")
+
+        lines = [describe(candidate) for candidate in candidates[:_MOST_CANDIDATES]]
+        if len(candidates) > _MOST_CANDIDATES:
+            lines[-2:] = [f"  ... {len(candidates) - _MOST_CANDIDATES + 1:,} more", describe(candidates[-1])]
+        return GradtraceError("\n".join([f"'{name}' is ambiguous. It can mean:", *lines]))
+
+    def _unknown(self, spelling: Spelling) -> UnknownNameError:
+        if spelling.line is not None:
+            return UnknownNameError(f"No tensor in the graph was made at {spelling.stem}.")
+        names, stem = self.trace.names, spelling.stem
+        known = [*names.variables, *names.parameters, *filter(None, names.modules), *local_stems(self.trace)]
+        known = list(dict.fromkeys(known))
+        near = [name for name in known if name.endswith(f".{stem}")][:4] or difflib.get_close_matches(stem, known, 4)
+        if near:
+            return UnknownNameError(f"Nothing is called '{stem}'. Did you mean {', '.join(near)}?")
+        some = f" Some names: {', '.join(known[:6])}." if known else ""
+        return UnknownNameError(f"Nothing is called '{stem}'.{some} `gradtrace grads` lists every name.")
+
+
+def _frame_at(site: Site, file: str, line: int) -> Location | None:
+    wanted = os.path.normpath(file)
+    for frame in (*site.frames, site.library):
+        if frame and frame.line == line and (frame.file == wanted or frame.file.endswith(os.sep + wanted)):
+            return frame
+    return None

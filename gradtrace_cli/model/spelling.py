@@ -1,0 +1,142 @@
+"""The grammar of names. Text is parsed here and never evaluated."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from gradtrace_cli.model.errors import GradtraceError
+
+LONGEST_NAME = 1000
+_MOST_FOLDED = 100_000
+
+_IDENTIFIER = r"[^\W\d]\w*"
+_STEP = re.compile(r"""\.(\w+)|\[\s*(-?[0-9]{1,18}|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')\s*\]""")
+
+
+@dataclass(frozen=True, slots=True)
+class Key:
+    """A literal subscript. An attribute is a plain string."""
+
+    value: int | str
+
+
+@dataclass(frozen=True, slots=True)
+class Variable:
+    """A variable with attributes and literal subscripts, such as `batch["x"].data`."""
+
+    root: str
+    steps: tuple[str | Key, ...] = ()
+
+    def __str__(self) -> str:
+        return self.root + "".join(map(spell_step, self.steps))
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """A name, less its `#2`, `#-1` or `#*`, read in each way that it can be."""
+
+    text: str
+    stem: str
+    pick: int | None = None
+    every: bool = False
+
+    @cached_property
+    def variable(self) -> Variable | None:
+        root = re.match(_IDENTIFIER, self.stem)
+        if root is None:
+            return None
+        steps: list[str | Key] = []
+        position = root.end()
+        while position < len(self.stem):
+            step = _STEP.match(self.stem, position)
+            if step is None:
+                return None
+            try:
+                steps.append(step[1] or Key(ast.literal_eval(step[2])))
+            except (SyntaxError, ValueError):
+                return None
+            position = step.end()
+        return Variable(root[0], tuple(steps))
+
+    @cached_property
+    def local(self) -> tuple[str | None, str] | None:
+        """The function, if one is given, and the variable."""
+        match = re.fullmatch(rf"(?:([^:]+):)?({_IDENTIFIER})", self.stem)
+        return (match[1], match[2]) if match else None
+
+    @cached_property
+    def line(self) -> tuple[str, int] | None:
+        match = re.fullmatch(r"(.+):([0-9]{1,9})", self.stem)
+        return (match[1], int(match[2])) if match else None
+
+    @cached_property
+    def node(self) -> tuple[int, int | None] | None:
+        """The node's number and, as in `n17.1`, which of its outputs."""
+        match = re.fullmatch(r"n([0-9]{1,12})(?:\.([0-9]{1,9}))?", self.stem)
+        return (int(match[1]), int(match[2]) if match[2] else None) if match else None
+
+
+def parse_name(text: str) -> Spelling:
+    text = text.strip()
+    if not text:
+        raise GradtraceError("A name is empty. `gradtrace grads` lists every name.")
+    if len(text) > LONGEST_NAME:
+        raise GradtraceError(f"A name has {len(text):,} characters; the limit is {LONGEST_NAME:,}.")
+    match = re.fullmatch(r"(.+)#(\*|-?[0-9]{1,12})", text)
+    if match is None:
+        return Spelling(text, text)
+    if match[2] == "*":
+        return Spelling(text, match[1], every=True)
+    if int(match[2]) == 0:
+        raise GradtraceError(f"'{text}': values count from 1. {match[1]}#1 is the first, {match[1]}#-1 the last.")
+    return Spelling(text, match[1], pick=int(match[2]))
+
+
+def split_at_number(name: str) -> tuple[str, int, str] | None:
+    """ "h.3.mlp" gives "h.", 3 and ".mlp". The last number counts, if it is a whole part of a path or follows #."""
+    match = re.fullmatch(r"(.*[.#])(0|[1-9][0-9]{0,8})((?:\..*)?)", name)
+    return (match[1], int(match[2]), match[3]) if match else None
+
+
+def fold_numbered(names: Sequence[str]) -> str:
+    """Names that differ only in that number, as one: h.{1-4,7}.mlp."""
+    parts = [part for part in map(split_at_number, names) if part]
+    if len(names) == 1:
+        return names[0]
+    runs: list[list[int]] = []
+    for _, number, _ in parts:
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    numbers = ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+    return f"{parts[0][0]}{{{numbers}}}{parts[0][2]}"
+
+
+def unfold_numbered(text: str) -> list[str]:
+    """The inverse of `fold_numbered`."""
+    run = r"[0-9]{1,9}(?:-[0-9]{1,9})?"
+    match = re.fullmatch(rf"(.*[.#])\{{({run}(?:,{run})*)\}}((?:\..*)?)", parse_name(text).text)
+    if match is None:
+        return [text]
+    runs = [range(int(ends[0]), int(ends[-1]) + 1) for ends in (run.split("-") for run in match[2].split(","))]
+    if not all(runs) or sum(map(len, runs)) > _MOST_FOLDED:
+        raise GradtraceError(f"'{text}': a range must run upward, and cover at most {_MOST_FOLDED:,} numbers.")
+    return [f"{match[1]}{number}{match[3]}" for numbers in runs for number in numbers]
+
+
+def spell_step(step: str | Key) -> str:
+    if isinstance(step, str):
+        return f".{step}"
+    if isinstance(step.value, str) and step.value.isprintable() and not {'"', "\\"} & set(step.value):
+        return f'["{step.value}"]'
+    return f"[{step.value!r}]"
+
+
+def function_matches(function: str, typed: str | None) -> bool:
+    """`forward` and `Block.forward` both name Block.forward."""
+    return typed is None or function == typed or function.endswith(f".{typed}")

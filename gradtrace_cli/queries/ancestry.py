@@ -1,0 +1,63 @@
+"""Whether one tensor is in the history of another, by which route, and whether any gradient really arrives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradtrace_cli.model.corridor import carries_gradient, corridor, count_paths, downstream, shortest_route
+from gradtrace_cli.model.trace import Grad, Trace
+from gradtrace_cli.queries.common.absence import describe_absence
+from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor
+from gradtrace_cli.queries.common.labels import route_label
+from gradtrace_cli.queries.subject import Subject
+
+
+@dataclass
+class Descent:
+    name: str
+    is_ancestor: bool
+    path_count: int
+    witness: list[TensorInfo]
+    route: str
+    grad: Grad | None
+    why_not: str | None = None
+
+
+@dataclass
+class Ancestry:
+    trace: Trace
+    sources: list[Descent]
+    overlaps: list[tuple[str, str]]  # the first is in the history of the second
+
+    @property
+    def is_ancestor(self) -> bool:
+        return all(source.is_ancestor for source in self.sources)
+
+
+def find_ancestry(subject: Subject, names: Sequence[str], save: Path | None = None) -> Ancestry:
+    trace = subject.trace
+    tensors = {name: subject.source(name) for name in names}
+    subject.record(tensors=set(tensors.values()) if save else ())
+    if save:
+        subject.save(save, tensors, {})
+    sources = [describe_descent(trace, name, tensor) for name, tensor in tensors.items()]
+    overlaps = []
+    for position, (name, tensor) in enumerate(tensors.items() if len(tensors) > 1 else ()):
+        later = downstream(trace, [tensor])
+        for other_position, (other_name, other) in enumerate(tensors.items()):
+            if other in later and (other != tensor or other_position > position):
+                overlaps.append((name, other_name))
+    return Ancestry(trace, sources, overlaps)
+
+
+def describe_descent(trace: Trace, name: str, tensor: int) -> Descent:
+    roots = set(trace.roots)
+    # A route that carries gradient is the better witness.
+    route = shortest_route(trace, tensor, roots, carries_gradient) or shortest_route(trace, tensor, roots)
+    if route is None or trace.tensors[tensor].node is None:
+        return Descent(name, False, 0, [], "", None, describe_absence(trace, tensor, name))
+    count = count_paths(trace, corridor(trace, [tensor], trace.roots))
+    steps = [describe_tensor(trace, step) for step in route]
+    return Descent(name, True, count, steps, route_label(trace, route), trace.tensors[tensor].grad)

@@ -1,0 +1,89 @@
+"""Says why a tensor is not in the graph behind the roots."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gradtrace_cli.model.naming import local_stems
+from gradtrace_cli.model.trace import Cut, Location, Trace
+from gradtrace_cli.queries.common.describe import names_of_roots
+
+# Comparisons and grad mode are all over healthy code, so another cut on the same route is the likelier fault.
+_LIKELIHOOD = {"discrete": 0, "copy": 1, "derivative": 2, "grad_mode": 2}
+
+
+@dataclass(frozen=True)
+class Absence:
+    kind: str  # cut, frozen or unused
+    reason: str
+    location: Location | None
+    cut: Cut | None = None
+
+
+def likeliest(cuts: list[Cut]) -> Cut | None:
+    return max(cuts, key=lambda cut: (_LIKELIHOOD.get(cut.kind, 3), cut.order), default=None)
+
+
+def is_bad_update(cut: Cut) -> bool:
+    """`w = w - lr * w.grad` is the fault, and not the no_grad around it."""
+    location = cut.op_site.location
+    return cut.replaced and cut.kind == "grad_mode" and location is not None and "grad" in location.text
+
+
+def blamed_line(cut: Cut) -> Location | None:
+    return (cut.op_site if is_bad_update(cut) else cut.site).location
+
+
+def cuts_behind(trace: Trace, tensor: int) -> list[Cut]:
+    """The cuts that a value without history came through."""
+    facts = trace.tensors[tensor].facts
+    return [trace.cuts[index] for index in facts.cuts] if facts else []
+
+
+def cuts_after(trace: Trace, tensor: int, feeding_root: bool = True) -> list[Cut]:
+    """The cuts that a tensor's value went through."""
+    return [
+        cut
+        for cut in trace.cuts
+        if cut.feeds_root == feeding_root
+        and (tensor == cut.source or tensor in cut.upstream)
+        # A copy of a whole model, as for a moving average, says nothing of the one part that it never uses.
+        and not (cut.kind in ("copy", "data") and _is_copy_of_learning_model(trace, cut))
+    ]
+
+
+def _is_copy_of_learning_model(trace: Trace, cut: Cut) -> bool:
+    source = trace.tensors[cut.source].facts if cut.source is not None else None
+    learning = any(trace.tensors[leaf].node is not None for leaf in cut.upstream)
+    return source is not None and source.parameter and learning and not _is_this_forward(trace, cut)
+
+
+def _is_this_forward(trace: Trace, cut: Cut) -> bool:
+    """Whether the value went straight into an operation, and not by way of another model's parameters."""
+    index = trace.cuts.index(cut)
+    return not any(tensor.facts and tensor.facts.parameter and index in tensor.facts.cuts for tensor in trace.tensors)
+
+
+def explain_absence(trace: Trace, tensor: int) -> Absence:
+    facts = trace.tensors[tensor].facts
+    location = trace.site_of(tensor).location
+    cut = likeliest(cuts_after(trace, tensor))
+    if cut is None and facts is not None and not facts.requires_grad and not facts.parameter:
+        cut = likeliest(cuts_behind(trace, tensor))
+    if cut is not None:
+        return Absence("cut", f"cut by {cut.how}", blamed_line(cut), cut)
+    if facts is not None and not facts.requires_grad:
+        frozen = facts.frozen_at.location if facts.frozen_at else location
+        return Absence("frozen", "frozen: requires_grad is False", frozen)
+    return Absence("unused", f"unused: {names_of_roots(trace)} does not depend on it", location)
+
+
+def describe_absence(trace: Trace, tensor: int, name: str) -> str:
+    absence = explain_absence(trace, tensor)
+    text = f"{name} is {absence.reason}" + (f" ({absence.location})." if absence.location else ".")
+    for local, stem in zip(trace.names.locals, local_stems(trace), strict=True):
+        earlier = [count for count, value in enumerate(local.values, 1) if trace.tensors[value].node is not None]
+        if local.name == name and earlier:
+            picked = f"{stem}#{earlier[-1]}" if len(local.values) > 1 else stem
+            return f"{text} Another value of that name is in the graph: {picked}."
+    return text

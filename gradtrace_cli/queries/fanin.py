@@ -1,0 +1,117 @@
+"""Where gradients are summed, and what each branch brings before the sum."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.trace import Grad, Trace, size_of
+from gradtrace_cli.queries.common.absence import describe_absence
+from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor, describe_use, label_of
+from gradtrace_cli.queries.subject import Subject
+
+
+@dataclass
+class Branch:
+    step: TensorInfo
+    grad: Grad | None
+    share: float | None
+    cosine: float | None  # with the junction's total
+
+
+@dataclass
+class Junction:
+    name: str
+    step: TensorInfo
+    total: Grad | None
+    cancellation: float | None
+    branches: list[Branch]
+    adjustment: Grad | None  # what a hook on the tensor changed after the sum
+    is_root: bool = False  # backward also starts here
+
+
+@dataclass
+class Fanin:
+    trace: Trace
+    junctions: list[Junction]
+
+
+def find_junctions(subject: Subject, at: Sequence[str] = (), save: Path | None = None) -> Fanin:
+    trace = subject.trace
+    chosen = [tensor for name in at for tensor in _named_junctions(subject, name)]
+    tensors = chosen or [tensor for tensor, uses in enumerate(trace.uses) if len(uses) > 1]
+    edges = {edge for tensor in tensors for edge in trace.uses[tensor]} if save else set()
+    subject.record(tensors=set(tensors) if save else (), edges=edges, all_cosines=True)
+    if not chosen:
+        tensors.sort(key=lambda tensor: -interest(trace, tensor))
+    if save:
+        subject.save(save, {label_of(trace, tensor): tensor for tensor in tensors}, _branch_keys(trace, sorted(edges)))
+    return Fanin(trace, [describe_junction(trace, tensor) for tensor in tensors])
+
+
+def _named_junctions(subject: Subject, name: str) -> list[int]:
+    if name.endswith("#*"):
+        return subject.resolver.tensors(name)
+    trace, tensor = subject.trace, subject.source(name)
+    if not trace.uses[tensor] and tensor not in trace.roots:
+        raise GradtraceError(f"No gradient is summed at {name}. {describe_absence(trace, tensor, name)}")
+    return [tensor]
+
+
+def _branch_keys(trace: Trace, edges: list[int]) -> dict[str, int]:
+    keys, seen = {}, Counter[str]()
+    for edge in edges:
+        key = f"{label_of(trace, trace.edges[edge].tensor)} via {describe_use(trace, edge).label}"
+        seen[key] += 1
+        keys[key if seen[key] == 1 else f"{key} ({seen[key]})"] = edge
+    return keys
+
+
+def describe_junction(trace: Trace, tensor: int) -> Junction:
+    found = trace.tensors[tensor]
+    branches = [
+        Branch(describe_use(trace, edge), trace.edges[edge].grad, trace.share_of(edge), trace.cosine_of(edge))
+        for edge in trace.uses[tensor]
+    ]
+    branches.sort(key=lambda branch: -size_of(branch.grad))
+    step, cancelled = describe_tensor(trace, tensor), cancellation(trace, tensor)
+    return Junction(step.label, step, found.grad, cancelled, branches, found.adjustment, tensor in trace.roots)
+
+
+def _norms(trace: Trace, tensor: int) -> tuple[float, list[float]]:
+    found = trace.tensors[tensor]
+    summed = found.summed or found.grad
+    grads = [trace.edges[edge].grad for edge in trace.uses[tensor]]
+    return (summed.norm if summed else 0.0), [grad.norm for grad in grads if grad is not None]
+
+
+def cancellation(trace: Trace, tensor: int) -> float | None:
+    """1 - ‖Σg‖ / Σ‖g‖: 0 when the branches agree, 1 when nothing is left."""
+    if tensor in trace.roots:  # the sum also holds the gradient that backward was started with
+        return None
+    summed, norms = _norms(trace, tensor)
+    gross = sum(norms)
+    return max(0.0, 1 - summed / gross) if gross > 0 and math.isfinite(gross) and math.isfinite(summed) else None
+
+
+def interest(trace: Trace, tensor: int) -> float:
+    """Broken junctions first, then fights over the user's own variables, shared parameters, and the rest."""
+    summed, norms = _norms(trace, tensor)
+    if not all(map(math.isfinite, norms)):
+        return 10.0
+    if not any(norms):
+        return -1.0
+    # Unrelated branches are orthogonal in high dimensions, which cancels too; only more than that is a fight.
+    fight = max(0.0, 1 - (summed / math.hypot(*norms)) ** 2)
+    found = trace.tensors[tensor]
+    score = fight + 0.25 * (cancellation(trace, tensor) or 0.0)
+    if found.facts is not None and found.facts.parameter:
+        return score + 1.4  # just more than anything can score that the user has not named
+    if found.name is None:
+        return score
+    is_variable = "#" not in found.name and found.name not in trace.names.modules
+    return score + (0.25 + 1.5 * fight if is_variable else 0.1)

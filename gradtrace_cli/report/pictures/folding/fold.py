@@ -1,0 +1,97 @@
+"""From a selection and the user's options to the scenes that are drawn."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gradtrace_cli.report.pictures.folding import filters
+from gradtrace_cli.report.pictures.folding.cut_boxes import add_cut_boxes
+from gradtrace_cli.report.pictures.folding.groups import Group, walk
+from gradtrace_cli.report.pictures.folding.opening import (
+    Unfolding,
+    is_composite,
+    open_to_landmarks,
+    open_while_legible,
+    within_depth,
+)
+from gradtrace_cli.report.pictures.folding.scene import Scene, build_scene
+from gradtrace_cli.report.pictures.folding.selection import Selection
+from gradtrace_cli.report.pictures.folding.tree import build_tree
+
+_SMALL_GRAPH = 30  # operations and layers; up to here nothing is rolled up or merged
+
+
+class Folding:
+    def __init__(
+        self,
+        selection: Selection,
+        depth: int | None = None,
+        focus: Sequence[str] = (),
+        hide: Sequence[str] = (),
+        full: bool = False,
+    ) -> None:
+        self.selection, self._depth, self._full = selection, depth, full
+        trace = selection.trace
+        self._focus = filters.match(trace, focus, "--focus")
+        self._hidden = filters.match(trace, hide, "--hide")
+        self._hidden_nodes = self._hidden.inside | self._hidden.named
+        for node in self._focus.inside | self._focus.named:
+            selection.landmarks.setdefault(node, set()).add("focus")
+        self._small = _is_small(selection)
+        self.tree = build_tree(selection, compact=not (full or self._small))
+        self.hidden_boxes = self.kept_boxes = 0
+        self.overview = self._scene(self._unfold())
+
+    def inside(self, group: Group) -> Scene:
+        """One group's parts, between what it takes and what it gives."""
+        unfolding = Unfolding(group)
+        while len(closed := unfolding.closed()) == 1 and closed[0].children:
+            unfolding.opened[closed[0]] = closed[0].children
+        return self._scene(unfolding)
+
+    def _unfold(self) -> Unfolding:
+        trace, unfolding, depth = self.selection.trace, Unfolding(self.tree), self._depth
+        focused = "focus" in self.tree.marks
+
+        def allowed(group: Group) -> bool:
+            hidden = self._hidden_nodes.issuperset(group.nodes)
+            return not hidden and (not focused or self._focus.inside.issuperset(group.nodes))
+
+        if focused:
+            unfolding.open_all(self._leads_to_focus, unroll=lambda group: "focus" in group.marks)
+        if depth is not None:
+            unfolding.open_all(lambda group: allowed(group) and within_depth(trace, group, depth))
+        elif self._full or self._small:
+            unfolding.open_all(lambda group: allowed(group) and (self._full or is_composite(group)))
+        else:
+            open_to_landmarks(unfolding)
+            open_while_legible(trace, unfolding, allowed)
+        return unfolding
+
+    def _leads_to_focus(self, group: Group) -> bool:
+        if "focus" not in group.marks:
+            return False
+        if group.call is None:
+            return group.kind != "views" or not self._focus.named.isdisjoint(group.nodes)
+        calls, around = self.selection.trace.calls, self.selection.trace.calls[group.call].parent
+        while around is not None and around not in self._focus.calls:
+            around = calls[around].parent
+        return around is None or not self._focus.named.isdisjoint(group.nodes)
+
+    def _scene(self, unfolding: Unfolding) -> Scene:
+        merge_views = unfolding.top is self.tree and not (self._full or self._small or "focus" in self.tree.marks)
+        scene = build_scene(self.selection, unfolding, not self._full, merge_views)
+        add_cut_boxes(scene, every_cut=self._full)
+        if self._hidden_nodes:
+            gone, kept = filters.hide(scene, self._hidden)
+            if unfolding.top is self.tree:
+                self.hidden_boxes, self.kept_boxes = gone, kept
+        return scene
+
+
+def _is_small(selection: Selection) -> bool:
+    """A layer counts as one, however many operations it takes."""
+    if len(selection.nodes) > 10 * _SMALL_GRAPH:
+        return False
+    layers = [group for group in walk(build_tree(selection, compact=False)) if group.layer]
+    return len(selection.nodes) - sum(len(layer.nodes) - 1 for layer in layers) <= _SMALL_GRAPH

@@ -1,0 +1,1 @@
+"""Runs a target, and decides where it stops."""

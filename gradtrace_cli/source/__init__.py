@@ -1,0 +1,1 @@
+"""Reads the user's program: call stacks, variables, and the numbers that leave torch."""

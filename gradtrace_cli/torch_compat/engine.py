@@ -1,0 +1,54 @@
+"""Calls of the autograd engine: making them, and catching the user's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtrace_cli.torch_compat.patches import Patches
+from gradtrace_cli.torch_compat.tensors import Root
+
+_Variable: Any = torch.autograd.Variable
+
+
+@dataclass
+class BackwardCall:
+    """The arguments of one call of the autograd engine, in its own order."""
+
+    roots: tuple[Root, ...]
+    seeds: tuple[Tensor | None, ...]
+    keep_graph: bool = False
+    create_graph: bool = False
+    inputs: tuple[Root, ...] = ()
+    allow_unreachable: bool = True
+    accumulate_grad: bool = True
+    newer_options: dict[str, Any] = field(default_factory=dict)  # keywords that later torch versions added
+
+    def run(self) -> Any:
+        engine = _Variable._execution_engine
+        engine = engine.real if isinstance(engine, _EngineProxy) else engine
+        *arguments, newer_options = vars(self).values()
+        return engine.run_backward(*arguments, **newer_options)
+
+
+class _EngineProxy:
+    def __init__(self, real: Any, intercept: Callable[[BackwardCall], Any]) -> None:
+        self.real = real
+        self._intercept = intercept
+
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        renamed = {"tensors": "roots", "grad_tensors": "seeds"}
+        named = {renamed.get(key, key): value for key, value in kwargs.items()}
+        known = {key: named.pop(key) for key in list(named) if key in BackwardCall.__annotations__}
+        return self._intercept(BackwardCall(*args, **{**known, "newer_options": named}))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.real, name)
+
+
+def intercept_backward(patches: Patches, intercept: Callable[[BackwardCall], Any]) -> None:
+    patches.set(_Variable, "_execution_engine", _EngineProxy(_Variable._execution_engine, intercept))

@@ -1,0 +1,131 @@
+"""Hooks nodes, calls them, and reads what they saved."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+
+from gradtrace_cli.torch_compat.patches import Patches
+from gradtrace_cli.torch_compat.tensors import AutogradNode, CustomNode, Gradients
+
+
+class _HookDict(dict[object, Any]):
+    __slots__ = ("__weakref__",)
+
+
+class NodeHooks:
+    """Hooks on many nodes, at a fifth of the memory and time of a RemovableHandle for each."""
+
+    def __init__(self, last_pass: bool = False) -> None:
+        """On a `last_pass` nobody will hook these nodes again, so all with the same hook can share one dict."""
+        self._shared: dict[object, _HookDict] | None = {} if last_pass else None
+        self._dicts: list[dict[object, Any]] = []
+
+    @contextmanager
+    def adding(self) -> Iterator[None]:
+        """Inside, `register_hook` and `register_prehook` of a node add to this set, and return whether the
+        node already had hooks of that kind."""
+
+        def register(hooks: dict[object, Any] | None, hook: Any) -> tuple[dict[object, Any], bool]:
+            if hooks is None and self._shared is not None and hook in self._shared:
+                return self._shared[hook], False
+            if hooks is None:
+                hooks = _HookDict() if self._shared is None else self._shared.setdefault(hook, _HookDict())
+            had_hooks = bool(hooks)
+            hooks[self] = hook
+            self._dicts.append(hooks)
+            return hooks, had_hooks
+
+        with Patches() as patches:
+            patches.set(torch.autograd.Function, "_register_hook", staticmethod(register))
+            yield
+
+    def remove(self) -> None:
+        for hooks in self._dicts:
+            hooks.pop(self, None)
+        self._dicts.clear()
+
+
+def call_backward_of(node: AutogradNode, gradients: Gradients, backward: Callable[..., Any] | None = None) -> Gradients:
+    """One result per entry of `next_functions`, neither reduced nor cast. No hook fires."""
+    if not isinstance(node, CustomNode):
+        results = node(*gradients)
+        return results if isinstance(results, tuple) else (results,)
+    custom: Any = node
+    results = backward(node, *gradients) if backward else custom.apply(*gradients)
+    results = results if isinstance(results, tuple) else (results,)
+    # A custom backward answers for every argument of forward, but only tensors have edges.
+    wanted = iter([result for result, needed in zip(results, custom.needs_input_grad, strict=False) if needed])
+    return [None if child is None else next(wanted, None) for child, _ in custom.next_functions]
+
+
+def custom_backward(node: AutogradNode) -> Callable[..., Any]:
+    return node._forward_cls.backward  # type: ignore[no-any-return]
+
+
+def saved_value(node: AutogradNode, name: str) -> Any:
+    """What a built-in node kept for backward, or None. Raises if that was freed or overwritten."""
+    return getattr(node, f"_saved_{name}", None)
+
+
+@cache
+def _saved_tensor_names(kind: type) -> list[str]:
+    return [name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saved_tensors(node: AutogradNode) -> Iterator[tuple[str, Tensor]]:
+    """The tensors that a node holds, as they are now: unchecked, and without rerunning a checkpoint."""
+    kind: type = type(node)
+    for name in _saved_tensor_names(kind):
+        try:
+            raw = getattr(node, f"_raw_saved_{name}")
+            held = [getattr(item, "data", None) for item in (raw if isinstance(raw, tuple) else (raw,))]
+        except RuntimeError:  # freed
+            continue
+        yield from ((name, tensor) for tensor in held if isinstance(tensor, Tensor))
+
+
+class _KeptHandles:
+    def __init__(self, handles: dict[object, object], released: list[tuple[dict[object, object], object]]) -> None:
+        self._handles, self._released = handles, released
+
+    def __setitem__(self, key: object, handle: object) -> None:
+        if handle is None:
+            self._released.append((self._handles, key))
+        else:
+            self._handles[key] = handle
+
+    def __getitem__(self, key: object) -> object:
+        return self._handles[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._handles
+
+    def get(self, key: object, default: object = None) -> object:
+        return self._handles.get(key, default)
+
+
+@contextmanager
+def checkpoints_rereadable() -> Iterator[Callable[[], None]]:
+    """Let a checkpointed node be called more than once in a pass. Yields a function that frees what was read."""
+    released: list[tuple[dict[object, object], object]] = []
+
+    def free() -> None:
+        while released:
+            handles, key = released.pop()
+            handles[key] = None
+
+    handles = property(
+        lambda holder: _KeptHandles(vars(holder)["handles"], released),
+        lambda holder, value: vars(holder).__setitem__("handles", value),
+    )
+    with Patches() as patches:
+        patches.set(torch.utils.checkpoint._Holder, "handles", handles)
+        patches.callback(free)
+        yield free

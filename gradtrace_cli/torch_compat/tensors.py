@@ -1,0 +1,101 @@
+"""Private facts about tensors, nodes and the state of autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+AutogradNode = Any
+Root = Tensor | GradientEdge
+Gradients = Sequence[Tensor | None]
+
+_C: Any = torch._C
+
+AccumulateGrad: Any = _C._functions.AccumulateGrad
+CustomNode: type = torch.autograd.function.BackwardCFunction
+current_node: Callable[[], AutogradNode] = _C._current_autograd_node
+current_task: Callable[[], int] = _C._current_graph_task_id
+modes_disabled: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
+
+
+def in_backward() -> bool:
+    return current_task() != -1
+
+
+def is_transforming() -> bool:
+    """Whether tensors are stand-ins at the moment: under torch.func, torch.jit.trace or torch.export."""
+    return bool(_C._are_functorch_transforms_active() or _C._get_tracing_state() or torch.compiler.is_compiling())
+
+
+def is_batched(tensor: object) -> bool:
+    return isinstance(tensor, Tensor) and bool(_C._functorch.is_legacy_batchedtensor(tensor))
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
+
+
+def storage_key(tensor: Tensor) -> int | None:
+    try:
+        return int(tensor.untyped_storage()._cdata)
+    except RuntimeError:  # sparse and wrapper tensors have no storage
+        return None
+
+
+def grad_fn_of(tensor: Tensor) -> AutogradNode:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # an output of split() whose base has since been modified
+        return None
+
+
+def has_tensor_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._backward_hooks)
+
+
+def creation_order(node: AutogradNode) -> int:
+    return int(node._sequence_nr())
+
+
+def next_creation_order() -> int:
+    return int(_C._autograd._get_sequence_nr())
+
+
+def output_types(node: AutogradNode) -> Sequence[Any]:
+    """For each tensor that the node's operation made, an object with its shape, dtype and device."""
+    return node._input_metadata  # type: ignore[no-any-return]
+
+
+@contextmanager
+def mode_lifted(mode: object) -> Iterator[None]:
+    """Take a torch function mode off the stack for a while, if it is on top."""
+    depth = _C._len_torch_function_stack()
+    on_top = depth > 0 and _C._get_function_stack_at(depth - 1) is mode
+    with torch.overrides._pop_mode_temporarily() if on_top else nullcontext():
+        yield
+
+
+def remove_mode(mode: object) -> None:
+    """Leave a torch function mode, even if the user's code has left others above it."""
+    stack = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    for other in reversed(stack):
+        if other is not mode:
+            _C._push_on_torch_function_stack(other)
+
+
+def dereference(reference: Callable[[], Tensor | None]) -> Tensor | None:
+    """Older torch keeps a tensor's Python object alive from C++, and must be told when a weak reference revives it."""
+    tensor = reference()
+    if tensor is not None and hasattr(_C.TensorBase, "_fix_weakref"):
+        _C.TensorBase._fix_weakref(tensor)
+    return tensor
