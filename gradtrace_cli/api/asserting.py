@@ -37,7 +37,7 @@ def assert_gradients_ok(
     if steps < 1:
         raise ValueError(f"steps must be 1 or more, and is {steps}.")
     subject = subjects[0]
-    recording = subject if isinstance(subject, Recording) else Recording(watched, keep_graph=False, value_checks="all")
+    recording = subject if isinstance(subject, Recording) else Recording(watched, keep_graph=False, thorough=True)
     crash = None
     if not isinstance(subject, Recording):
         result: object = subject

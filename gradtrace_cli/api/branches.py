@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,11 +11,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradtrace_cli.api.plain import listed, unwatched
-from gradtrace_cli.capture.live_graph import edge_of, nodes_behind
+from gradtrace_cli.api.plain import listed, retained_tensors, unwatched
+from gradtrace_cli.capture.live_graph import edge_of, walk_back
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.trace import Node
-from gradtrace_cli.replay.subject import retained_grads_kept
+from gradtrace_cli.replay.guard import program_kept
 from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.tensors import AutogradNode, CustomNode, Gradients, creation_order, version_of
 
@@ -36,7 +37,7 @@ class Branch:
     def leads_to(self, tensor: Tensor) -> bool:
         """Whether this use is in the history of `tensor`, such as one term of the loss."""
         head = edge_of(tensor)
-        return head is not None and any(node is self.node for node in nodes_behind(head[0]))
+        return head is not None and any(node is self.node for node, _ in walk_back(head[:1]))
 
 
 def _branches(a: Tensor, loss: Tensor) -> list[Branch]:
@@ -46,7 +47,7 @@ def _branches(a: Tensor, loss: Tensor) -> list[Branch]:
         raise GradtraceError(f"{'a' if source is None else 'loss'} does not require grad, so there are no branches.")
     uses = [
         (node, slot)
-        for node, inputs in nodes_behind(head[0], stop_at=source[0]).items()
+        for node, inputs in walk_back(head[:1], lambda node: node is not source[0])
         for slot, (child, output) in enumerate(inputs)
         if child is source[0] and output == source[1]
     ]
@@ -80,8 +81,8 @@ def branch_grads(a: Tensor, loss: Tensor) -> list[Branch]:
     def keep(branch: Branch, gradient: Tensor) -> None:
         branch.grad = gradient.detach().clone()
 
-    with unwatched(), retained_grads_kept(), _hooked(branches, keep):
-        BackwardCall((loss,), (torch.ones_like(loss),), True, False, (a,), True, False).run()
+    with unwatched(), program_kept(retained_tensors(sys._getframe(1))), _hooked(branches, keep):
+        BackwardCall.for_gradients([loss], [torch.ones_like(loss)], [a]).run()
     return branches
 
 

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import FrameType
 
 import torch
 from torch import Tensor
 
 from gradtrace_cli.capture.live_graph import LiveGraph
 from gradtrace_cli.capture.session import Session
+from gradtrace_cli.capture.snapshot import Snapshot
 from gradtrace_cli.model.corridor import upstream
 from gradtrace_cli.model.errors import GradtraceError
-from gradtrace_cli.model.resolve import Region
-from gradtrace_cli.queries.paths import By, find_paths
-from gradtrace_cli.replay.passes import Passes
-from gradtrace_cli.replay.subject import LiveSubject
+from gradtrace_cli.queries.inquiry import By
+from gradtrace_cli.queries.paths import PathsQuestion
+from gradtrace_cli.replay.held_graph import HeldGraph
 from gradtrace_cli.report.paths import PathsReport
+from gradtrace_cli.source.positions import Positions
+from gradtrace_cli.source.reachable import reachable_from
 from gradtrace_cli.source.scope import Scope
 
 Tensors = Tensor | Iterable[Tensor]
@@ -54,14 +57,14 @@ def is_ancestor(a: Tensor, b: Tensors) -> bool:
         return graph.find(listed([a], "a")[0]) in upstream(graph.trace, graph.trace.roots)
 
 
-def passes_from(graph: LiveGraph, loss: Tensor) -> Passes:
-    if not graph.trace.roots:
-        raise GradtraceError(
-            "loss has no history: it does not require grad. `gradtrace check` names the line that cut it."
-        )
-    if loss.numel() > 1:
-        graph.trace.note("loss is not a scalar, so gradients are those of its sum.")
-    return Passes(graph, [torch.ones_like(loss)])
+def retained_tensors(caller: FrameType) -> list[Tensor]:
+    """Those with retain_grad(). With no trace running, nothing lists them but the program's own variables."""
+    positions = Positions()
+    variables = [
+        names for frame in (caller, *positions.user_frames(caller)) for names in (frame.f_locals, frame.f_globals)
+    ]
+    held = reachable_from((value for names in variables for value in list(names.values())), positions)
+    return [value for value in held if issubclass(type(value), Tensor) and value.retains_grad]  # type: ignore[attr-defined,misc]
 
 
 def paths(
@@ -74,9 +77,14 @@ def paths(
         )
     caller = Scope.of_frames([sys._getframe(1)])
     with graph_behind([loss], "loss") as graph:
-        passes, trace = passes_from(graph, loss), graph.trace
-        source = graph.find(listed([a], "a")[0])
-        if source is None:
+        trace = graph.trace
+        if not trace.roots:
+            raise GradtraceError(
+                "loss has no history: it does not require grad. `gradtrace check` names the line that cut it."
+            )
+        if loss.numel() > 1:
+            trace.remarks.append("loss is not a scalar, so gradients are those of its sum.")
+        if graph.find(listed([a], "a")[0]) is None:
             why = "loss does not depend on it" if a.requires_grad else "it does not require grad"
             raise GradtraceError(f"a is not in the history of loss: {why}.")
         for name, value in caller.search():
@@ -84,13 +92,15 @@ def paths(
             for member_name, tensor in members:
                 if (index := graph.find(tensor)) is not None:
                     trace.tensors[index].name = trace.tensors[index].name or member_name
-        through, around = (_regions(graph, listed(tensors, name)) for tensors, name in ((via, "via"), (avoid, "avoid")))
-        return PathsReport.of(find_paths(LiveSubject(passes), source, by, top, through, around))
+        snapshot = Snapshot(graph, Scope({}), retained=retained_tensors(sys._getframe(1)))
+        through, around = (
+            [_name(snapshot, tensor) for tensor in listed(*given)] for given in ((via, "via"), (avoid, "avoid"))
+        )
+        question = PathsQuestion(_name(snapshot, a), by, top, through, around)
+        return PathsReport(question.answer(HeldGraph(snapshot, [torch.ones_like(loss)]).inquiry()))
 
 
-def _regions(graph: LiveGraph, tensors: Sequence[Tensor]) -> list[Region]:
-    found = [graph.find(tensor) for tensor in tensors]
-    return [
-        Region("a tensor outside the graph") if at is None else Region(graph.trace.name_of(at), tensors=frozenset([at]))
-        for at in found
-    ]
+def _name(snapshot: Snapshot, tensor: Tensor) -> str:
+    name = snapshot.name_of(tensor)
+    snapshot.trace.names.variables[name] = snapshot.index_of(tensor)
+    return name

@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 from types import FrameType
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gradtrace_cli.capture.observer import ValueChecks
-from gradtrace_cli.capture.requested_names import Purpose
-from gradtrace_cli.capture.session import Session
+from gradtrace_cli.capture.probes.promotions import Promotions
+from gradtrace_cli.findings.checker import Checker
 from gradtrace_cli.findings.ignoring import apply_ignores, parse_ignore
-from gradtrace_cli.model.errors import GradtraceError, TargetError
+from gradtrace_cli.model.edits import parse_edit
+from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.spelling import Variable
 from gradtrace_cli.model.trace import MOST_NODES, Trace
-from gradtrace_cli.queries.common.edits import parse_edit, plan_edits
-from gradtrace_cli.replay.paused import PausedProgram
-from gradtrace_cli.replay.subject import LiveSubject
-from gradtrace_cli.replay.watch import Watch
-from gradtrace_cli.report.findings import FindingsReport, describe_watch
-from gradtrace_cli.source.positions import CodePosition
+from gradtrace_cli.replay.held_graph import LiveInquiry
+from gradtrace_cli.report.findings import FindingsReport, Verdict, describe_watch
+from gradtrace_cli.run.controller import Controller
+from gradtrace_cli.run.paused import PausedProgram
+from gradtrace_cli.run.plan import Plan
 from gradtrace_cli.source.scope import Scope
+from gradtrace_cli.targets.options import Invocation, RunOptions
 from gradtrace_cli.torch_compat.engine import BackwardCall
+
+_OWN_PASS = "The block made no backward call, so gradtrace ran one from loss, changing no .grad."
+_STEPPED = "This needs the weights that backward used, and the optimizer has stepped. Ask before the step."
 
 
 class Recording:
@@ -33,86 +37,81 @@ class Recording:
         inputs: Sequence[str] = (),
         edits: Sequence[str] = (),
         keep_graph: bool = True,
-        value_checks: ValueChecks = "risky",
+        thorough: bool = False,
         max_nodes: int = MOST_NODES,
     ) -> None:
         for item in watched:
             if not isinstance(item, (nn.Module, torch.optim.Optimizer)):
                 raise TypeError(f"Expected models and optimizers, and got a {type(item).__name__}.")
-        self._edits = [parse_edit(text) for text in edits]
-        self._keep_graph, self._max_nodes = keep_graph, max_nodes
-        self._session = Session(self._on_backward, value_checks)
-        self._session.models = [item for item in watched if isinstance(item, nn.Module)]
-        self._watch = Watch(self._session)
-        self._latest: LiveSubject | None = None
+        options = RunOptions(Invocation(""), edits=[parse_edit(text) for text in edits], most_nodes=max_nodes)
+        self._checker = Checker()
+        plan = Plan(options, inputs, self._checker, in_users_program=True, keep_graph=keep_graph, thorough=thorough)
+        self._controller = Controller(plan, lambda call, proceed: proceed())
         self._entered_from: FrameType | None = None
-        self._steps_at_backward = 0
         self._used = False
-        for optimizer in watched:
-            if isinstance(optimizer, torch.optim.Optimizer):
-                self._session.optimizers.adopt(optimizer)
-        for name in inputs:
-            self._session.want(name, Purpose.DIFFERENTIATE)
+        forward = self._controller.session.forward
+        for item in watched:
+            if isinstance(item, nn.Module):
+                forward.models.append(item)
+            else:
+                forward.add_optimizer(item, forward.positions.top)
 
     def start(self, frame: FrameType) -> None:
         if self._used:
             raise GradtraceError("A trace is for one block. Call gt.trace again for another.")
         self._used, self._entered_from = True, frame
-        self._session.__enter__()
+        self._controller.session.__enter__()
 
     def stop(self, error: BaseException | None, loss: Tensor | None = None, by_name: bool = True) -> None:
         """With no backward call in the block, the root is the variable called loss, or else the one given."""
-        session, frame, self._entered_from = self._session, self._entered_from, None
+        controller, session = self._controller, self._controller.session
+        frame, self._entered_from = self._entered_from, None
         try:
             with session.own_work():
-                where, frames = session.observer.here(frame), session.positions.user_frames(frame)
+                where, frames = session.here(frame), session.forward.positions.user_frames(frame)
+                paused = partial(PausedProgram, session, where=where, scope=Scope.of_frames(frames), frames=frames)
                 root = Scope.of_frames(frames[:1]).look_up(Variable("loss")) if by_name else loss
-                if self._latest is None and error is None and isinstance(root, Tensor):
-                    paused = self._moment(BackwardCall((root,), (torch.ones_like(root),)), where, frames)
-                    subject = self._subject(paused)
-                    subject.trace.note(
-                        "The block made no backward call, so gradtrace ran one from loss, changing no .grad."
-                    )
-                    self._watch.own_backward(paused, subject)
-                elif isinstance(error, Exception) and not self._watch.judge.crash_explained:
-                    paused = self._moment(BackwardCall((), ()), where, frames)
-                    self._watch.last_look(paused, paused.subject(paused.snapshot()), error)
-        except TargetError:
-            if not self._watch.judge.crash_explained:
-                raise
+                if controller.held is None and error is None and isinstance(root, Tensor):
+                    controller.without_backward(paused(BackwardCall((root,), (torch.ones_like(root),))), (), _OWN_PASS)
+                elif isinstance(error, Exception) and not self.crash_explained:
+                    controller.last_look(paused(BackwardCall((), ())), error)
         finally:
-            promoted = [note.tensor for note in session.observer.wanted.promoted]
-            session.__exit__(None, None, None)
+            promotions = session.probe(Promotions)
+            promoted = promotions.leaves() if promotions else []
+            session.__exit__()
             for tensor in promoted:
-                if tensor is not None and tensor.is_leaf:
-                    tensor.requires_grad_(False).grad = None
-
-    def _moment(self, call: BackwardCall, where: CodePosition, frames: list[FrameType]) -> PausedProgram:
-        return PausedProgram(self._session, call, where, Scope.of_frames(frames).frozen(without=self), frames)
-
-    def _subject(self, paused: PausedProgram) -> LiveSubject:
-        subject = self._latest = paused.subject(paused.snapshot(self._max_nodes))
-        subject.passes.edits = plan_edits(subject.resolver, self._edits)
-        self._steps_at_backward = self._watch.judge.steps
-        if self._watch.judge.calls:
-            subject.trace.note(f"The block made {self._watch.judge.calls + 1} backward calls. This is the last.")
-        return subject
-
-    def _on_backward(self, call: BackwardCall, where: CodePosition, frames: list[FrameType]) -> Any:
-        paused = self._moment(call, where, frames)
-        return self._watch.backward(paused, self._subject(paused), self._keep_graph)
+                tensor.requires_grad_(False).grad = None
 
     @property
     def crash_explained(self) -> bool:
-        return self._watch.judge.crash_explained
+        return self._checker.crash_explained
 
     @property
     def saw_backward(self) -> bool:
-        return self._latest is not None
+        return self._controller.held is not None
 
     def check(self, ignore: Iterable[str] = ()) -> FindingsReport:
         """The findings of `gradtrace check`, for what ran in the block."""
-        judge = self._watch.judge
         ignores = [parse_ignore(text) for text in ([ignore] if isinstance(ignore, str) else ignore)]
-        trace = self._latest.trace if self._latest else Trace()
-        return FindingsReport(trace, apply_ignores(judge.findings(), ignores), describe_watch(judge.calls, judge.steps))
+        held, timeline = self._controller.held, self._checker.timeline
+        findings = apply_ignores(self._checker.findings(), ignores)
+        watched = describe_watch(timeline.calls, timeline.steps)
+        return FindingsReport(
+            Verdict(held.trace if held else Trace(), list(self._controller.remarks), findings, watched)
+        )
+
+    def _inquiry(self) -> LiveInquiry:
+        held, timeline = self._controller.held, self._checker.timeline
+        if held is None:
+            raise GradtraceError(
+                "There is nothing to show: the block called no backward, and has no tensor called loss."
+            )
+        if not self._controller.plan.keep_graph:
+            held = replace(held, unusable="This needs the graph, and the trace was made with keep_graph=False.")
+        elif timeline.stepped_since_call:
+            held = replace(held, unusable=_STEPPED)
+        inquiry = held.inquiry()
+        inquiry.trace.findings = self._checker.findings()
+        if timeline.calls > 1:
+            inquiry.remarks.add(f"The block made {timeline.calls} backward calls. This is the last.")
+        return inquiry

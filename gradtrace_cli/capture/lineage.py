@@ -11,7 +11,16 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from gradtrace_cli.capture.records import HISTORY_KEY, NodeMetadata, TensorRecord, TensorRecords, next_order, origin_of
+from gradtrace_cli.capture.live_graph import inputs_first
+from gradtrace_cli.capture.records import (
+    HISTORY_KEY,
+    Identity,
+    NodeMetadata,
+    TensorRecord,
+    TensorRecords,
+    next_order,
+    origin_of,
+)
 from gradtrace_cli.source.positions import CodePosition
 from gradtrace_cli.torch_compat.tensors import AccumulateGrad, AutogradNode, base_of, grad_fn_of
 
@@ -26,7 +35,8 @@ class CutRecord:
     upstream: int = 0
     order: int = 0
     view: bool = False
-    source: tuple[NodeMetadata | TensorRecord, int] | None = None
+    from_gradient: bool = False  # the value that left was computed from a `.grad` too
+    source: Identity | None = None
     made_from: list[NodeMetadata | TensorRecord] = field(default_factory=list)  # the source and its direct inputs
 
 
@@ -47,26 +57,36 @@ class Lineage:
             TensorRecord | tuple[NodeMetadata, int]
         ] = []  # by bit: leaves, and tensors that `why` asks about
         self.step_began = 0
+        self.grad_mode_switch: tuple[str, str, CodePosition] | None = None  # kind of cut, how and where
 
     def cut(
-        self, kind: str, how: str, where: CodePosition, computed_at: CodePosition, sources: Sequence[Tensor]
+        self,
+        kind: str,
+        how: str,
+        where: CodePosition,
+        computed_at: CodePosition,
+        sources: Sequence[Tensor],
+        from_gradient: bool = False,
     ) -> int:
         """Record that the values of tensors with history left the graph. Gives the cuts that the result is past."""
         cut = self._by_place.get((kind, where))
         if cut is None:
             cut = self._by_place[kind, where] = CutRecord(kind, how, where, computed_at, 1 << len(self.cuts))
             self.cuts.append(cut)
-        cut.order = next_order()
+        cut.order, cut.from_gradient = next_order(), from_gradient
         earlier = 0
         for source in sources:
             upstream, cuts = self.history(source)
             cut.upstream |= upstream
             earlier |= cuts
         node = grad_fn_of(sources[0])
-        cut.source = (self.identify(sources[0]), sources[0].output_nr)
+        cut.source = self._records.identify(sources[0])
         cut.made_from = [cut.source[0]]
         cut.made_from += [self._identify_node(child) for child, _ in node.next_functions if child] if node else []
         return cut.bit | earlier
+
+    def cuts_in(self, mask: int) -> list[CutRecord]:
+        return [self.cuts[bit] for bit in bits(mask)]
 
     def carried_by(self, tensors: Iterable[Tensor]) -> int:
         cuts = 0
@@ -78,7 +98,7 @@ class Lineage:
 
     def on_purpose(self, cuts: int) -> int:
         """Whoever detaches a derivative wants it as a constant, so that it had no history is no slip."""
-        return cuts & ~sum(self.cuts[bit].bit for bit in bits(cuts) if self.cuts[bit].kind == "derivative")
+        return cuts & ~sum(cut.bit for cut in self.cuts_in(cuts) if cut.kind == "derivative")
 
     def mark(self, tensor: Tensor, cuts: int, where: CodePosition) -> None:
         self._records.of(tensor, where).cuts |= cuts
@@ -89,13 +109,13 @@ class Lineage:
         records = [self._records.of(tensor if base is None else base, where), self._records.of(tensor, where)]
         for record in [*records, *(record.alias_of for record in records if record.alias_of)]:
             # A parameter that is updated from its own value has not lost anything.
-            own = sum(self.cuts[bit].bit for bit in bits(cuts) if self.cuts[bit].upstream & record.bit)
+            own = sum(cut.bit for cut in self.cuts_in(cuts) if cut.upstream & record.bit)
             record.cuts |= cuts & ~own
 
     def added_beside(self, cuts: int, live: Sequence[Tensor]) -> int:
         """Those cuts that make a constant term: of this step, and no straight-through estimator of the addend."""
-        addends = [self.identify(tensor) for tensor in live]
-        found = [self.cuts[bit] for bit in bits(cuts)]
+        addends = [self._records.identify(tensor)[0] for tensor in live]
+        found = self.cuts_in(cuts)
         if any(source is addend for cut in found for source in cut.made_from for addend in addends):
             return 0
         return sum(cut.bit for cut in found if cut.order > self.step_began)
@@ -108,10 +128,6 @@ class Lineage:
             node.metadata[HISTORY_KEY] = (upstream | 1 << len(self.followed), cuts)
             self.followed.append((node.metadata, tensor.output_nr))
 
-    def identify(self, tensor: Tensor) -> NodeMetadata | TensorRecord:
-        node = grad_fn_of(tensor)
-        return self._records.of(tensor) if node is None else node.metadata
-
     def _identify_node(self, node: AutogradNode) -> NodeMetadata | TensorRecord:
         return self._records.of(node.variable) if type(node) is AccumulateGrad else node.metadata
 
@@ -120,25 +136,16 @@ class Lineage:
         root = grad_fn_of(tensor)
         if root is None:
             return self._leaf_history(tensor)
-        pending = [root]
-        while pending:
-            node = pending[-1]
-            if HISTORY_KEY in node.metadata:
-                pending.pop()
-                continue
-            origin, waiting = origin_of(node.metadata), len(pending)
+        for node, inputs in inputs_first(
+            [root], lambda node: type(node) is AccumulateGrad or HISTORY_KEY in node.metadata
+        ):
+            origin = origin_of(node.metadata)
             upstream, cuts = 0, 0 if origin is None else origin.cuts
-            for child, _ in node.next_functions:
-                if child is None:
-                    continue
+            for child in (child for child, _ in inputs if child is not None):
                 is_leaf = type(child) is AccumulateGrad
-                known = self._leaf_history(child.variable) if is_leaf else child.metadata.get(HISTORY_KEY)
-                if known is None:
-                    pending.append(child)
-                else:
-                    upstream, cuts = upstream | known[0], cuts | known[1]
-            if len(pending) == waiting:
-                node.metadata[HISTORY_KEY] = (upstream, cuts)
+                known = self._leaf_history(child.variable) if is_leaf else child.metadata[HISTORY_KEY]
+                upstream, cuts = upstream | known[0], cuts | known[1]
+            node.metadata[HISTORY_KEY] = (upstream, cuts)
         return root.metadata[HISTORY_KEY]  # type: ignore[no-any-return]
 
     def _leaf_history(self, leaf: Tensor) -> tuple[int, int]:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from gradtrace_cli.capture.records import HOOKED_KEY
 from gradtrace_cli.model import trace as model
 from gradtrace_cli.model.collector import collector_paused
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.trace import MOST_NODES, NOWHERE, Edge, Node, Shape, Trace
+from gradtrace_cli.torch_compat.nodes import grad_fn_name
 from gradtrace_cli.torch_compat.tensors import (
     AccumulateGrad,
     AutogradNode,
@@ -61,27 +64,51 @@ def edge_of(root: Root) -> tuple[AutogradNode, int] | None:
     return None if leaf is None else (leaf, 0)
 
 
-def nodes_behind(
-    *heads: AutogradNode, stop_at: AutogradNode = None, known: Collection[int] = (), most: int = sys.maxsize
-) -> dict[AutogradNode, Inputs]:
-    """Each operation's node with its `next_functions`, less the nodes whose id is `known`."""
-    children: dict[AutogradNode, Inputs] = {}
-    pending, room = list(heads), most - len(known)
+def walk_back(
+    heads: Iterable[AutogradNode], opens: Callable[[AutogradNode], bool] = lambda node: True
+) -> Iterator[tuple[AutogradNode, Inputs]]:
+    """The one walk of the live graph: each node once, with its inputs, or with none unless `opens` it."""
+    pending = list(heads)
+    seen: dict[AutogradNode, None] = {}
     while pending:
         node = pending.pop()
-        if node is None or node is stop_at or node in children or type(node) is AccumulateGrad or id(node) in known:
+        if node is None or node in seen:
             continue
-        children[node] = inputs = node.next_functions
+        seen[node] = None
+        if len(seen) == _DEEP_GRAPH:
+            allow_deep_graphs()
+        inputs = node.next_functions if opens(node) else ()
+        yield node, inputs
         for child, _ in inputs:
             pending.append(child)
-        if len(children) == _DEEP_GRAPH:
-            allow_deep_graphs()
-        if len(children) > room:
+
+
+def inputs_first(
+    heads: Iterable[AutogradNode], is_done: Callable[[AutogradNode], bool], most: int = sys.maxsize
+) -> Iterator[tuple[AutogradNode, Inputs]]:
+    """The nodes behind `heads` that are not done, in forward order. The caller makes each one done."""
+    heads = list(heads)
+    inputs_of = {}
+    for node, inputs in walk_back(heads, lambda node: not is_done(node)):
+        if inputs:
+            inputs_of[node] = inputs
+        if len(inputs_of) > most:
             raise GradtraceError(
                 f"The graph has more than {most:,} nodes. Raise --max-nodes if there is memory for it "
                 "(about 2 kB a node), or use a shorter sequence."
             )
-    return children
+    # Creation order is nearly topological, but not across threads or after an in-place write to a view.
+    pending = [*sorted(inputs_of, key=creation_order), *heads][::-1]
+    while pending:
+        node = pending.pop()
+        if is_done(node):
+            continue
+        inputs = inputs_of.get(node, ())
+        missing = [child for child, _ in inputs if child is not None and not is_done(child)]
+        if missing:
+            pending += [node, *reversed(missing)]
+        else:
+            yield node, inputs
 
 
 @cache
@@ -114,10 +141,9 @@ class LiveGraph:
         """Add what lies behind the roots, and give their indices."""
         heads = [edge_of(root) for root in roots]
         with collector_paused():
-            starts = [head[0] for head in heads if head]
-            children = nodes_behind(*starts, known=self.index, most=self._most_nodes)
-            for start in [*sorted(children, key=creation_order), *starts]:
-                self._add_after_its_inputs(start, children)
+            starts, known = [head[0] for head in heads if head], self.index
+            for node, inputs in inputs_first(starts, lambda node: id(node) in known, self._most_nodes):
+                self._add(node, inputs)
         self.trace.forget_index()
         return [head and self.first_tensor[self.index[id(head[0])]] + head[1] for head in heads]
 
@@ -140,28 +166,27 @@ class LiveGraph:
     def leaf(self, tensor: int) -> Tensor:
         return self.gradient_edge(tensor).node.variable  # type: ignore[attr-defined,no-any-return]
 
-    def _add_after_its_inputs(self, start: AutogradNode, children: Mapping[AutogradNode, Inputs]) -> None:
-        """Creation order is nearly topological, but not across threads or after an in-place write to a view."""
-        index, pending = self.index, [start]
-        while pending:
-            node = pending.pop()
-            if id(node) in index:
-                continue
-            inputs = children.get(node, ())
-            missing = [child for child, _ in inputs if child is not None and id(child) not in index]
-            if missing:
-                pending += [node, *reversed(missing)]
-            else:
-                self._add(node, inputs)
+    def own_rows(self) -> None:
+        """Before a copy of a trace is measured again, it gets rows of its own."""
+        trace = self.trace
+        trace.nodes, trace.remarks = list(trace.nodes), list(trace.remarks)
+        trace.tensors = [replace(tensor) for tensor in trace.tensors]
+        trace.edges = [replace(edge) for edge in trace.edges if edge.slot >= 0]
+        trace.forget_index()
+
+    def forget_origins(self) -> None:
+        """Before a last pass, what the forward pass left on the nodes makes room for the gradients."""
+        for node in self.nodes:
+            if type(node) is not AccumulateGrad and HOOKED_KEY not in node.metadata:
+                node.metadata.clear()
 
     def _add(self, node: AutogradNode, inputs: Inputs) -> None:
         trace, first_tensor, known = self.trace, self.first_tensor, self.index
         tensors, edges, kind = trace.tensors, trace.edges, type(node)
         index = known[id(node)] = len(first_tensor)
         number = index if self._numbers is None else self._numbers.get(id(node), len(self._numbers) + index)
-        name = kind.__name__ if kind.__name__ != "CppFunction" else node.name().rsplit("::", 1)[-1]
         self.nodes.append(node)
-        trace.nodes.append(Node(name, number, NOWHERE, None, issubclass(kind, CustomNode)))
+        trace.nodes.append(Node(grad_fn_name(node), number, NOWHERE, None, issubclass(kind, CustomNode)))
         for slot, (child, output) in enumerate(inputs):
             if child is not None:
                 edges.append(Edge(first_tensor[known[id(child)]] + output, index, slot))

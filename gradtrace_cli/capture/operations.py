@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from torch import Tensor
+
+from gradtrace_cli.capture.records import tensors_in
 from gradtrace_cli.model import operations
 
 
 class Role(Enum):
     COMPUTE = auto()
     IGNORE = auto()  # reads no values: shapes, flags, printing
-    ENGINE = auto()
     GRAD_MODE = auto()
     READ_GRAD = auto()
+    SET_GRAD = auto()
     SET_REQUIRES_GRAD = auto()
     SET_DATA = auto()
     DETACH_IN_PLACE = auto()
@@ -27,7 +31,7 @@ def _words(text: str) -> frozenset[str]:
 
 
 _ROLES = {
-    **dict.fromkeys(("backward", "grad"), Role.ENGINE),
+    **dict.fromkeys(("backward", "grad"), Role.IGNORE),
     **dict.fromkeys(("requires_grad_", "set requires_grad"), Role.SET_REQUIRES_GRAD),
     **dict.fromkeys(("register_hook", "retain_grad"), Role.NEEDS_HISTORY),
     **dict.fromkeys(_words("item tolist numpy __array__ __float__ __int__ __index__ __complex__"), Role.ESCAPE),
@@ -41,6 +45,7 @@ _ROLES = {
     ),
     "_set_grad_enabled": Role.GRAD_MODE,
     "get grad": Role.READ_GRAD,
+    "set grad": Role.SET_GRAD,
     "set data": Role.SET_DATA,
     "detach_": Role.DETACH_IN_PLACE,
 }
@@ -60,7 +65,16 @@ class Operation:
     adds: bool = False
     reads: slice | None = None  # which positional arguments' values it uses, if not all
     is_view: bool = False
-    risky: bool = False
+    risky: bool = False  # it can make NaN or inf out of ordinary numbers
+    custom: type | None = None  # the autograd.Function that it applies
+
+    def written_to(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
+        """The tensors that a call changes in place."""
+        if self.in_place or kwargs.get("inplace") is True:
+            return list(tensors_in(args[0] if args else next(iter(kwargs.values()), None)))
+        if self.name in ("batch_norm", "instance_norm"):  # the running statistics are the operands without history
+            return [tensor for tensor in tensors_in((args[1:], kwargs)) if not tensor.requires_grad]
+        return list(tensors_in(kwargs.get("out")))
 
 
 def describe_function(function: object) -> Operation:

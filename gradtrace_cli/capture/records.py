@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from gradtrace_cli.model.evidence import NonFinite
 from gradtrace_cli.source.positions import CodePosition
 from gradtrace_cli.torch_compat.stamps import ORIGIN_KEY
-from gradtrace_cli.torch_compat.tensors import dereference
+from gradtrace_cli.torch_compat.tensors import dereference, grad_fn_of
 
 # A node's `metadata`. Holding it identifies the node, and does not hold the node or its saved tensors.
 NodeMetadata = dict[Any, Any]
@@ -27,17 +28,13 @@ SCALER_KEY = "gradtrace.scaler"
 next_order = itertools.count(1).__next__  # orders events, and numbers tensors
 
 
+@dataclass(slots=True, eq=False)
 class ModuleCall:
-    __slots__ = ("inner", "module", "order", "parent", "where")
-
-    def __init__(
-        self, module: nn.Module, parent: ModuleCall | None, where: CodePosition, inner: tuple[str, str] | None = None
-    ) -> None:
-        self.module = module
-        self.inner = inner  # path and class of a submodule that an exported program remembers but does not hold
-        self.parent = parent
-        self.where = where
-        self.order = next_order()
+    module: nn.Module
+    parent: ModuleCall | None
+    where: CodePosition
+    inner: tuple[str, str] | None = None  # path and class of a submodule that an export remembers but does not hold
+    order: int = field(default_factory=next_order)
 
 
 class Origin(list[str]):
@@ -47,15 +44,20 @@ class Origin(list[str]):
     mode on as well.
     """
 
-    __slots__ = ("added", "call", "cuts", "poison", "step", "where")
+    __slots__ = ("added", "backward_calls", "call", "cuts", "nonfinite", "uses_gradient", "where")
 
-    def __init__(self, where: CodePosition, call: ModuleCall | None, step: int = 0) -> None:
+    def __init__(self, where: CodePosition, call: ModuleCall | None, backward_calls: int = 0) -> None:
         self.where = where
-        self.step = step  # how many backward calls came before
         self.call = call
+        self.backward_calls = backward_calls  # how many came before
         self.cuts = 0  # a bit for each cut that a constant operand came through
-        self.added = 0
-        self.poison: NonFinite | None = None
+        self.added = 0  # those of them that it adds as a term
+        self.uses_gradient = False  # an operand was computed from a `.grad`
+        self.nonfinite: NonFinite | None = None
+
+
+# What stands for a tensor without keeping it alive: its node's metadata and its output number, or its record and 0.
+Identity = tuple["NodeMetadata | TensorRecord", int]
 
 
 def origin_of(marks: NodeMetadata) -> Origin | None:
@@ -63,27 +65,21 @@ def origin_of(marks: NodeMetadata) -> Origin | None:
     return origin if isinstance(origin, Origin) else None
 
 
+@dataclass(slots=True, eq=False)
 class TensorRecord:
     """About one tensor object."""
 
-    __slots__ = (
-        "alias_of", "bit", "cuts", "frozen_at", "frozen_by_default", "hollow",
-        "key", "loaded", "poison", "ref", "where", "written_at",
-    )  # fmt: skip
-
-    def __init__(self, ref: weakref.ref[Tensor] | None, where: CodePosition | None) -> None:
-        self.ref = ref
-        self.key = next_order()
-        self.where = where
-        self.bit = 0  # its place in sets of leaves, given when first needed
-        self.cuts = 0
-        self.hollow = False  # a view made without grad mode: it claims requires_grad and has no history
-        self.alias_of: TensorRecord | None = None  # the tensor whose `.data` or `.detach()` this is
-        self.poison: NonFinite | None = None
-        self.frozen_at: CodePosition | None = None
-        self.frozen_by_default = False
-        self.loaded = False
-        self.written_at: CodePosition | None = None
+    ref: weakref.ref[Tensor] | None
+    where: CodePosition | None
+    key: int = field(default_factory=next_order)
+    bit: int = 0  # its place in sets of leaves, given when first needed
+    cuts: int = 0
+    hollow: bool = False  # a view made without grad mode: it claims requires_grad and has no history
+    from_gradient: bool = False  # it is a `.grad`, or was computed from one
+    alias_of: TensorRecord | None = None  # the tensor whose `.data` or `.detach()` this is
+    nonfinite: NonFinite | None = None
+    frozen_at: CodePosition | None = None
+    last_write: tuple[str, CodePosition] | None = None  # the operation and its place
 
     @property
     def tensor(self) -> Tensor | None:
@@ -105,6 +101,10 @@ class TensorRecords:
         if record is None:
             record = by_id[key] = TensorRecord(weakref.ref(tensor, lambda _: by_id.pop(key, None)), where)
         return record
+
+    def identify(self, tensor: Tensor, where: CodePosition | None = None) -> Identity:
+        node = grad_fn_of(tensor)
+        return (self.of(tensor, where), 0) if node is None else (node.metadata, tensor.output_nr)
 
     def forget(self, tensor: Tensor) -> None:
         record = self.by_id.pop(id(tensor), None)

@@ -1,174 +1,272 @@
-"""Everything that watches a forward pass, switched on together and undone together."""
+"""Installs some probes, tells them what the program does, and puts everything back at the end."""
 
 from __future__ import annotations
 
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from types import FrameType, TracebackType
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
+from typing import Any, ClassVar, TypeVar
 
-from torch import nn
-from torch.utils.hooks import RemovableHandle
+import torch
+from torch.overrides import TorchFunctionMode
 
-from gradtrace_cli.capture import stacks
-from gradtrace_cli.capture.exported import ExportOpener
-from gradtrace_cli.capture.modules import ModuleCalls
-from gradtrace_cli.capture.observer import Observer, ValueChecks
-from gradtrace_cli.capture.optimizers import Optimizers
-from gradtrace_cli.capture.records import Origin, next_order, tensors_in
-from gradtrace_cli.capture.requested_names import Purpose
-from gradtrace_cli.capture.torchscript import TorchScriptOpener
-from gradtrace_cli.capture.wrapped_calls import watch_unseen_calls
+from gradtrace_cli.capture.events import Events, OperationCall, Subscribers
+from gradtrace_cli.capture.forward import Forward
+from gradtrace_cli.capture.operations import Operation, Role, describe_function
+from gradtrace_cli.capture.records import ModuleCall, Origin
 from gradtrace_cli.model.errors import GradtraceError
-from gradtrace_cli.source.positions import CodePosition, Positions
+from gradtrace_cli.source.positions import CodePosition
 from gradtrace_cli.torch_compat.engine import BackwardCall, intercept_backward
-from gradtrace_cli.torch_compat.jit import torchscript_optimized
+from gradtrace_cli.torch_compat.nodes import hooks_registered
 from gradtrace_cli.torch_compat.patches import Patches
 from gradtrace_cli.torch_compat.stamps import NodeStamps
-from gradtrace_cli.torch_compat.tensors import in_backward, is_batched, is_transforming, remove_mode
+from gradtrace_cli.torch_compat.tensors import (
+    in_backward,
+    is_batched,
+    is_transforming,
+    mode_lifted,
+    modes_disabled,
+    remove_mode,
+)
 
 # Gets a backward call, its place and the user's frames, innermost first. It runs the call, or raises.
 BackwardHandler = Callable[[BackwardCall, CodePosition, list[FrameType]], Any]
+_is_compiling = torch.compiler.is_compiling
+P = TypeVar("P", bound="Probe")
+
+
+class Probe(Events):
+    """Sees one kind of event. It writes to the session's `forward`, or gives evidence to the rules."""
+
+    provides: ClassVar[tuple[type, ...]] = ()  # its kinds of evidence
+    costly: ClassVar[bool] = False  # too slow for gt.trace
+
+    def __init__(self, session: Session) -> None:
+        self.session, self.forward, self.records = session, session.forward, session.forward.records
+
+
+ProbeMaker = Callable[["Session"], Probe]
+
+
+class _ThreadState(threading.local):
+    origin: Origin | None = None  # of the operation that is running
+    call: ModuleCall | None = None
+    in_own_work = False
+
+
+class _Mode(TorchFunctionMode):
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self._session = session
+        self._operations: dict[object, Operation] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _is_compiling() or self._session.is_paused:
+            return func(*args, **kwargs)
+        operation = self._operations.get(func)
+        if operation is None:
+            operation = self._operations[func] = describe_function(func)
+        if operation.role is Role.IGNORE:
+            return func(*args, **kwargs)
+        return self._session.run_operation(operation, func, args, kwargs, sys._getframe(1))
 
 
 class Session:
     active: ClassVar[Session | None] = None
 
-    def __init__(self, on_backward: BackwardHandler, value_checks: ValueChecks = "none") -> None:
-        self.remarks: list[str] = []
-        self.positions = Positions()
-        self.observer = Observer(self.positions, value_checks, self.remark)
-        self.calls = ModuleCalls(self.observer)
-        self.calls.openers += [TorchScriptOpener(self.observer, self.calls), ExportOpener(self.observer, self.calls)]
-        self.optimizers = Optimizers(self.observer)
-        self.models: list[nn.Module] = []  # named by the user, whether or not they run
-        self.on_nested_backward: Callable[[BackwardCall], Any] | None = None
+    def __init__(
+        self,
+        probes: Iterable[ProbeMaker],
+        on_backward: BackwardHandler,
+        emit: Callable[[object], None] = lambda _: None,
+    ) -> None:
+        """`emit` takes the evidence that arises between backward calls."""
+        self.subscribers = Subscribers()
+        self.forward = Forward(self.subscribers)
+        self.thread = _ThreadState()
+        self.emit = emit
+        self.pinned: CodePosition | None = None  # the original source line, while an exported program runs
         self._on_backward = on_backward
+        self._owner = threading.get_ident()
+        self._paused = False
+        self._mode = _Mode(self)
         self._patches = Patches()
-        self._handling = threading.local()
+        self._backward_origin: Origin | None = None  # the engine's own threads have no user frames
+        self.probes = [make(self) for make in probes]
+        for probe in self.probes:
+            self.subscribers.add(probe)
+        self._preparing = self.subscribers.of(Events.prepare_operation)
+        self._following = self.subscribers.of(Events.after_operation)
 
-    def remark(self, text: str) -> None:
-        if text not in self.remarks:
-            self.remarks.append(text)
-
-    @property
-    def has_seen_hooks(self) -> bool:
-        """Whether anyone, on any thread, has registered a hook of any kind since the session began."""
-        return RemovableHandle.next_id != self._hooks_at_start
-
-    def want(self, name: str, purpose: Purpose) -> None:
-        observer = self.observer
-        observer.wanted.add(name, purpose)
-        observer.bindings.on_frame = observer.wanted.see_frame
-        observer.bindings.on_value = observer.wanted.see_value
+    def probe(self, kind: type[P]) -> P | None:
+        return next((probe for probe in self.probes if isinstance(probe, kind)), None)
 
     def __enter__(self) -> Session:
         if Session.active is not None:
             raise GradtraceError("gradtrace is already tracing. Traces cannot be nested.")
-        observer = self.observer
         with Patches() as patches:
             patches.set(Session, "active", self)
-            patches.enter_context(torchscript_optimized(False))
-            self._stamps = NodeStamps(patches, observer.origin_of_new_node)
+            self._stamps = NodeStamps(patches, self._origin_of_new_node)
             intercept_backward(patches, self._intercept)
-            stacks.open_reentrant_checkpoints(patches, observer)
-            stacks.run_compiled_code_eagerly(self._patches, observer)
-            stacks.mark_scaled_losses(patches)
-            watch_unseen_calls(patches, observer)
-            if observer.values is not None:
-                patches.wrap(nn.Module, "__init__", self._note_layer)
-            self.calls.install(patches)
-            self.optimizers.install(patches)
-            self._hooks_at_start = RemovableHandle.next_id
-            observer.__enter__()  # type: ignore[no-untyped-call]
-            patches.callback(remove_mode, observer)
-            self._patches.push(patches.pop_all())
+            self.subscribers.tell(Events.install, patches)
+            self.forward.hooks_at_start = hooks_registered()
+            self._mode.__enter__()  # type: ignore[no-untyped-call]
+            patches.callback(remove_mode, self._mode)
+            self._patches = patches.pop_all()
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        self.observer.busy = True
+    def __exit__(self, *error: object) -> None:
+        self.stop_listening()
         self._patches.close()
-        self.observer.bindings.release()
-        self.observer.records.clear()
-        del self._on_backward  # its owner holds the graph, and must not wait for the garbage collector
+        self.forward.bindings.release()
+        self.forward.records.clear()
+        del self._on_backward, self.emit  # their owner holds the graph, and must not wait for the garbage collector
+
+    def undo_at_exit(self, context: AbstractContextManager[object]) -> None:
+        self._patches.enter_context(context)
+
+    @property
+    def is_paused(self) -> bool:
+        return self._paused
+
+    @property
+    def listening(self) -> bool:
+        return not (_is_compiling() or self._paused) and self.on_own_thread
+
+    @property
+    def on_own_thread(self) -> bool:
+        return threading.get_ident() == self._owner
+
+    def stop_listening(self) -> None:
+        self._paused = True
+
+    @contextmanager
+    def paused(self, paused: bool = True) -> Iterator[None]:
+        """The one switch that keeps gradtrace from seeing itself. `paused(False)` listens again, inside a pause."""
+        before, self._paused = self._paused, paused
+        try:
+            yield
+        finally:
+            self._paused = before
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """A pause in which torch runs as if there were no torch function mode."""
+        with self.paused(), mode_lifted(self._mode):
+            yield
 
     @contextmanager
     def own_work(self) -> Iterator[None]:
-        """For gradtrace's own use of torch: it is not observed, and its backward calls are not the user's."""
-        before, self._handling.now = getattr(self._handling, "now", False), True
+        """For gradtrace's own use of torch: its nodes get no origin, and its backward calls are not the user's."""
+        before, self.thread.in_own_work = self.thread.in_own_work, True
         try:
-            with self.observer.aside(), self._stamps.resting():
+            with self.aside(), self._stamps.resting():
                 yield
         finally:
-            self._handling.now = before
+            self.thread.in_own_work = before
 
-    def _note_layer(self, original: Callable[..., None], module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
-        """A layer inside a Sequential can be edited only where it is built."""
-        original(module, *args, **kwargs)
-        if self.observer.listening:
-            self.observer.built_at.pop(id(module), None)
-            if type(module).__module__.startswith("torch.nn."):
-                self.observer.built_at[id(module)] = self.positions.locate(sys._getframe())
+    def here(self, frame: FrameType | None = None) -> CodePosition:
+        """Where the user's code is, for callers outside an operation."""
+        frame = frame or sys._getframe(1)
+        if not self.on_own_thread:
+            return self.forward.positions.locate(frame)
+        with modes_disabled():
+            return self.pinned or self.forward.bindings.advance(frame, self.thread.call)
 
-    def _intercept(self, call: BackwardCall) -> Any:
-        if in_backward():
-            return self.on_nested_backward(call) if self.on_nested_backward else call.run()
-        private = is_transforming() or any(map(is_batched, call.seeds))
-        if private or getattr(self._handling, "now", False):
-            return call.run()
-        observer = self.observer
-        where = observer.here()
-        if call.create_graph and not call.accumulate_grad:
-            with observer.aside():
-                return self.run(call, where)
-        with self.own_work():
-            result = self._on_backward(call, where, self.positions.user_frames(sys._getframe()))
-            self._after_backward(call, result, where)
-        return result
+    def as_operation(self, operation: Operation, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Observe, as one operation, a call that never reaches a torch function mode."""
+        if not self.listening:
+            return function(*args, **kwargs)
+        with mode_lifted(self._mode):
+            return self.run_operation(operation, function, args, kwargs, sys._getframe(1))
 
-    def run(self, call: BackwardCall, where: CodePosition) -> Any:
-        """Run the user's call. The nodes that create_graph makes belong to its line."""
-        self.observer.backward_origin = (
-            Origin(where, self.observer.thread.call, self.observer.step) if call.create_graph else None
-        )
+    def run_operation(
+        self, operation: Operation, function: Callable[..., Any], args: Sequence[Any], kwargs: Any, frame: FrameType
+    ) -> Any:
+        thread, forward = self.thread, self.forward
+        self._paused = True  # as `paused` does, which is too slow to enter for every operation
         try:
-            with self._stamps.resting(False) if call.create_graph else nullcontext():
+            where = self.pinned or forward.bindings.advance(frame, thread.call)
+            origin = thread.origin = Origin(where, thread.call, forward.backward_calls)
+            call = OperationCall(operation, function, args, kwargs, origin, frame)
+            if operation.role is not Role.COMPUTE and not is_transforming():
+                self.subscribers.tell(Events.before_special, call)
+            for prepare in self._preparing:
+                prepare(call)
+            try:
+                call.result = call.function(*call.args, **call.kwargs)
+            except RuntimeError:
+                self.subscribers.tell(Events.operation_failed, call)
+                raise
+            if operation.role is Role.COMPUTE:
+                self.operation_done(call)
+            return call.result
+        finally:
+            self._paused = False
+            thread.origin = None
+
+    def operation_done(self, call: OperationCall) -> None:
+        if is_transforming():
+            return
+        for follow in self._following:
+            try:
+                follow(call)
+            except Exception as error:  # an odd tensor subclass must not stop the user's program
+                self.forward.remarks.add(
+                    f"A value could not be followed through {call.operation.name} at {call.origin.where.site.location} "
+                    f"({type(error).__name__}). Gradients are unaffected, but a fault there may be missed."
+                )
+
+    def run_backward(self, call: BackwardCall, where: CodePosition) -> Any:
+        """Run the user's call. The nodes that create_graph makes belong to its line."""
+        if not call.create_graph:
+            return call.run()
+        self._backward_origin = Origin(where, self.thread.call, self.forward.backward_calls)
+        try:
+            with self._stamps.resting(False):
                 return call.run()
         finally:
-            self.observer.backward_origin = None
-
-    def _after_backward(self, call: BackwardCall, result: Any, where: CodePosition) -> None:
-        observer = self.observer
-        observer.step += 1
-        if call.accumulate_grad:
-            observer.lineage.step_began = next_order()
-            self.optimizers.cleared.clear()
-        elif roots := [root for root in tensors_in(call.roots) if root.requires_grad]:
-            how = "autograd.grad() without create_graph=True"
-            of_weights = any(isinstance(tensor, nn.Parameter) for tensor in call.inputs)
-            cuts = observer.lineage.cut("no_create_graph" if of_weights else "derivative", how, where, where, roots)
-            for gradient in tensors_in(result):
-                observer.lineage.mark(gradient, cuts, where)
-        self.start_afresh()
+            self._backward_origin = None
 
     def start_afresh(self) -> None:
         """From here on, `h#1` is the next value of h."""
-        self.observer.bindings.start_afresh()
-        self.observer.wanted.start_afresh()
-        self.calls.recent = []
+        self.forward.bindings.start_afresh()
+        self.forward.calls = []
+        self.subscribers.tell(Events.start_afresh)
+
+    def _origin_of_new_node(self) -> Origin:
+        if self.thread.origin is not None:
+            return self.thread.origin
+        if self._backward_origin is not None and in_backward():
+            return self._backward_origin
+        return Origin(self.forward.positions.locate(sys._getframe(1)), self.thread.call, self.forward.backward_calls)
+
+    def _intercept(self, call: BackwardCall) -> Any:
+        is_private = is_transforming() or any(map(is_batched, call.seeds))
+        if is_private or in_backward() or self.thread.in_own_work:
+            return call.run()
+        where = self.here()
+        if call.create_graph and not call.accumulate_grad:  # a derivative within the forward pass
+            with self.aside():
+                return self.run_backward(call, where)
+        with self.own_work():
+            result = self._on_backward(call, where, self.forward.positions.user_frames(sys._getframe()))
+            self.forward.backward_calls += 1
+            self.subscribers.tell(Events.backward_returned, call, result, where)
+            self.start_afresh()
+        return result
 
 
 def _leave_forked_child_alone() -> None:
     """A DataLoader worker inherits the patches, and has nothing to report."""
     if Session.active is not None:
-        observer = Session.active.observer
-        observer.busy = True
-        observer.wanted.undo()
+        Session.active.stop_listening()
+        if Session.active.forward.promoted:
+            torch.set_grad_enabled(False)  # a worker cannot send what was computed from a promoted tensor
 
 
 if hasattr(os, "register_at_fork"):

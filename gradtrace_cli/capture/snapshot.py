@@ -1,298 +1,80 @@
-"""Turns the state of a session at a backward call into a trace with names, lines, modules and cuts."""
+"""A trace with the live objects behind it. It needs no session, so questions can be asked long after one."""
 
 from __future__ import annotations
 
-import sys
-import weakref
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from types import FrameType
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 
-from gradtrace_cli.capture.bindings import Binding
-from gradtrace_cli.capture.lineage import CutRecord, bits
 from gradtrace_cli.capture.live_graph import LiveGraph, type_name
-from gradtrace_cli.capture.models import Models, join, kind_of
-from gradtrace_cli.capture.records import (
-    HOOKED_KEY,
-    INDEX_KEY,
-    NAMES_KEY,
-    ModuleCall,
-    NodeMetadata,
-    Origin,
-    TensorRecord,
-    origin_of,
-)
-from gradtrace_cli.capture.session import Session
+from gradtrace_cli.capture.models import Models
 from gradtrace_cli.model import trace as model
-from gradtrace_cli.model.collector import collector_paused
-from gradtrace_cli.model.naming import assign_names
-from gradtrace_cli.model.resolve import Resolver
 from gradtrace_cli.model.spelling import Variable
-from gradtrace_cli.model.trace import MOST_NODES, NOWHERE, Call, Cut, Local, TensorFacts
+from gradtrace_cli.model.trace import TensorFacts, Trace
 from gradtrace_cli.source.scope import Scope
-from gradtrace_cli.torch_compat.tensors import AccumulateGrad, Root, grad_fn_of
 
 
+@dataclass
 class Snapshot:
-    def __init__(
-        self,
-        session: Session,
-        roots: Sequence[Root],
-        scope: Scope,
-        frames: Sequence[FrameType] = (),
-        also: Sequence[Root] = (),
-        most_nodes: int = MOST_NODES,
-        numbers: Mapping[int, int] | None = None,
-    ) -> None:
-        """`also` adds graphs that the roots do not depend on. `numbers` keeps the node ids of another snapshot."""
-        self.session, self.scope = session, scope
-        self.graph = LiveGraph(most_nodes, numbers)
-        self.trace = self.graph.trace
-        # Weakly, so that the graph and its activations are freed as soon as the snapshot is dropped.
-        myself = weakref.proxy(self)
-        self.resolver = Resolver(self.trace, lambda variable: myself._look_up(variable))
-        self.origins: list[Origin | None] = []  # by node
-        self.objects: dict[int, Tensor] = {}  # by tensor, where the Python object is at hand
-        self.records: dict[int, TensorRecord] = {}  # by tensor, for leaves and for what has no history
-        self._observer = session.observer
-        self._outside: dict[tuple[int, int], int] = {}
-        self.calls: dict[ModuleCall, int] = {}
-        self._cuts: dict[CutRecord, int] = {}
+    graph: LiveGraph
+    scope: Scope
+    objects: dict[int, Tensor] = field(default_factory=dict)  # by tensor, where the Python object is at hand
+    indices: dict[int, int] = field(default_factory=dict)  # by id, of those objects and of FSDP's shards of them
+    models: Models = field(default_factory=lambda: Models([], []))
+    made_from_integers: dict[int, int] = field(default_factory=dict)  # the first differentiable tensor from each
+    retained: Sequence[Tensor] = ()  # the tensors with retain_grad()
+    may_have_hooks: bool = True  # False only if it is known that the user has registered none
 
-        found = self.graph.extend(roots)
-        self.graph.extend(also)
-        with collector_paused():
-            bindings = self._read_nodes()
-            visible = list(scope.search())
-            self._add_calls_and_modules(bindings, [(n, value) for n, value in visible if isinstance(value, nn.Module)])
-            self.trace.roots = [
-                self.index_of(root) if at is None else at for root, at in zip(roots, found, strict=True)
-            ]
-            self._add_variables([(name, value) for name, value in visible if isinstance(value, Tensor)])
-            self._add_bindings(bindings, {id(frame.f_code) for frame in frames})
-            self._add_cuts()
-            assign_names(self.trace)
+    @property
+    def trace(self) -> Trace:
+        return self.graph.trace
 
-    def index_of(self, tensor: Root) -> int:
-        """A tensor that is not in the graph is added beside it."""
+    def copy(self) -> Snapshot:
+        graph = copy.copy(self.graph)
+        graph.trace = self.trace.copy()
+        return replace(self, graph=graph, objects=dict(self.objects), indices=dict(self.indices))
+
+    def find(self, tensor: Tensor) -> int | None:
         found = self.graph.find(tensor)
-        if isinstance(tensor, Tensor):
-            if found is None:
-                node = grad_fn_of(tensor)
-                holder = self._observer.records.of(tensor) if node is None else node.metadata
-                found = self.index_of_holder(holder, 0 if node is None else tensor.output_nr)
-                self._describe(found, tensor)
-            self.objects[found] = tensor
-        assert found is not None
-        return found
+        return self.indices.get(id(tensor)) if found is None else found
 
-    def release_forward(self) -> None:
-        """Once nothing more will be named, what the forward pass left makes room for the gradients."""
-        self.origins.clear()
-        self.calls.clear()
-        self.session.calls.recent.clear()
-        self._observer.bindings.recent.clear()
-        for node in self.graph.nodes:
-            if type(node) is not AccumulateGrad and HOOKED_KEY not in node.metadata:
-                node.metadata.clear()
+    def remember(self, index: int, tensor: Tensor) -> None:
+        self.objects[index] = tensor
+        self.indices[id(tensor)] = index
 
-    def first_made_from_integer(self, tensor: int) -> int | None:
-        """For a tensor of integers that `--from` named."""
-        note = self.records.get(tensor)
-        made = self._observer.wanted.made_from_integer.get(note, ()) if note else ()
-        found = (self.index_of_holder(*holder) for holder in made)
-        return next((index for index in found if self.trace.tensors[index].node is not None), None)
-
-    def _look_up(self, variable: Variable) -> int | str | None:
-        value = self.scope.look_up(variable)
-        if isinstance(value, nn.Module):
-            return self.models.path_of(value)
-        if not isinstance(value, Tensor):
-            return None
-        index = self._gathered.get(id(value))
-        index = self.index_of(value) if index is None else index
-        found = self.trace.tensors[index]
-        found.name = found.name or str(variable)
-        return index
-
-    def index_of_holder(self, holder: NodeMetadata | TensorRecord, slot: int) -> int:
-        nodes = self.graph.nodes
-        if isinstance(holder, TensorRecord):
-            tensor = holder.tensor
-            if tensor is not None and id(tensor) in self.graph.leaves:
-                return self.graph.leaves[id(tensor)]
-        elif (node := holder.get(INDEX_KEY, sys.maxsize)) < len(nodes) and nodes[node].metadata is holder:
-            return self.graph.first_tensor[node] + slot
-        index = self._outside.get((id(holder), slot))
-        if index is None:
-            index = self._outside[id(holder), slot] = self.trace.add_tensor(model.Tensor(None, slot, None))
-            if isinstance(holder, TensorRecord):
-                self._add_facts(index, holder)
-            else:
-                origin = origin_of(holder)
-                site = NOWHERE if origin is None else origin.where.site
-                self.trace.tensors[index].facts = TensorFacts(requires_grad=True, is_leaf=False, site=site)
-        return index
-
-    def _add_facts(self, index: int, note: TensorRecord) -> None:
-        tensor = note.tensor
-        self.records[index] = note
-        self.trace.tensors[index].facts = TensorFacts(
-            key=note.key,
-            requires_grad=tensor is not None and tensor.requires_grad and not note.hollow,
-            parameter=isinstance(tensor, nn.Parameter),
-            site=note.where.site if note.where else NOWHERE,
-            frozen_at=note.frozen_at.site if note.frozen_at else None,
-            cuts=self._cut_indices(note.cuts),
-        )
-        if tensor is not None:
-            self.objects[index] = tensor
-            self._describe(index, tensor)
-
-    def _describe(self, index: int, tensor: Tensor) -> None:
+    def describe(self, index: int, tensor: Tensor) -> None:
+        """For a tensor that no node describes."""
+        self.remember(index, tensor)
         found = self.trace.tensors[index]
         found.shape = None if torch.nn.parameter.is_lazy(tensor) else self.graph.shape_of(tensor)
         found.dtype, found.device = type_name(tensor.dtype), type_name(tensor.device)
 
-    def _read_nodes(self) -> list[Binding]:
-        bindings = list(self._observer.bindings.recent)
-        for index, live, node in zip(self.graph.index.values(), self.graph.nodes, self.trace.nodes, strict=False):
-            if type(live) is AccumulateGrad:
-                tensor = self.graph.first_tensor[index]
-                self._add_facts(tensor, self._observer.records.of(live.variable))
-                node.site = self.trace.site_of(tensor)
-                self.origins.append(None)
-                continue
-            marks = live.metadata
-            marks[INDEX_KEY] = index  # the dict has room for it, which saves a table
-            origin = origin_of(marks)
-            self.origins.append(origin)
-            if origin is not None:
-                node.site = origin.where.site
-            if NAMES_KEY in marks:
-                bindings += [(order, owner, marks, slot) for order, owner, slot in marks[NAMES_KEY]]
-        bindings.sort(key=lambda binding: binding[0])
-        return bindings
+    def index_of(self, tensor: Tensor, name: str | None = None) -> int:
+        """A tensor that the trace lacks is added beside the graph. One with no name gets `name`."""
+        index, tensors = self.find(tensor), self.trace.tensors
+        if index is None:
+            facts = TensorFacts(-1, tensor.requires_grad, tensor.is_leaf, isinstance(tensor, nn.Parameter))
+            index = self.trace.add_tensor(model.Tensor(None, 0, None, facts=facts))
+            self.describe(index, tensor)
+        if name and tensors[index].name is None:
+            tensors[index] = replace(tensors[index], name=name)  # the old row is shared with other copies
+        return index
 
-    def _add_calls_and_modules(self, bindings: list[Binding], variables: list[tuple[str, nn.Module]]) -> None:
-        trace, names = self.trace, self.trace.names
-        calls = {*self.session.calls.recent, *(owner for _, owner, _, _ in bindings if isinstance(owner, ModuleCall))}
-        for call in {origin.call for origin in self.origins if origin is not None}:
-            while call is not None and call not in calls:
-                calls.add(call)
-                call = call.parent
-        ordered = sorted(calls, key=lambda call: call.order)
-        called = list({id(call.module): call.module for call in ordered}.values())
-        used = [*self.session.models, *called]
-        if self.session.models:  # a notebook's old models are not part of this run
-            members = {id(member) for module in used for member in module.modules()}
-            variables = [(name, module) for name, module in variables if id(module) in members]
-        self.models = models = Models(variables, used)
-        names.modules = {path: kind_of(module) for path, module in models.modules.items()}
-        names.module_variables = models.variables
-        described = {id(module): (models.path_of(module), kind_of(module)) for module in called}
-        for call in ordered:
-            path, kind = described[id(call.module)]
-            parent = self.calls.get(call.parent) if call.parent else None
-            if call.inner is not None:
-                path, kind = join(path or "", call.inner[0]), call.inner[1]
-                names.modules[path] = kind
-            if parent is not None and path is not None and trace.calls[parent].module == path:
-                self.calls[call] = parent  # a wrapper and the model inside it are one call
-            else:
-                self.calls[call] = len(trace.calls)
-                trace.calls.append(Call(path, kind, parent, call.where.site))
-        for node, origin in zip(trace.nodes, self.origins, strict=True):
-            if origin is not None and origin.call is not None:
-                node.call = self.calls[origin.call]
+    def look_up(self, variable: Variable) -> int | str | None:
+        """A tensor's index or a module's path, for a variable that the search for names may not have reached."""
+        value = self.scope.look_up(variable)
+        if isinstance(value, nn.Module):
+            return self.models.path_of(value)
+        return self.index_of(value, str(variable)) if isinstance(value, Tensor) else None
 
-    def _add_variables(self, variables: list[tuple[str, Tensor]]) -> None:
-        names = self.trace.names
-        self._gathered = {id(p.stored): self.index_of(p.tensor) for p in self.models.parameters}
-        for name, tensor in variables:
-            names.variables[name] = self._gathered.get(id(tensor)) or self.index_of(tensor)
-        for parameter in self.models.parameters:
-            index = self._gathered[id(parameter.stored)]
-            hidden = names.variables.get(parameter.path, index) != index
-            names.parameters.setdefault(join(parameter.model, parameter.path) if hidden else parameter.path, index)
-            facts = self.trace.tensors[index].facts
-            if facts is not None and facts.model is None:
-                facts.parameter, facts.module, facts.model = True, parameter.module_path, parameter.model
-                if parameter.stored is not parameter.tensor:
-                    facts.key = self._observer.records.of(parameter.stored).key
-        for optimized in self.session.optimizers.parameters:
-            if id(optimized) not in self._gathered:
-                self.index_of(optimized)
-
-    def _add_bindings(self, bindings: list[Binding], running: set[int]) -> None:
-        locals_: dict[tuple[str, str], Local] = {}
-        by_owner: dict[object, Local] = {}
-        for _, owner, holder, slot in bindings:
-            tensor = self.index_of_holder(holder, slot)
-            if isinstance(owner, ModuleCall):
-                self.trace.calls[self.calls[owner]].output = tensor
-                continue
-            local = by_owner.get(owner)
-            if local is None:
-                code, name, argument = owner
-                function = code if isinstance(code, str) else code.function
-                local = by_owner[owner] = locals_.setdefault((function, name), Local(function, name, [], True))
-                local.argument &= argument
-                local.visible |= not isinstance(code, str) and id(code.code) in running
-            if not local.values or local.values[-1] != tensor:
-                local.values.append(tensor)
-        self.trace.names.locals = list(locals_.values())
-
-    def _cut_indices(self, mask: int) -> tuple[int, ...]:
-        records = self._observer.lineage.cuts
-        return tuple(self._cuts.setdefault(records[bit], len(self._cuts)) for bit in bits(mask)) if mask else ()
-
-    def _add_cuts(self) -> None:
-        trace, lineage = self.trace, self._observer.lineage
-        # An operation can make several nodes, and the last of them stands for it.
-        last_nodes = {
-            id(origin): index for index, origin in enumerate(self.origins) if origin is not None and origin.cuts
-        }
-        consumers: dict[int, list[int]] = defaultdict(list)
-        added: dict[int, list[int]] = defaultdict(list)
-        for node in last_nodes.values():
-            origin = self.origins[node]
-            assert origin is not None
-            for mask, found in ((origin.cuts, consumers), (origin.added, added)):
-                for cut in self._cut_indices(mask):
-                    found[cut].append(node)
-        self._cut_indices(sum(record.bit for record in lineage.cuts if record.order > lineage.step_began))
-        fed = set(consumers)
-        for index in (*trace.roots, *self.graph.leaves.values()):
-            facts = trace.tensors[index].facts
-            fed.update(facts.cuts if facts else ())
-        while len(trace.cuts) < len(self._cuts):  # the leaves behind one cut can have come through others
-            for record, index in list(self._cuts.items())[len(trace.cuts) :]:
-                trace.cuts.append(self._describe_cut(record, consumers[index], added[index], index in fed))
-
-    def _has_lost_its_name(self, leaf: TensorRecord) -> bool:
-        names = self.trace.names
-        return self.index_of_holder(leaf, 0) not in (*names.variables.values(), *names.parameters.values())
-
-    def _describe_cut(self, record: CutRecord, consumers: list[int], added: list[int], feeds_root: bool) -> Cut:
-        followed = [self._observer.lineage.followed[bit] for bit in bits(record.upstream)]
-        alive = [item for item in followed if not isinstance(item, TensorRecord) or item.tensor is not None]
-        holders = [(item, 0) if isinstance(item, TensorRecord) else item for item in alive]
-        source = record.source
-        return Cut(
-            record.kind,
-            record.how,
-            record.where.site,
-            record.computed_at.site,
-            record.order,
-            source=self.index_of_holder(*source) if source else None,
-            upstream=tuple(self.index_of_holder(*holder) for holder in holders),
-            consumers=tuple(consumers),
-            feeds_root=feeds_root,
-            added_at=tuple(added),
-            view=record.view,
-            replaced=source is not None and isinstance(source[0], TensorRecord) and self._has_lost_its_name(source[0]),
-        )
+    def name_of(self, tensor: Tensor) -> str:
+        """A name that means this tensor, for users of the API who give the tensor itself."""
+        index = self.index_of(tensor)
+        if self.trace.tensors[index].node is None and self.trace.tensors[index].name is None:
+            names = self.trace.names
+            self.index_of(tensor, f"tensor{index}")
+            self.trace.names = replace(names, variables={**names.variables, f"tensor{index}": index})
+        return self.trace.name_of(index)

@@ -8,21 +8,10 @@ from typing import Annotated
 import typer
 
 from gradtrace_cli import __version__
-from gradtrace_cli.cli.commands import ancestry, check, diff, fanin, flow, grads, leaves, paths, record, render, why
+from gradtrace_cli.cli.commands import check, diff, record, render, why
+from gradtrace_cli.cli.commands.questions import question_command
 from gradtrace_cli.cli.process import Process
-
-app = typer.Typer(
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-
-for _command in (
-    leaves.leaves, ancestry.ancestry, fanin.fanin, grads.grads, paths.paths, flow.flow,
-    why.why, check.check, render.render, record.record, diff.diff,
-):  # fmt: skip
-    app.command()(_command)
+from gradtrace_cli.report.questions import QUESTIONS
 
 
 def _print_version(asked: bool) -> None:
@@ -31,7 +20,6 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _program(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
@@ -45,7 +33,17 @@ def _program(
 
 @functools.cache
 def _program_command() -> Callable[..., object]:
-    """Calling `app` would build every command anew each time."""
+    app = typer.Typer(
+        callback=_program,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name, (question, report) in QUESTIONS.items():
+        app.command(name)(question_command(question, report))
+    for command in (why.why, check.check, render.render, record.record, diff.diff):
+        app.command()(command)
     return typer.main.get_command(app)
 
 

@@ -5,7 +5,6 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -24,7 +23,6 @@ def option(flag: str, metavar: str | None, text: str, **settings: Any) -> Any:
     return typer.Option(*flag.split(), metavar=metavar, help=text, **settings)
 
 
-Save = Annotated[Path | None, option("--save", "FILE", "Write the whole gradients to a .safetensors file.")]
 Ignore = Annotated[
     list[str] | None, option("--ignore", "KIND[:NAME]", "Accept findings of a kind, or only for some tensors (a glob).")
 ]

@@ -7,7 +7,7 @@ import os
 import shutil
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
@@ -54,7 +54,7 @@ class Output:
     format: str = "table"
     everything: bool = False
 
-    def show(self, report: Report) -> int:
+    def show(self, report: Report[Any]) -> int:
         """Gives the exit code."""
         self.progress.close()
         process = self.process
@@ -70,7 +70,7 @@ class Output:
             process.write(report.to_json() if self.format == "json" else report.to_csv())
         return report.exit_code
 
-    def _table(self, report: Report) -> str:
+    def _table(self, report: Report[Any]) -> str:
         out = self.process.out
         terminal = out.isatty()
         width = shutil.get_terminal_size().columns if terminal or "COLUMNS" in os.environ else 80

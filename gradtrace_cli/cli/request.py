@@ -6,25 +6,27 @@ import os
 import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gradtrace_cli.cli.options import Shared
 from gradtrace_cli.cli.output import Output, ProgressBar
+from gradtrace_cli.findings.checker import Checker
+from gradtrace_cli.model.edits import parse_edit
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.files import check_writable
 from gradtrace_cli.model.spelling import parse_name
 from gradtrace_cli.model.storage import load_trace
 from gradtrace_cli.model.trace import MOST_NODES
-from gradtrace_cli.queries.common.edits import parse_edit
-from gradtrace_cli.queries.subject import Subject
+from gradtrace_cli.queries.inquiry import Inquiry
 from gradtrace_cli.report.base import Report
+from gradtrace_cli.run.plan import Plan
 from gradtrace_cli.targets import remembered
 from gradtrace_cli.targets.input_specs import parse_input
 from gradtrace_cli.targets.kinds import Kind, identify
 from gradtrace_cli.targets.options import Host, Invocation, RunOptions
 
 if TYPE_CHECKING:
-    from gradtrace_cli.run.driver import Driver
+    from gradtrace_cli.run.target_run import TargetRun
 
 
 def output_for(shared: Shared) -> Output:
@@ -81,30 +83,34 @@ class Request:
     def is_saved(self) -> bool:
         return self.target.kind is Kind.TRACE
 
-    def show(self, report: Report) -> int:
+    def show(self, report: Report[Any]) -> int:
         return self.output.show(report)
 
     def ask(
         self,
-        answer: Callable[[Subject], int],
+        answer: Callable[[Inquiry], int],
         sources: Sequence[str] = (),
-        needs_graph: bool = True,
+        needs_graph: bool = False,
+        one_pass: bool = False,
         judged: bool = False,
     ) -> int:
         """Gives the exit code of `answer`. With `judged`, the trace has its gradients and its findings."""
         for name in sources:
             parse_name(name)
         if self.is_saved:
-            return answer(self.saved_subject())
+            return answer(self.saved_inquiry())
 
-        def make(host: Host) -> Driver:
-            from gradtrace_cli.run.inspector import Inspector, Question
+        def respond(run: TargetRun) -> int:
+            from gradtrace_cli.run.answers import inquiry_of
 
-            return Inspector(self.target, self.options, host, Question(answer, sources, needs_graph, judged))
+            code = answer(inquiry_of(run, needs_graph, one_pass))
+            run.ranks.gather(patient=True)
+            return code
 
-        return self.drive(make)
+        checker = Checker() if judged else None
+        return self.run(Plan(self.options, sources, checker, stops_before_backward=True), respond)
 
-    def drive(self, make: Callable[[Host], Driver]) -> int:
+    def run(self, plan: Plan, respond: Callable[[TargetRun], int]) -> int:
         process, progress = self.process, self.output.progress
         progress("Loading torch", 0, 0)
         try:
@@ -114,19 +120,21 @@ class Request:
                 progress.close()
                 process.leave(outcome)
 
-            driver = make(Host(progress, progress.close, process.say, leave if process.owned else None))
-            process.stop_script = driver.prepare_to_stop
+            from gradtrace_cli.run.target_run import TargetRun
+
+            run = TargetRun(self.target, plan, Host(progress, process.say, leave if process.owned else None), respond)
+            process.stop_script = run.prepare_to_stop
             progress.close()  # the script may have bars of its own
-            return driver.run()
+            return run.run()
         finally:
             progress.close()
 
-    def saved_subject(self) -> Subject:
+    def saved_inquiry(self) -> Inquiry:
         trace, options = load_trace(Path(self.target.where)), self.options
         words = [word for word in self.process.arguments if word != self.target.where]
         recorded = trace.about.get("command", "TARGET").partition(" -- ")
         again = f"gradtrace {shlex.join(words[:1])} {recorded[0]} {shlex.join(words[1:])}{recorded[1]}{recorded[2]}"
-        subject = Subject(trace, how_to_run=f"Run this where the model is:\n  {again.strip()}")
+        inquiry = Inquiry(trace, how_to_run=f"Run this where the model is:\n  {again.strip()}")
         invocation = options.invocation
         changes = {
             "--edit": options.edits,
@@ -137,9 +145,9 @@ class Request:
             "--weights": invocation.weights,
             "--reduce": options.reduce,
             "--seed": options.seed,
-            "Another --to": options.to and [subject.resolver.tensor(name) for name in options.to] != trace.roots,
+            "Another --to": options.to and [inquiry.resolver.tensor(name) for name in options.to] != trace.roots,
         }
         for flag, given in changes.items():
             if given:
-                raise subject.needs_graph(flag)
-        return subject
+                raise inquiry.needs_graph(flag)
+        return inquiry

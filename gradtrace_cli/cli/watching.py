@@ -7,43 +7,48 @@ from typing import TYPE_CHECKING
 
 from gradtrace_cli.cli.options import Shared
 from gradtrace_cli.cli.request import Request
+from gradtrace_cli.findings.checker import Checker
 from gradtrace_cli.findings.ignoring import apply_ignores, parse_ignore
 from gradtrace_cli.findings.why import Why, explain_recorded
 from gradtrace_cli.model.spelling import parse_name
-from gradtrace_cli.model.trace import Finding, Trace
-from gradtrace_cli.report.findings import FindingsReport, describe_watch
-from gradtrace_cli.targets.options import Host
+from gradtrace_cli.report.findings import FindingsReport, Verdict
+from gradtrace_cli.run.plan import Plan
 
 if TYPE_CHECKING:
-    from gradtrace_cli.run.driver import Driver
+    from gradtrace_cli.run.target_run import TargetRun
 
 
 def watch(shared: Shared, name: str | None, calls: int | None, ignore: Sequence[str]) -> int:
+    """With no limit of `calls`, it goes on until something is not finite."""
     ignores = [parse_ignore(text) for text in ignore]
     why = None if name is None else Why(parse_name(name).text)
-    request = Request(shared)
+    request, checker = Request(shared), Checker()
 
-    def show(trace: Trace, findings: list[Finding], watched: str) -> int:
-        sound = why is not None and all(finding.severity == "note" for finding in findings)
-        return request.show(
-            FindingsReport(trace, apply_ignores(findings, ignores), watched, why.descent if why and sound else None)
-        )
+    def show(verdict: Verdict) -> int:
+        if why is not None and all(finding.severity == "note" for finding in verdict.judged):
+            verdict.fine = why.descent
+        verdict.judged = apply_ignores(verdict.judged, ignores)
+        return request.show(FindingsReport(verdict))
 
     if request.is_saved:
-        subject = request.saved_subject()
+        inquiry = request.saved_inquiry()
         if calls is None:
-            raise subject.needs_graph("--until-nonfinite")
-        subject.trace.note("A trace holds one backward call. Faults that show only over several steps need a live run.")
-        findings = subject.trace.findings if why is None else explain_recorded(why, subject)
-        return show(subject.trace, findings, "the recorded backward call")
+            raise inquiry.needs_graph("--until-nonfinite")
+        inquiry.remarks.add(
+            "A trace holds one backward call. Faults that show only over several steps need a live run."
+        )
+        findings = inquiry.trace.findings if why is None else explain_recorded(why, inquiry, inquiry.trace.findings)
+        return show(Verdict(inquiry.trace, inquiry.remarks, findings, "the recorded backward call"))
 
-    def make(host: Host) -> Driver:
-        from gradtrace_cli.run.watcher import Watched, Watcher
+    def has_seen_enough(checker: Checker) -> bool:
+        return checker.saw_nonfinite or checker.timeline.calls == calls
 
-        def answer(watched: Watched) -> int:
-            watched.last.remarks = watched.remarks
-            return show(watched.last, watched.findings, describe_watch(watched.calls, watched.steps))
+    def respond(run: TargetRun) -> int:
+        from gradtrace_cli.run.answers import verdict_of
 
-        return Watcher(request.target, request.options, host, calls, why, answer)
+        verdict = verdict_of(run)
+        if calls is None and not checker.saw_nonfinite:
+            verdict.remarks.append("The script stopped before anything became NaN or inf.")
+        return show(verdict)
 
-    return request.drive(make)
+    return request.run(Plan(request.options, (), checker, why, has_seen_enough=has_seen_enough), respond)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from gradtrace_cli.model.evidence import Observation
-from gradtrace_cli.model.trace import Finding, Location, Site
+from gradtrace_cli.model.evidence import Backward, Carried, Misuse, ModuleSites, OptimizerFacts
+from gradtrace_cli.model.naming import every_name
+from gradtrace_cli.model.trace import Finding, Location, Site, Trace
+from gradtrace_cli.queries.common.describe import label_of, names_of_roots
 
 _SEVERITIES = ("error", "warning", "note")
 
@@ -21,17 +23,68 @@ def related(*lines: tuple[str, Location | None], besides: Location | None = None
     return [(role, location) for role, location in lines if location is not None and not same(location, besides)]
 
 
-def line_of_node(seen: Observation, node: int) -> Location | None:
+def line_of_node(seen: Backward, node: int) -> Location | None:
     """The line to edit. For a layer that the user never calls, as in a Sequential, that is where it was built."""
-    trace = seen.trace
-    found = trace.nodes[node]
-    call = None if found.call is None else trace.calls[found.call]
-    if call is not None and call.parent is not None and found.call in seen.built_at:
-        built_at = seen.built_at[found.call or 0]
-        by_user = built_at.library is None or "/torch/" in built_at.library.file.replace("\\", "/")
-        if by_user and trace.calls[call.parent].site.frames == call.site.frames:
+    trace, sites = seen.trace, seen.first(ModuleSites)
+    index = trace.nodes[node].call
+    if sites is not None and index is not None and index in sites.layers:
+        call, built_at = trace.calls[index], sites.layers[index]
+        called_by_container = call.parent is not None and trace.calls[call.parent].site.frames == call.site.frames
+        if called_by_container and (built_at.library is None or built_at.library.in_torch):
             return built_at.location
-    return found.site.location
+    return trace.nodes[node].site.location
+
+
+def plain_names(trace: Trace, tensor: int) -> list[str]:
+    """Variables first, and without `#2`: the user knows a carrier as its variable, whichever value that has now."""
+    locals_ = [local for local in trace.names.locals if tensor in local.values and not local.argument]
+    variables = [local.name for local in locals_ if local.visible]
+    others = [name.partition("#")[0] for index, name in every_name(trace) if index == tensor]
+    kept = [name for name in others if name not in trace.names.modules]
+    # An attribute has a newer value by now, and only the line that assigned this one still names it.
+    location = trace.site_of(tensor).location
+    attribute = re.findall(r"^(?:\w+, )*(\w+(?:\.\w+)+)(?:\[.*?\])? [-+*]?=", location.text) if location else []
+    return list(dict.fromkeys([*variables, *kept, *attribute, *others])) or [label_of(trace, tensor)]
+
+
+def is_assignable(trace: Trace, tensor: int, name: str) -> bool:
+    """Whether a name is a variable or an attribute in the user's code, and not an id, a module or an expression."""
+    is_label = trace.tensors[tensor].name is None and name == label_of(trace, tensor)
+    return not is_label and name not in trace.names.modules and ":" not in name
+
+
+def detach_between_steps(trace: Trace, tensor: int, name: str) -> str:
+    if is_assignable(trace, tensor, name):
+        return f"Detach it between steps: `{name} = {name}.detach()`"
+    return "Detach what this line keeps before the next step uses it, or make it anew at each step"
+
+
+def likeliest_carrier(trace: Trace, carried: list[Carried]) -> Carried:
+    return max(carried, key=lambda found: (trace.tensors[found.tensor].name is not None, found.tensor))
+
+
+def lacking_history(seen: Backward) -> Iterator[tuple[int, tuple[str, Location | None]]]:
+    """The tensors that torch refuses because they do not require grad, each with the line at which it does."""
+    trace = seen.trace
+    for root in trace.roots:
+        if trace.tensors[root].node is None:
+            yield root, (f"so {names_of_roots(trace)} has no history here", trace.site.location)
+    for misuse in seen.all(Misuse):
+        if seen.raised("no_history") and misuse.operation != "grad":
+            yield misuse.tensor, (f"so {misuse.operation} raises here", misuse.site.location)
+
+
+def unreached_inputs(seen: Backward) -> list[int]:
+    """The inputs that autograd.grad has raised an error about."""
+    asked = seen.asked if seen.asked and seen.raised("unused_input") else []
+    return [tensor for tensor in asked if seen.trace.tensors[tensor].node is None]
+
+
+def in_frozen_optimizers(seen: Backward) -> list[int]:
+    """The leaves of those optimizers that have nothing but frozen ones."""
+    frozen = {state.facts.key: index for index, state in seen.leaves.items() if not state.facts.requires_grad}
+    optimizers = [found for found in seen.all(OptimizerFacts) if all(key in frozen for key in found.keys)]
+    return [frozen[key] for optimizer in optimizers for key in optimizer.keys]
 
 
 def line_with(site: Site, name: str, assigned: bool = False) -> Location | None:

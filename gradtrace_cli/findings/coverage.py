@@ -1,124 +1,92 @@
-"""Findings about parameters that get a gradient and that nothing updates."""
+"""Works out which leaves the optimizers cover, and which of those that go without a gradient were meant to learn."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator
+from functools import cached_property
 
-from gradtrace_cli.findings.common import related
-from gradtrace_cli.findings.history import History
+from gradtrace_cli.findings.timeline import LeafHistory, Miss, Timeline
 from gradtrace_cli.model.evidence import OptimizerFacts
-from gradtrace_cli.model.trace import Finding
-
-# For each cause: what happened, the fix, and whether to blame the optimizer's line or the parameter's.
-_CAUSES = {
-    "idle": (
-        "This optimizer holds other parameters than those that the loss depends on.",
-        "Build it from the model that is run, after that model is complete.",
-        True,
-    ),
-    "late": (
-        "This optimizer is built before these parameters are added to the model.",
-        "Build it after the model is complete.",
-        True,
-    ),
-    "unregistered": (
-        "The module does not register these, so its parameters() leaves them out.",
-        "Use nn.Parameter for a tensor, and nn.ModuleList, nn.ModuleDict or nn.ParameterList for a list or dict.",
-        False,
-    ),
-    "in forward": (
-        "These parameters are made inside forward, so no optimizer has them.",
-        "Make them in __init__.",
-        False,
-    ),
-    "left out": (
-        "No optimizer has these parameters.",
-        "Give them to the optimizer, or freeze them with requires_grad_(False).",
-        True,
-    ),
-}
 
 
 class Coverage:
-    def __init__(
-        self, histories: Mapping[int, History], optimizers: Sequence[OptimizerFacts], judged: Collection[int]
-    ) -> None:
-        self._optimizers = optimizers
-        self._members = {o.key: [histories[key] for key in o.keys if key in histories] for o in optimizers}
-        self._trained = [history for members in self._members.values() for history in members if history.live_calls]
-        self._models = {history.facts.model for history in self._trained}
-        held = {key for optimizer in optimizers for key in optimizer.keys}
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self.optimizers = list(timeline.optimizers.values())
+        members = [leaf for optimizer in self.optimizers for leaf in timeline.members(optimizer)]
+        self.trained = [leaf for leaf in members if leaf.live_calls]
+        self.trained_models = {leaf.facts.model for leaf in self.trained}
+        held = {leaf.facts.key for leaf in members}
+        outside = [leaf for key, leaf in timeline.leaves.items() if key not in held]
         # Whoever writes to one of a module's parameters by hand is looking after that module.
         tended = {
-            (h.facts.model, h.facts.module)
-            for key, h in histories.items()
-            if key not in held and h.is_written_to and h.facts.model
+            (leaf.facts.model, leaf.facts.module) for leaf in outside if _is_written_to(leaf) and leaf.facts.model
         }
-        by_hand = any(h.good_steps and not h.live_calls for members in self._members.values() for h in members)
-        self._left_out = [
-            history
-            for key, history in histories.items()
-            if key not in held and history.live_calls and not (history.changed or history.asked_for)
-            if (history.facts.model, history.facts.module) not in tended and not by_hand
+        # With master weights, the optimizer steps on gradients that the script hands it, and copies the result back.
+        has_masters = any(leaf.good_steps and not leaf.live_calls for leaf in members)
+        self.left_out = [
+            leaf
+            for leaf in outside
+            if self.optimizers and not has_masters and leaf.live_calls and not (leaf.changed or leaf.asked_for)
+            if (leaf.facts.model, leaf.facts.module) not in tended
         ]
-        self.idle = next((o for o in optimizers if o.key in judged and self._is_idle(o)), None)
+        self.idle = next((o for o in self.optimizers if timeline.is_judged(o) and self._is_idle(o)), None)
+
+    def starved(self, rule: str) -> Iterator[tuple[LeafHistory, Miss]]:
+        """The leaves that one rule has found to go without a gradient. With optimizers, only theirs count."""
+        timeline = self._timeline
+        leaves = [leaf for leaf in timeline.leaves.values() if leaf.name is not None]
+        if self.optimizers:
+            judged = [o for o in self.optimizers if timeline.is_judged(o) and o is not self.idle]
+            leaves = [leaf for optimizer in judged for leaf in timeline.members(optimizer)]
+        return ((leaf, miss) for leaf in leaves if (miss := leaf.starved_by) and miss.rule == rule)
+
+    @cached_property
+    def models_with_gradients(self) -> set[str | None]:
+        reached = self._timeline.leaves.values()
+        return {
+            leaf.facts.model
+            for leaf in reached
+            if leaf.live_calls or (leaf.last_miss and leaf.last_miss.rule == "zero")
+        }
+
+    def should_learn(self, leaf: LeafHistory) -> bool:
+        """What is in an optimizer is meant to. With none, so is whatever belongs with something that does learn."""
+        if self.optimizers or leaf.asked_for:
+            return True
+        return leaf.facts.model is not None and leaf.facts.model in self.models_with_gradients
+
+    def optimizer_for(self, leaf: LeafHistory) -> OptimizerFacts:
+        def has_its_model(optimizer: OptimizerFacts) -> bool:
+            return any(other.facts.model == leaf.facts.model for other in self._timeline.members(optimizer))
+
+        return self.idle or next(filter(has_its_model, self.optimizers), self.optimizers[-1])
+
+    def came_late(self, leaf: LeafHistory) -> bool:
+        """Whether a parameter was added to a model after its optimizer was built."""
+        made_later = leaf.facts.key > self.optimizer_for(leaf).key
+        return made_later and leaf.facts.parameter and leaf.facts.model in self.trained_models
 
     def _is_idle(self, optimizer: OptimizerFacts) -> bool:
         """It holds nothing that the loss uses, while a model that the loss does use is in no optimizer."""
-        members = self._members[optimizer.key]
-        replaced = all(not history.live_calls and history.is_absent_or_copied for history in members)
-        return bool(members) and replaced and any(self._replaces(optimizer, history) for history in self._left_out)
+        members = self._timeline.members(optimizer)
+        if not members or not all(map(_is_replaced, members)):
+            return False
+        used = [leaf for leaf in self.left_out if leaf.facts.model and not is_passing_copy(leaf)]
+        if all(leaf.facts.requires_grad for leaf in members):
+            return bool(used)
+        # What is frozen gives way only to what came later, as LoRA's weights do.
+        return any(leaf.facts.key > optimizer.key for leaf in used)
 
-    def _replaces(self, optimizer: OptimizerFacts, history: History) -> bool:
-        """What is frozen gives way only to what came later, as LoRA's weights do."""
-        frozen = any(not member.facts.requires_grad for member in self._members[optimizer.key])
-        return (
-            bool(history.facts.model)
-            and not history.is_passing_copy
-            and (not frozen or history.state.order > optimizer.order)
-        )
 
-    def explains(self, history: History) -> bool:
-        """Whether an unused parameter is only the old half of a replacement that is reported here."""
-        late = any(self._cause(other) == "late" for other in self._left_out)
-        return late and history.facts.model not in self._models
+def is_passing_copy(leaf: LeafHistory) -> bool:
+    return leaf.rewrapped and leaf.live_calls < 2
 
-    def findings(self) -> Iterator[Finding]:
-        for history in self._left_out:
-            if history.not_leaf is not None:
-                yield history.not_leaf
-            elif (
-                history.name and (history.facts.parameter or history.state.unregistered) and not history.is_passing_copy
-            ):
-                cause = self._cause(history)
-                message, fix, blames_optimizer = _CAUSES[cause]
-                built, made = self._optimizer_for(history).site.location, history.facts.site.location
-                location = built if blames_optimizer else made
-                lines = related(("the optimizer is built here", built), ("they are made here", made), besides=location)
-                severity = "error" if cause != "left out" else "note" if self._looks_deliberate(history) else "warning"
-                evidence = ["They get gradients, and their values never change."]
-                yield Finding("not_optimized", severity, message, location, [history.name], fix, evidence, lines)
 
-    def _optimizer_for(self, history: History) -> OptimizerFacts:
-        sharing = (
-            o for o in self._optimizers if any(h.facts.model == history.facts.model for h in self._members[o.key])
-        )
-        return self.idle or next(sharing, self._optimizers[-1])
+def _is_written_to(leaf: LeafHistory) -> bool:
+    return leaf.changed or (bool(leaf.facts.cuts) and not leaf.rewrapped)
 
-    def _cause(self, history: History) -> str:
-        if self.idle is not None:
-            return "idle"
-        if history.state.unregistered:
-            return "unregistered"
-        if any(frame.function.endswith("forward") for frame in history.facts.site.frames):
-            return "in forward"
-        late = history.state.order > self._optimizer_for(history).order and history.facts.model in self._models
-        return "late" if late and history.facts.parameter else "left out"
 
-    def _looks_deliberate(self, history: History) -> bool:
-        """A backbone, a teacher, a fixed critic, or a model whose input is what is being optimized."""
-        if not history.state.training or not any(other.facts.parameter for other in self._trained):
-            return True
-        if history.facts.model in self._models:
-            return history.last_position < min(other.first_position for other in self._trained)
-        return history.state.loaded
+def _is_replaced(leaf: LeafHistory) -> bool:
+    miss = leaf.last_miss
+    return not leaf.live_calls and miss is not None and (miss.rule in ("unused", "frozen") or miss.copied)

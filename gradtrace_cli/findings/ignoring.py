@@ -6,14 +6,15 @@ import fnmatch
 from collections.abc import Sequence
 from dataclasses import replace
 
+from gradtrace_cli.findings.rules import KINDS
 from gradtrace_cli.model.errors import GradtraceError
-from gradtrace_cli.model.trace import FINDING_KINDS, Finding
+from gradtrace_cli.model.trace import Finding
 
 
 def parse_ignore(text: str) -> tuple[str, str | None]:
     kind, _, name = (part.strip() for part in text.partition(":"))
-    if kind not in FINDING_KINDS:
-        raise GradtraceError(f"--ignore {text}: there is no kind '{kind}'. The kinds are {', '.join(FINDING_KINDS)}.")
+    if kind not in KINDS:
+        raise GradtraceError(f"--ignore {text}: there is no kind '{kind}'. The kinds are {', '.join(KINDS)}.")
     return kind, name or None
 
 

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
+from gradtrace_cli.findings.checker import Checker
 from gradtrace_cli.findings.common import about
-from gradtrace_cli.findings.cuts import without_history
-from gradtrace_cli.findings.lost import absent_finding, frozen_finding
-from gradtrace_cli.findings.nonfinite import is_bad, nonfinite_finding
-from gradtrace_cli.findings.zeros import find_zero_origins, zero_finding
+from gradtrace_cli.findings.rules.nonfinite import is_bad, nonfinite_finding
 from gradtrace_cli.model.errors import GradtraceError
-from gradtrace_cli.model.evidence import Observation
+from gradtrace_cli.model.evidence import Backward, Error, ForwardValues, Misuse
 from gradtrace_cli.model.resolve import Resolver
 from gradtrace_cli.model.trace import Finding
 from gradtrace_cli.queries.ancestry import Descent, describe_descent
-from gradtrace_cli.queries.common.absence import cuts_after
-from gradtrace_cli.queries.subject import Subject
+from gradtrace_cli.queries.inquiry import Inquiry
 
 _FATAL = ("inplace", "freed_graph")
 
@@ -21,6 +18,7 @@ _FATAL = ("inplace", "freed_graph")
 class Why:
     def __init__(self, name: str) -> None:
         self.name = name
+        self._checker = Checker()  # only for its rules
         self.descent: Descent | None = None  # at the last call that gave it a sound gradient
         self.unresolved: GradtraceError | None = None
         self._names: set[str] = set()
@@ -31,9 +29,9 @@ class Why:
     def was_found(self) -> bool:
         return bool(self._names)
 
-    def observe(self, seen: Observation, resolver: Resolver) -> None:
+    def observe(self, seen: Backward, resolver: Resolver) -> None:
         trace = seen.trace
-        self._crashed |= seen.error is not None and bool(trace.roots or seen.failure)
+        self._crashed |= seen.error is not None and bool(trace.roots or seen.all(Misuse))
         try:
             tensor = resolver.tensor(self.name)
         except GradtraceError as error:
@@ -46,30 +44,20 @@ class Why:
         cause = self._explain(seen, tensor)
         if cause is None and seen.ran and trace.tensors[tensor].grad is not None:
             self.descent = describe_descent(trace, self.name, tensor)
-        elif (
-            cause is not None
-            and (self._cause is None or cause.kind != "unused")
-            and (self._cause is None or self._cause.kind != "nonfinite")
-        ):
+        elif cause is not None and self._says_more(cause):
             self._cause = cause
 
-    def _explain(self, seen: Observation, tensor: int) -> Finding | None:
-        trace = seen.trace
-        found, facts = trace.tensors[tensor], trace.tensors[tensor].facts
-        if found.node is None:
-            if facts is None or facts.requires_grad:
-                return absent_finding(trace, tensor) if trace.roots else None
-            cut = None if facts.parameter else without_history(trace, tensor, ())
-            if cut is None and cuts_after(trace, tensor):
-                return absent_finding(trace, tensor)
-            return cut or frozen_finding(trace, tensor, seen.states.get(tensor))
-        if is_bad(found.grad) or seen.root_nonfinite is not None:
+    def _says_more(self, cause: Finding) -> bool:
+        """The first NaN stands, and mere absence from one loss replaces nothing."""
+        return self._cause is None or (cause.kind != "unused" and self._cause.kind != "nonfinite")
+
+    def _explain(self, seen: Backward, tensor: int) -> Finding | None:
+        found, values = seen.trace.tensors[tensor], seen.first(ForwardValues)
+        if found.node is not None and (is_bad(found.grad) or (values and values.root)):
             finding = nonfinite_finding(seen, [tensor])
             return finding if finding and finding.severity != "note" else None
-        if not trace.uses[tensor] and tensor not in trace.roots:
-            return absent_finding(trace, tensor)
-        origin = find_zero_origins(trace, [tensor]).get(tensor) if seen.ran and seen.asked is None else None
-        return None if origin is None else zero_finding(seen, origin)
+        miss = self._checker.explain_miss(seen, tensor)
+        return None if miss is None else miss.finding
 
     def conclude(self, findings: list[Finding]) -> list[Finding]:
         """`findings` are those of the whole run, which knows more: it has seen the optimizer's steps."""
@@ -87,10 +75,10 @@ class Why:
         return faults or own
 
 
-def explain_recorded(why: Why, subject: Subject) -> list[Finding]:
+def explain_recorded(why: Why, inquiry: Inquiry, findings: list[Finding]) -> list[Finding]:
     """For a trace that already has its gradients and findings."""
-    trace = subject.trace
-    subject.resolver.tensor(why.name)  # a bad name is an error at once
-    died = any(finding.kind in _FATAL for finding in trace.findings)
-    why.observe(Observation(trace, ran=not died, error="died" if died else None), subject.resolver)
-    return why.conclude(trace.findings)
+    trace = inquiry.trace
+    inquiry.resolver.tensor(why.name)  # a bad name is an error at once
+    died = any(finding.kind in _FATAL for finding in findings)
+    why.observe(Backward(trace, ran=not died, error=Error("died") if died else None), inquiry.resolver)
+    return why.conclude(findings)

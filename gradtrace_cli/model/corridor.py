@@ -6,6 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
+from gradtrace_cli.model import operations
 from gradtrace_cli.model.trace import Edge, Trace
 
 
@@ -103,3 +104,18 @@ def shortest_route(
 
 def carries_gradient(edge: Edge) -> bool:
     return edge.grad is not None and edge.grad.norm != 0
+
+
+def in_history(trace: Trace, tensor: int) -> bool:
+    """Whether backward from the roots reaches a tensor."""
+    return bool(trace.uses[tensor]) or (tensor in trace.roots and trace.tensors[tensor].node is not None)
+
+
+def loss_terms(trace: Trace) -> set[int]:
+    """The tensors that reach a root through sums and constant factors alone."""
+
+    def is_linear(edge: Edge) -> bool:
+        op = trace.nodes[edge.consumer].op
+        return op in operations.SUMS or (op in operations.SCALINGS and len(trace.inputs[edge.consumer]) == 1)
+
+    return upstream(trace, trace.roots, is_linear)

@@ -1,10 +1,107 @@
-"""What a watched run shows besides its graphs, as plain values for the findings to reason about."""
+"""What probes report beside the graph, as plain values for the rules to judge."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeVar
 
-from gradtrace_cli.model.trace import Location, Site, Trace
+from gradtrace_cli.model.trace import Location, Site, TensorFacts, Trace
+
+T = TypeVar("T")
+
+
+@dataclass
+class Backward:
+    """One backward call. With `ran` false and no roots, it is the state in which the script ended or died."""
+
+    trace: Trace
+    ran: bool = False
+    error: Error | None = None
+    asked: list[int] | None = None  # the inputs of autograd.grad or backward(inputs=...)
+    scale: float = 1.0  # GradScaler's factor
+    evidence: list[object] = field(default_factory=list)
+
+    def all(self, kind: type[T]) -> list[T]:
+        return [value for value in self.evidence if isinstance(value, kind)]
+
+    def first(self, kind: type[T]) -> T | None:
+        return next(iter(self.all(kind)), None)
+
+    def raised(self, cause: str) -> bool:
+        return self.error is not None and self.error.cause == cause
+
+    @cached_property
+    def leaves(self) -> dict[int, LeafState]:
+        return {state.tensor: state for state in self.all(LeafState)}
+
+    @cached_property
+    def learning(self) -> set[int]:
+        """The leaves that are meant to learn: those in an optimizer, or with none, all that are no copies."""
+        optimized = {key for optimizer in self.all(OptimizerFacts) for key in optimizer.keys}
+        if optimized:
+            return {index for index, state in self.leaves.items() if state.facts.key in optimized}
+        return {index for index, state in self.leaves.items() if not state.facts.cuts}
+
+
+@dataclass(frozen=True, slots=True)
+class Error:
+    text: str
+    cause: str | None = None  # one of those in torch_compat/errors.py
+
+
+@dataclass(slots=True)
+class LeafState:
+    """The circumstances of a leaf, which tell a fault from a choice."""
+
+    tensor: int
+    facts: TensorFacts
+    fingerprint: object = None  # changes when its values do
+    all_zero: bool = False
+    training: bool = True  # its module is in training mode
+    loaded: bool = False  # its values came from elsewhere, and were not drawn here
+    unregistered: bool = False  # it hangs off a module as a plain attribute, or in a plain list or dict
+    made_in_forward: bool = False
+    freezing_default: tuple[str, str] | None = None  # the function that froze it unasked, and the flag that decides
+    unfreeze_attempt: Site | None = None  # `module.requires_grad = True`, which does nothing
+    written_at: Site | None = None  # the last in-place write to it, other than an optimizer's
+
+
+@dataclass(slots=True)
+class ModuleSites:
+    """Where each module was built, by its path."""
+
+    built_at: dict[str, Site]
+    layers: dict[int, Site]  # the same by call, for torch's own layers
+
+
+@dataclass(slots=True)
+class Group:
+    """One parameter group of an optimizer."""
+
+    keys: list[int]
+    own_rate: bool = False  # its learning rate is not that of the other groups
+
+
+@dataclass(slots=True)
+class OptimizerFacts:
+    key: int  # like those of tensors, it is larger if it was made later
+    site: Site
+    groups: list[Group]
+
+    @property
+    def keys(self) -> list[int]:
+        return [key for group in self.groups for key in group.keys]
+
+
+@dataclass(slots=True)
+class GradEvent:
+    """Something that happened to the `.grad` of some leaves."""
+
+    action: str  # backward, clear, by hand or step
+    site: Site
+    norms: dict[int, float]  # afterwards, by key; 0 for None
+    optimizer: OptimizerFacts | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,45 +122,29 @@ class NonFinite:
 
 
 @dataclass(slots=True)
-class Group:
-    """One parameter group of an optimizer."""
+class ForwardValues:
+    """Where the forward pass was not finite."""
 
-    keys: list[int]
-    own_rate: bool  # its learning rate is not that of the other groups
-
-
-@dataclass(slots=True)
-class OptimizerFacts:
-    key: int
-    site: Site
-    order: int  # comparable with LeafState.order
-    groups: list[Group]
-
-    @property
-    def keys(self) -> list[int]:
-        return [key for group in self.groups for key in group.keys]
+    nodes: dict[int, NonFinite] = field(default_factory=dict)
+    root: NonFinite | None = None
+    root_is_zero: bool = False
 
 
 @dataclass(slots=True)
-class OptimizerStep:
-    optimizer: OptimizerFacts
-    site: Site
-    cleared: dict[int, Site]  # parameters whose gradient was wiped after it arrived, and where
-    by_hand: set[int]  # parameters that backward missed, and whose .grad the script filled itself
+class SingularValue:
+    """What a node had saved, at an element where its derivative was not finite."""
+
+    node: int
+    operand: str
+    value: float
 
 
 @dataclass(slots=True)
-class LeafState:
-    """The circumstances of a leaf, which tell a fault from a choice."""
+class BackwardReturn:
+    """The line of a custom backward that gave an edge its gradient."""
 
-    order: int = 0  # larger if it was made later
-    fingerprint: object = None  # changes when its values do
-    training: bool = True  # its module is in training mode
-    loaded: bool = False  # its values came from a state dict
-    unregistered: bool = False  # it hangs off a module as a plain attribute, or in a plain list or dict
-    frozen_by_default: bool = False  # a constructor froze it without being asked
-    unfreeze_attempt: Site | None = None  # `module.requires_grad = True`, which does nothing
-    written_at: Site | None = None  # the user's last in-place write to it
+    edge: int
+    location: Location
 
 
 @dataclass(slots=True)
@@ -95,39 +176,14 @@ class Overwrite:
     tensor: int | None
     how: str | None
     site: Site
+    by_optimizer: bool = False
 
 
 @dataclass(slots=True)
-class Failure:
-    """An error that PyTorch raised about a tensor's place in the graph."""
+class Misuse:
+    """A tensor that was taken for what it is not. Its `.grad` was read, or torch raised an error about it."""
 
-    kind: str  # no_history, not_leaf or leaf_inplace
-    operation: str
+    operation: str  # "grad" for a read, "optimizer", or the name of the operation that raised
     tensor: int
     site: Site
-
-
-@dataclass
-class Observation:
-    """One backward call, or with `ran` false and no roots, the state in which the script died."""
-
-    trace: Trace
-    ran: bool = False
-    error: str | None = None
-    asked: list[int] | None = None  # the inputs of autograd.grad or backward(inputs=...)
-    scaled: bool = False
-    states: dict[int, LeafState] = field(default_factory=dict)  # by tensor
-    optimizers: list[OptimizerFacts] = field(default_factory=list)
-    poison: dict[int, NonFinite] = field(default_factory=dict)  # by node
-    root_nonfinite: NonFinite | None = None
-    singular: dict[int, str] = field(default_factory=dict)  # by node: its saved value where the derivative blew up
-    backward_returns: dict[int, Location] = field(default_factory=dict)  # by edge: a custom backward's `return`
-    carried: list[Carried] = field(default_factory=list)
-    accumulators: list[Accumulator] = field(default_factory=list)
-    overwrite: Overwrite | None = None
-    failure: Failure | None = None
-    grad_reads: list[tuple[int, Site]] = field(default_factory=list)  # non-leaves whose .grad the user read
-    root_is_zero: bool = False
-    built_at: dict[int, Site] = field(default_factory=dict)  # by call, for torch's own layers
-    stuck_at: int | None = None  # the node at which backward raised, if it has no derivative
-    never_stepped: set[int] = field(default_factory=set)  # optimizers that nothing in the source could step
+    updated_by_gradient: bool = False  # it was computed from a `.grad`, as in `w = w - lr * w.grad`

@@ -68,3 +68,7 @@ def operation_of(grad_fn: str) -> str:
     if stem.startswith("ScaledDotProduct"):
         return "attention"
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", stem).lower()
+
+
+def is_loss(op: str) -> bool:
+    return any(word in op for word in ("loss", "entropy", "kl_div"))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from gradtrace_cli.model.errors import GradtraceError, UnknownNameError
 from gradtrace_cli.model.modules import nodes_inside, outputs_of
 from gradtrace_cli.model.naming import local_stems
+from gradtrace_cli.model.reporting import Remarks
 from gradtrace_cli.model.spelling import Key, Spelling, Variable, function_matches, parse_name
 from gradtrace_cli.model.trace import Location, Site, Trace
 
@@ -36,8 +37,9 @@ class _Match:
 
 
 class Resolver:
-    def __init__(self, trace: Trace, live: LiveLookup | None = None) -> None:
+    def __init__(self, trace: Trace, remarks: Remarks, live: LiveLookup | None = None) -> None:
         self.trace = trace
+        self._remarks = remarks
         self._live = live
 
     def tensor(self, text: str) -> int:
@@ -60,7 +62,7 @@ class Resolver:
             if nodes:
                 return Region(text, nodes=frozenset(nodes))
             if match.module is not None and match.values:
-                self.trace.note(
+                self._remarks.add(
                     f"{text} adds no operation to the graph, so it stands for the tensor that it returns, with every "
                     "use of that tensor."
                 )
@@ -101,16 +103,16 @@ class Resolver:
             return _Match([found]) if spelling.pick is None and not spelling.every else None
         if found is not None:
             return self._by_path(found)
-        for end in range(len(variable.steps), -1, -1):
-            owner = names.module_variables.get(str(Variable(variable.root, variable.steps[:end])))
+        for end in range(len(variable.accessors), -1, -1):
+            owner = names.module_variables.get(str(Variable(variable.root, variable.accessors[:end])))
             if owner is not None:
-                return self._by_path(self._extend(owner, variable.steps[end:]))
+                return self._by_path(self._extend(owner, variable.accessors[end:]))
         return None
 
-    def _extend(self, path: str, steps: Iterable[str | Key]) -> str:
-        for step in steps:
+    def _extend(self, path: str, accessors: Iterable[str | Key]) -> str:
+        for accessor in accessors:
             prefix = f"{path}." if path else ""
-            part = step if isinstance(step, str) else step.value
+            part = accessor if isinstance(accessor, str) else accessor.value
             if isinstance(part, int):
                 inside = [name[len(prefix) :] for name in self.trace.names.modules if name.startswith(prefix)]
                 children = [name for name in inside if name and "." not in name]
@@ -121,7 +123,7 @@ class Resolver:
     def _parameter_or_module(self, spelling: Spelling) -> _Match | None:
         found = self._by_path(spelling.stem)
         if found is None and (variable := spelling.variable) is not None:
-            return self._by_path(self._extend(variable.root, variable.steps))
+            return self._by_path(self._extend(variable.root, variable.accessors))
         return found
 
     def _by_path(self, path: str) -> _Match | None:

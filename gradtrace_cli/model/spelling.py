@@ -6,6 +6,7 @@ import ast
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
 
 from gradtrace_cli.model.errors import GradtraceError
@@ -14,7 +15,7 @@ LONGEST_NAME = 1000
 _MOST_FOLDED = 100_000
 
 _IDENTIFIER = r"[^\W\d]\w*"
-_STEP = re.compile(r"""\.(\w+)|\[\s*(-?[0-9]{1,18}|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')\s*\]""")
+_ACCESSOR = re.compile(r"""\.(\w+)|\[\s*(-?[0-9]{1,18}|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')\s*\]""")
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,10 +30,10 @@ class Variable:
     """A variable with attributes and literal subscripts, such as `batch["x"].data`."""
 
     root: str
-    steps: tuple[str | Key, ...] = ()
+    accessors: tuple[str | Key, ...] = ()
 
     def __str__(self) -> str:
-        return self.root + "".join(map(spell_step, self.steps))
+        return self.root + "".join(map(spell_accessor, self.accessors))
 
 
 @dataclass(frozen=True)
@@ -49,18 +50,18 @@ class Spelling:
         root = re.match(_IDENTIFIER, self.stem)
         if root is None:
             return None
-        steps: list[str | Key] = []
+        accessors: list[str | Key] = []
         position = root.end()
         while position < len(self.stem):
-            step = _STEP.match(self.stem, position)
-            if step is None:
+            accessor = _ACCESSOR.match(self.stem, position)
+            if accessor is None:
                 return None
             try:
-                steps.append(step[1] or Key(ast.literal_eval(step[2])))
+                accessors.append(accessor[1] or Key(ast.literal_eval(accessor[2])))
             except (SyntaxError, ValueError):
                 return None
-            position = step.end()
-        return Variable(root[0], tuple(steps))
+            position = accessor.end()
+        return Variable(root[0], tuple(accessors))
 
     @cached_property
     def local(self) -> tuple[str | None, str] | None:
@@ -78,6 +79,14 @@ class Spelling:
         """The node's number and, as in `n17.1`, which of its outputs."""
         match = re.fullmatch(r"n([0-9]{1,12})(?:\.([0-9]{1,9}))?", self.stem)
         return (int(match[1]), int(match[2]) if match[2] else None) if match else None
+
+
+class Purpose(Enum):
+    """What to do, while the program runs, with a tensor that a question names."""
+
+    DIFFERENTIATE = auto()  # make it require grad
+    HOLD = auto()  # keep it alive until the backward call
+    FOLLOW = auto()  # notice the cuts that its value goes through
 
 
 def parse_name(text: str) -> Spelling:
@@ -129,12 +138,12 @@ def unfold_numbered(text: str) -> list[str]:
     return [f"{match[1]}{number}{match[3]}" for numbers in runs for number in numbers]
 
 
-def spell_step(step: str | Key) -> str:
-    if isinstance(step, str):
-        return f".{step}"
-    if isinstance(step.value, str) and step.value.isprintable() and not {'"', "\\"} & set(step.value):
-        return f'["{step.value}"]'
-    return f"[{step.value!r}]"
+def spell_accessor(accessor: str | Key) -> str:
+    if isinstance(accessor, str):
+        return f".{accessor}"
+    if isinstance(accessor.value, str) and accessor.value.isprintable() and not {'"', "\\"} & set(accessor.value):
+        return f'["{accessor.value}"]'
+    return f"[{accessor.value!r}]"
 
 
 def function_matches(function: str, typed: str | None) -> bool:

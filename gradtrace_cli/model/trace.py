@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import os
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from gradtrace_cli.model.operations import LEAF_NODE, operation_of
@@ -54,6 +54,10 @@ class Location:
     line: int
     function: str = ""
     text: str = ""
+
+    @property
+    def in_torch(self) -> bool:
+        return "/torch/" in self.file.replace("\\", "/")
 
     def __str__(self) -> str:
         return f"{os.path.basename(self.file)}:{self.line}"
@@ -167,7 +171,7 @@ class Cut:
     feeds_root: bool = False
     added_at: tuple[int, ...] = ()  # those consumers that add it to something that was not its own source
     view: bool = False  # it made a view, which claims requires_grad=True
-    replaced: bool = False  # the result took the place of the leaf it was computed from
+    replaced: bool = False  # an update: the result, computed from a leaf and its `.grad`, took that leaf's place
 
 
 @dataclass(slots=True)
@@ -210,12 +214,6 @@ class Finding:
     fix: str = ""
     evidence: list[str] = field(default_factory=list)
     related: list[tuple[str, Location]] = field(default_factory=list)  # other lines, each with its part in it
-
-
-FINDING_KINDS = (
-    "cut", "zero", "nonfinite", "unused", "frozen", "not_leaf", "not_optimized",
-    "inplace", "freed_graph", "growing_graph",
-)  # fmt: skip
 
 
 @dataclass
@@ -279,9 +277,9 @@ class Trace:
         for name in ("uses", "inputs", "outputs", "expression_results"):
             self.__dict__.pop(name, None)
 
-    def note(self, text: str) -> None:
-        if text not in self.remarks:
-            self.remarks.append(text)
+    def copy(self) -> Trace:
+        """A trace to which tensors and edits can be added without changing this one. The rows are shared."""
+        return replace(self, tensors=list(self.tensors), edits=list(self.edits))
 
     def module_of(self, node: int) -> str | None:
         """The path of the innermost named module that was running when the node was made."""

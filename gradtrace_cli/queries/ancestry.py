@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Annotated
 
 from gradtrace_cli.model.corridor import carries_gradient, corridor, count_paths, downstream, shortest_route
 from gradtrace_cli.model.trace import Grad, Trace
 from gradtrace_cli.queries.common.absence import describe_absence
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor
 from gradtrace_cli.queries.common.labels import route_label
-from gradtrace_cli.queries.subject import Subject
+from gradtrace_cli.queries.inquiry import Inquiry
+from gradtrace_cli.queries.question import Answer, Flag, Question, Save
 
 
 @dataclass
@@ -26,8 +27,7 @@ class Descent:
 
 
 @dataclass
-class Ancestry:
-    trace: Trace
+class Ancestry(Answer):
     sources: list[Descent]
     overlaps: list[tuple[str, str]]  # the first is in the history of the second
 
@@ -36,20 +36,38 @@ class Ancestry:
         return all(source.is_ancestor for source in self.sources)
 
 
-def find_ancestry(subject: Subject, names: Sequence[str], save: Path | None = None) -> Ancestry:
-    trace = subject.trace
-    tensors = {name: subject.source(name) for name in names}
-    subject.record(tensors=set(tensors.values()) if save else ())
-    if save:
-        subject.save(save, tensors, {})
-    sources = [describe_descent(trace, name, tensor) for name, tensor in tensors.items()]
+@dataclass
+class AncestryQuestion(Question[Ancestry]):
+    """Is one tensor in another's history, and does gradient arrive?
+
+    Exits with 0 for yes and 1 for no.
+    """
+
+    names: Annotated[list[str], Flag("--from", "NAME", "The earlier tensor. Repeat it to find double counting.")]
+    save: Save = None
+    needs_graph = False
+    one_pass = True
+
+    @property
+    def sources(self) -> Sequence[str]:
+        return self.names
+
+    def answer(self, inquiry: Inquiry) -> Ancestry:
+        trace = inquiry.trace
+        tensors = {name: inquiry.source(name) for name in self.names}
+        inquiry.measure_and_save(self.save, tensors)
+        sources = [describe_descent(trace, name, tensor) for name, tensor in tensors.items()]
+        return Ancestry(trace, inquiry.remarks, sources, _overlaps(trace, tensors) if len(tensors) > 1 else [])
+
+
+def _overlaps(trace: Trace, tensors: dict[str, int]) -> list[tuple[str, str]]:
     overlaps = []
-    for position, (name, tensor) in enumerate(tensors.items() if len(tensors) > 1 else ()):
+    for position, (name, tensor) in enumerate(tensors.items()):
         later = downstream(trace, [tensor])
         for other_position, (other_name, other) in enumerate(tensors.items()):
             if other in later and (other != tensor or other_position > position):
                 overlaps.append((name, other_name))
-    return Ancestry(trace, sources, overlaps)
+    return overlaps
 
 
 def describe_descent(trace: Trace, name: str, tensor: int) -> Descent:

@@ -7,10 +7,12 @@ from array import array
 from dataclasses import dataclass
 
 from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.reporting import Remarks
 from gradtrace_cli.model.trace import Grad, Trace, norm_or_zero
 from gradtrace_cli.queries.common.absence import explain_absence
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor, label_of
 from gradtrace_cli.queries.common.matching import in_graph, match_tensors
+from gradtrace_cli.queries.question import Answer
 
 _HALVES = ("float16", "bfloat16")
 # The default tolerance and the size of rounding noise, for runs without and with half precision.
@@ -42,8 +44,7 @@ class GradChange:
 
 
 @dataclass
-class Diff:
-    trace: Trace  # only for its notes
+class Diff(Answer):
     rtol: float
     compared: int
     leaves: list[LeafChange]
@@ -63,14 +64,14 @@ def compare(a: Trace, b: Trace, rtol: float | None = None) -> Diff:
     rtol = _RTOL[halves] if rtol is None else rtol
     pairs = match_tensors(a, b)
     back = {other: one for one, other in pairs.items()}
-    notes = Trace()
+    remarks = Remarks()
 
     grads = {}
     for one in sorted(pairs, reverse=True):
         first, second = a.tensors[one].grad, b.tensors[pairs[one]].grad
         change, method = _change(first, second)
         if method == "norms":
-            notes.note(
+            remarks.add(
                 "Some large gradients were compared by norm alone. `gradtrace record` also keeps their direction."
             )
         if change > rtol:
@@ -79,7 +80,7 @@ def compare(a: Trace, b: Trace, rtol: float | None = None) -> Diff:
                 and max(norm_or_zero(first), norm_or_zero(second))
                 < min(rtol, _NOISE[halves]) * _scale_around(a, one) * 0.1
             ):
-                notes.note("Gradients that are only rounding noise in both runs were not compared.")
+                remarks.add("Gradients that are only rounding noise in both runs were not compared.")
             else:
                 grads[one] = GradChange(describe_tensor(a, one), first, second, change, method)
 
@@ -98,7 +99,7 @@ def compare(a: Trace, b: Trace, rtol: float | None = None) -> Diff:
                 edges.append(EdgeChange(own.name_of(leaf), describe_tensor(own, user), side))
                 parting.append(user if side == "a" else back[user])
     first_step = describe_tensor(a, max(parting)) if parting else None
-    return Diff(notes, rtol, len(pairs), leaves, edges, list(grads.values()), first_step)
+    return Diff(Trace(), remarks, rtol, len(pairs), leaves, edges, list(grads.values()), first_step)
 
 
 def _scale_around(trace: Trace, tensor: int) -> float:

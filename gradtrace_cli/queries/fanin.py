@@ -7,12 +7,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.trace import Grad, Trace, size_of
 from gradtrace_cli.queries.common.absence import describe_absence
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor, describe_use, label_of
-from gradtrace_cli.queries.subject import Subject
+from gradtrace_cli.queries.inquiry import Inquiry
+from gradtrace_cli.queries.question import Answer, Flag, Question, Save
 
 
 @dataclass
@@ -35,28 +37,53 @@ class Junction:
 
 
 @dataclass
-class Fanin:
-    trace: Trace
+class Fanin(Answer):
     junctions: list[Junction]
+    chosen: bool  # the user said which, or how many
+    left_out: int
 
 
-def find_junctions(subject: Subject, at: Sequence[str] = (), save: Path | None = None) -> Fanin:
-    trace = subject.trace
-    chosen = [tensor for name in at for tensor in _named_junctions(subject, name)]
-    tensors = chosen or [tensor for tensor, uses in enumerate(trace.uses) if len(uses) > 1]
-    edges = {edge for tensor in tensors for edge in trace.uses[tensor]} if save else set()
-    subject.record(tensors=set(tensors) if save else (), edges=edges, all_cosines=True)
-    if not chosen:
-        tensors.sort(key=lambda tensor: -interest(trace, tensor))
-    if save:
-        subject.save(save, {label_of(trace, tensor): tensor for tensor in tensors}, _branch_keys(trace, sorted(edges)))
-    return Fanin(trace, [describe_junction(trace, tensor) for tensor in tensors])
+@dataclass
+class FaninQuestion(Question[Fanin]):
+    """Show what each branch brings before gradients are summed."""
+
+    at: Annotated[list[str] | None, Flag("--at", "NAME", "Only this tensor.")] = None
+    top: Annotated[int | None, Flag("--top", "N", "Only the N most interesting junctions. The table shows 5.", 1)] = (
+        None
+    )
+    save: Save = None
+
+    @property
+    def sources(self) -> Sequence[str]:
+        return self.at or ()
+
+    def answer(self, inquiry: Inquiry) -> Fanin:
+        trace = inquiry.trace
+        named = [tensor for name in self.sources for tensor in _named_junctions(inquiry, name)]
+        tensors = named or [tensor for tensor, uses in enumerate(trace.uses) if len(uses) > 1]
+        if self.save:
+            _measure_and_save(inquiry, self.save, tensors)
+        else:
+            inquiry.measure(all_cosines=True)
+        if not named:
+            tensors.sort(key=lambda tensor: -interest(trace, tensor))
+        junctions = [describe_junction(trace, tensor) for tensor in tensors[: self.top]]
+        return Fanin(trace, inquiry.remarks, junctions, bool(named or self.top), len(tensors) - len(junctions))
 
 
-def _named_junctions(subject: Subject, name: str) -> list[int]:
+def _measure_and_save(inquiry: Inquiry, path: Path, tensors: list[int]) -> None:
+    trace = inquiry.trace
+    edges = {edge for tensor in tensors for edge in trace.uses[tensor]}
+    wholes = inquiry.measure(set(tensors), edges, all_cosines=True)
+    totals = {label_of(trace, tensor): wholes.tensors.get(tensor) for tensor in tensors}
+    branches = {key: wholes.edges.get(edge) for key, edge in _branch_keys(trace, sorted(edges)).items()}
+    inquiry.save(path, {**totals, **branches})
+
+
+def _named_junctions(inquiry: Inquiry, name: str) -> list[int]:
     if name.endswith("#*"):
-        return subject.resolver.tensors(name)
-    trace, tensor = subject.trace, subject.source(name)
+        return inquiry.resolver.tensors(name)
+    trace, tensor = inquiry.trace, inquiry.source(name)
     if not trace.uses[tensor] and tensor not in trace.roots:
         raise GradtraceError(f"No gradient is summed at {name}. {describe_absence(trace, tensor, name)}")
     return [tensor]

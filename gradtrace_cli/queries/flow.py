@@ -3,26 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
-from gradtrace_cli.model.corridor import Corridor, downstream
+from gradtrace_cli.model.corridor import downstream
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.modules import enclosing_modules
 from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.queries.common.absence import describe_absence
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_use, label_of
-from gradtrace_cli.queries.subject import Subject
-
-
-@dataclass
-class EdgeShares:
-    """An edge's share is that of all the paths through it. Empty if the gradient is zero or not finite."""
-
-    between: Corridor
-    norm: float
-    shares: dict[int, float]
-    share_through: Callable[[Collection[int]], float]  # of the paths through any of some nodes; costs a pass
+from gradtrace_cli.queries.inquiry import EdgeShares, Inquiry
+from gradtrace_cli.queries.question import Answer, Flag, Question
 
 
 @dataclass
@@ -41,32 +33,50 @@ class EdgeShare:
 
 
 @dataclass
-class Flow:
-    trace: Trace
+class Flow(Answer):
     source: str | None
     norm: float
     modules: list[ModuleShare]
     edges: list[EdgeShare]
+    depth: int | None
+    list_edges: bool
 
     def describe(self, edge: EdgeShare) -> tuple[str, TensorInfo]:
         return label_of(self.trace, self.trace.edges[edge.edge].tensor), describe_use(self.trace, edge.edge)
 
 
-def find_flow(subject: Subject, source: str | None = None) -> Flow:
-    trace = subject.trace
-    sources = trace.leaves if source is None else [subject.source(source)]
-    if source is not None and not trace.uses[sources[0]]:
-        reason = "It is the root." if sources[0] in trace.roots else describe_absence(trace, sources[0], source)
-        raise GradtraceError(f"No gradient flows to {source}. {reason}")
-    found = subject.edge_shares(sources)
-    if not found.shares:
-        trace.note(f"The gradient's norm is {found.norm:g}, so it has no shares. `gradtrace why` finds the cause.")
-    edges = []
-    for index in sorted(found.between.edges):
-        edge = trace.edges[index]
-        maker = trace.nodes[trace.tensors[edge.tensor].node or 0]
-        edges.append(EdgeShare(maker.id, trace.nodes[edge.consumer].id, found.shares.get(index), index))
-    return Flow(trace, source, found.norm, _module_shares(trace, found), edges)
+@dataclass
+class FlowQuestion(Question[Flow]):
+    """Show what share of a gradient passes through each module."""
+
+    source: Annotated[str | None, Flag("--from", "NAME", "The tensor to follow. Default: all leaves.")] = None
+    depth: Annotated[int | None, Flag("--depth", "N", "Only modules with at most N parts in their path.", 1)] = None
+    edges: Annotated[bool, Flag("--edges", None, "Put the edges in the table too.")] = False
+
+    @property
+    def sources(self) -> Sequence[str]:
+        return [] if self.source is None else [self.source]
+
+    def answer(self, inquiry: Inquiry) -> Flow:
+        trace, remarks = inquiry.trace, inquiry.remarks
+        found = inquiry.edge_shares(trace.leaves if self.source is None else [_used_source(inquiry, self.source)])
+        if not found.shares:
+            remarks.add(f"The gradient's norm is {found.norm:g}, so it has no shares. `gradtrace why` finds the cause.")
+        edges = []
+        for index in sorted(found.between.edges):
+            edge = trace.edges[index]
+            maker = trace.nodes[trace.tensors[edge.tensor].node or 0]
+            edges.append(EdgeShare(maker.id, trace.nodes[edge.consumer].id, found.shares.get(index), index))
+        modules = _module_shares(trace, found)
+        return Flow(trace, remarks, self.source, found.norm, modules, edges, self.depth, self.edges)
+
+
+def _used_source(inquiry: Inquiry, name: str) -> int:
+    trace, tensor = inquiry.trace, inquiry.source(name)
+    if not trace.uses[tensor]:
+        reason = "It is the root." if tensor in trace.roots else describe_absence(trace, tensor, name)
+        raise GradtraceError(f"No gradient flows to {name}. {reason}")
+    return tensor
 
 
 def _module_shares(trace: Trace, found: EdgeShares) -> list[ModuleShare]:

@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Annotated
 
 from gradtrace_cli.model.naming import every_name
 from gradtrace_cli.model.trace import Grad, Trace
 from gradtrace_cli.queries.common.absence import describe_absence
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor
-from gradtrace_cli.queries.subject import Subject
+from gradtrace_cli.queries.inquiry import Inquiry
+from gradtrace_cli.queries.question import Answer, Flag, Question, Save
+
+_MOST_EXPLAINED = 20
 
 
 @dataclass
@@ -23,37 +26,47 @@ class NamedGrad:
 
 
 @dataclass
-class Grads:
-    trace: Trace
+class Grads(Answer):
     tensors: list[NamedGrad]
     chosen: bool
 
 
-def find_grads(subject: Subject, of: Sequence[str] = (), save: Path | None = None) -> Grads:
-    trace = subject.trace
-    wanted = _chosen(subject, of) if of else _named(trace)
-    subject.record(tensors=set(wanted.values()) if save else ())
-    if save:
-        subject.save(save, wanted, {})
-    aliases: dict[int, dict[str, None]] = defaultdict(dict)
-    for tensor, alias in every_name(trace):
-        aliases[tensor][alias] = None
-    rows = []
-    for name, tensor in wanted.items():
-        absent = bool(of) and not trace.uses[tensor] and tensor not in trace.roots
-        why_not = describe_absence(trace, tensor, name) if absent and len(wanted) < 20 else None
-        others = [alias for alias in aliases[tensor] if alias != name]
-        rows.append(NamedGrad(describe_tensor(trace, tensor, name), trace.tensors[tensor].grad, others, why_not))
-    return Grads(trace, rows, bool(of))
+@dataclass
+class GradsQuestion(Question[Grads]):
+    """Show any intermediate's gradient. Bare, list every name."""
+
+    of: Annotated[list[str] | None, Flag("--of", "NAME", "Only this tensor; 'h#*' is every value of h.")] = None
+    save: Save = None
+    one_pass = True
+
+    @property
+    def sources(self) -> Sequence[str]:
+        return self.of or ()
+
+    def answer(self, inquiry: Inquiry) -> Grads:
+        trace = inquiry.trace
+        wanted = _chosen(inquiry, self.of) if self.of else _named(trace)
+        inquiry.measure_and_save(self.save, wanted)
+        aliases: dict[int, dict[str, None]] = defaultdict(dict)
+        for tensor, alias in every_name(trace):
+            aliases[tensor][alias] = None
+        explains = bool(self.of) and len(wanted) < _MOST_EXPLAINED
+        rows = []
+        for name, tensor in wanted.items():
+            absent = not trace.uses[tensor] and tensor not in trace.roots
+            why_not = describe_absence(trace, tensor, name) if absent and explains else None
+            others = [alias for alias in aliases[tensor] if alias != name]
+            rows.append(NamedGrad(describe_tensor(trace, tensor, name), trace.tensors[tensor].grad, others, why_not))
+        return Grads(trace, inquiry.remarks, rows, bool(self.of))
 
 
-def _chosen(subject: Subject, names: Sequence[str]) -> dict[str, int]:
+def _chosen(inquiry: Inquiry, names: Sequence[str]) -> dict[str, int]:
     chosen = {}
     for name in names:
         if name.endswith("#*"):
-            chosen.update({f"{name[:-1]}{n}": value for n, value in enumerate(subject.resolver.tensors(name), 1)})
+            chosen.update({f"{name[:-1]}{n}": value for n, value in enumerate(inquiry.resolver.tensors(name), 1)})
         else:
-            chosen[name] = subject.source(name)
+            chosen[name] = inquiry.source(name)
     return chosen
 
 

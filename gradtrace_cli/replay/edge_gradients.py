@@ -26,7 +26,6 @@ class EdgeGradients:
         for root, seed in zip(self._trace.roots, passes.seeds, strict=True):
             self._sums[root] = plus(self._sums.get(root), seed)
         sources = [source for source in between.sources if source in between.tensors]
-        self._trace.edits.clear()
         with passes.hooks(between.nodes, self._after_node):
             self.by_source = dict(zip(sources, passes.gradients(sources), strict=True))
         for source, whole in self.by_source.items():

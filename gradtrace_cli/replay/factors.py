@@ -57,7 +57,7 @@ class Factors:
 
     def _not_linear(self, what: str, tensor: int) -> None:
         self.linear = False
-        self._trace.note(_NOT_LINEAR.format(what, self._trace.name_of(tensor)))
+        self._passes.remarks.add(_NOT_LINEAR.format(what, self._trace.name_of(tensor)))
 
     def _study_hooks(self, tensor: int, before: Tensor, after: Tensor) -> None:
         passes = self._passes

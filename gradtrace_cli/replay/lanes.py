@@ -22,7 +22,7 @@ from torch import Tensor
 from gradtrace_cli.capture.gradients.arithmetic import norm_of
 from gradtrace_cli.capture.gradients.editing import apply_edit
 from gradtrace_cli.capture.records import next_order
-from gradtrace_cli.queries.paths import PathQuery
+from gradtrace_cli.queries.inquiry import SplitRequest
 from gradtrace_cli.replay.batching import batch_size, through_product
 from gradtrace_cli.replay.passes import Passes, is_zero, minus, plus, same_values
 from gradtrace_cli.replay.waypoints import Waypoints
@@ -30,7 +30,7 @@ from gradtrace_cli.torch_compat.nodes import checkpoints_rereadable
 from gradtrace_cli.torch_compat.tensors import Gradients
 
 # The way on to the root: an edge, the tensor that its consumer made, and the rest.
-Route = tuple[int, int, "Route"] | None
+Onward = tuple[int, int, "Onward"] | None
 
 _MIXED = (
     "A hook or edit that is not linear changed several paths together. What it changed is in the total, but counts "
@@ -52,7 +52,7 @@ class Lane:
     count: int
     state: int | None = 0
     key: int = 0
-    route: Route = None
+    route: Onward = None
 
 
 @dataclass
@@ -81,43 +81,42 @@ def _size_of(lane: Lane) -> float:
 
 
 class Lanes:
-    def __init__(self, passes: Passes, query: PathQuery, width: int) -> None:
-        """`width` single paths are kept at each tensor, of which `query.top` are given in the end."""
+    def __init__(self, passes: Passes, request: SplitRequest, width: int) -> None:
+        """`width` single paths are kept at each tensor, of which `request.top` are given in the end."""
         self._width = width
-        self._passes, self._query, self._trace = passes, query, passes.graph.trace
-        self._source = query.between.sources[0]
-        self._waypoints = Waypoints(self._trace, query)
+        self._passes, self._request, self._trace = passes, request, passes.graph.trace
+        self._source = request.between.sources[0]
+        self._waypoints = Waypoints(self._trace, request)
         self._buckets: dict[int, Bucket] = defaultdict(Bucket)
         self._lock = threading.RLock()
         self._done = 0
-        self.tolerance = passes.tolerance(query.between)
+        self.tolerance = passes.tolerance(request.between)
         self.exhaustive = True
 
     def run(self) -> tuple[Tensor | None, list[Lane]]:
         """The gradient that autograd gives the source, and the lanes that reach it."""
-        passes, query = self._passes, self._query
-        kind = Kind.PATH if query.by == "path" else Kind.GROUP
+        passes, request = self._passes, self._request
+        kind = Kind.PATH if request.by == "path" else Kind.GROUP
         for root, seed in zip(self._trace.roots, passes.seeds, strict=True):
-            if root in query.between.tensors:
-                lane = Lane(kind, seed, 1, self._waypoints.arrive(0, root, None), -1 if query.by == "edge" else 0)
+            if root in request.between.tensors:
+                lane = Lane(kind, seed, 1, self._waypoints.arrive(0, root, None), -1 if request.by == "edge" else 0)
                 self._add(root, lane)
                 self._buckets[root].engine_sum = plus(self._buckets[root].engine_sum, seed)
-        self._trace.edits.clear()
         with (
             checkpoints_rereadable() as self._free_saved,
-            passes.hooks(query.between.nodes, self._after_node),
+            passes.hooks(request.between.nodes, self._after_node),
         ):
             total = passes.gradients([self._source])[0]
         # The source's own hooks can change the ranking, so the last cut comes after them.
         lanes = self._settle(self._source, total)
         singles = sorted((lane for lane in lanes if lane.kind is Kind.PATH), key=_size_of, reverse=True)
-        for lane in singles[query.top :]:
+        for lane in singles[request.top :]:
             lane.kind, lane.route = Kind.GROUP, None
         return total, lanes
 
     def _after_node(self, node: int, results: Gradients, gradients: Gradients) -> Gradients:
         with self._lock:
-            passes, between = self._passes, self._query.between
+            passes, between = self._passes, self._request.between
             edited = passes.edited(node, results, report=True)
             outputs = self._trace.outputs[node]
             arrived = deque(
@@ -187,7 +186,7 @@ class Lanes:
         return gradient
 
     def _cross(self, edge: int, made: int, lane: Lane, gradient: Tensor | None) -> None:
-        found, by = self._trace.edges[edge], self._query.by
+        found, by = self._trace.edges[edge], self._request.by
         kind, key = lane.kind, lane.key
         if kind is Kind.ADJUSTMENT and by == "edge" and found.tensor == self._source:
             kind = Kind.GROUP  # no path owns it, but it arrives by this use
@@ -214,7 +213,7 @@ class Lanes:
             smallest = heapq.heappushpop(heap, (_size_of(lane), -next_order(), lane))[2] if heap else lane
             lane = replace(smallest, kind=Kind.GROUP, route=None)
             # A path dropped on the way could have grown to be among the largest.
-            self.exhaustive &= tensor == self._source or lane.gradient is None or not self._query.top
+            self.exhaustive &= tensor == self._source or lane.gradient is None or not self._request.top
         other = bucket.merged.setdefault((lane.kind, lane.state, lane.key), lane)
         if other is not lane:
             other.gradient, other.count = plus(other.gradient, lane.gradient), other.count + lane.count
@@ -232,7 +231,7 @@ class Lanes:
             carrying[0].gradient = None if total is None else total.clone()
             return lanes
         if bucket.engine_sum is not None and self._passes.hooks_are_linear(tensor, bucket.engine_sum, self.tolerance):
-            self.exhaustive &= not (bucket.ranked and self._query.top)
+            self.exhaustive &= not (bucket.ranked and self._request.top)
             for lane in carrying:
                 assert lane.gradient is not None
                 lane.gradient = self._passes.through_hooks(tensor, lane.gradient)
@@ -243,7 +242,7 @@ class Lanes:
     def _adjustment(self, gradient: Tensor, states: list[int | None]) -> Lane:
         """It is selected only if all the paths that it changed are."""
         if len(set(states)) > 1:
-            self._trace.note(_MIXED)
+            self._passes.remarks.add(_MIXED)
         known = [state for state in states if state is not None]
         if len(known) < len(states):
             return Lane(Kind.EXCLUDED, gradient, 0, None)

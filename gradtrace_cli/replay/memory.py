@@ -11,44 +11,44 @@ import torch
 
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.trace import Trace
-from gradtrace_cli.queries.paths import PathQuery
+from gradtrace_cli.queries.inquiry import SplitRequest
 
 _LANE_BYTES = 1000  # the Python objects around each gradient
 _ROW_STEP_BYTES = 600  # a step of a row, by the time it is printed
 _SPARE_LANES = 4  # the rest, the engine's gradient, its sum and a result on its way
 _USABLE = 0.8
-_WIDEST_SEARCH = 64
+WIDEST_SEARCH = 64
 _SEARCH_ELEMENTS = 300_000_000  # over all lanes and tensors; a fraction of a second
 _CALL_ELEMENTS = 20_000  # what calling a node costs, however small its tensors
 
 
-def search_width(trace: Trace, query: PathQuery) -> int:
+def search_width(trace: Trace, request: SplitRequest) -> int:
     """How many paths to keep at each tensor. Where that is cheap, more than are shown, so that fewer are missed."""
-    between = query.between
+    between = request.between
     elements = sum(math.prod(trace.tensors[tensor].shape or ()) + _CALL_ELEMENTS for tensor in between.tensors)
-    width = min(_WIDEST_SEARCH, _SEARCH_ELEMENTS // elements)
-    if not 0 < query.top < width:
-        return query.top
+    width = min(WIDEST_SEARCH, _SEARCH_ELEMENTS // elements)
+    if not 0 < request.top < width:
+        return request.top
     device = torch.device(trace.tensors[between.sources[0]].device)
-    return width if _peak_bytes(trace, query, width) <= _USABLE * free_bytes(device) else query.top
+    return width if _peak_bytes(trace, request, width) <= _USABLE * free_bytes(device) else request.top
 
 
-def check_top_fits(trace: Trace, query: PathQuery) -> None:
-    device = torch.device(trace.tensors[query.between.sources[0]].device)
+def check_top_fits(trace: Trace, request: SplitRequest) -> None:
+    device = torch.device(trace.tensors[request.between.sources[0]].device)
     budget = _USABLE * free_bytes(device)
-    needed = _peak_bytes(trace, query, query.top)
-    if needed > budget and query.top:
-        upper = min(query.top, int(budget) // _LANE_BYTES + 1)
-        fits = max(0, bisect.bisect_right(range(upper), budget, key=lambda top: _peak_bytes(trace, query, top)) - 1)
+    needed = _peak_bytes(trace, request, request.top)
+    if needed > budget and request.top:
+        upper = min(request.top, int(budget) // _LANE_BYTES + 1)
+        fits = max(0, bisect.bisect_right(range(upper), budget, key=lambda top: _peak_bytes(trace, request, top)) - 1)
         raise GradtraceError(
-            f"--top {query.top} needs about {needed / 1e9:,.1f} GB on {device}, and {budget / _USABLE / 1e9:,.1f} GB "
+            f"--top {request.top} needs about {needed / 1e9:,.1f} GB on {device}, and {budget / _USABLE / 1e9:,.1f} GB "
             f"is free. --top {fits} would fit. `--by length` and `flow` account for all paths at once."
         )
 
 
-def _peak_bytes(trace: Trace, query: PathQuery, top: int) -> float:
-    between = query.between
-    most = top * (len(query.via) + 1)
+def _peak_bytes(trace: Trace, request: SplitRequest, top: int) -> float:
+    between = request.between
+    most = top * (len(request.via) + 1)
     lanes, depth = Counter(between.targets), Counter[int]()
 
     def held(tensor: int) -> int:

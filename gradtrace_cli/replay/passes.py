@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from gradtrace_cli.capture.gradients.arithmetic import norm_of
-from gradtrace_cli.capture.gradients.editing import apply_edit
+from gradtrace_cli.capture.gradients.editing import edit_results
 from gradtrace_cli.capture.gradients.recorder import add_gradients
 from gradtrace_cli.capture.gradients.statistics import measure
 from gradtrace_cli.capture.live_graph import LiveGraph
 from gradtrace_cli.model.corridor import Corridor
+from gradtrace_cli.model.edits import EditPlan
 from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.reporting import Progress, Remarks, no_progress
 from gradtrace_cli.model.trace import EditedEdge
-from gradtrace_cli.queries.common.edits import EditPlan
-from gradtrace_cli.queries.subject import Progress, no_progress
 from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.nodes import NodeHooks, call_backward_of
 from gradtrace_cli.torch_compat.tensors import Gradients, current_node
@@ -36,6 +37,9 @@ class Passes:
     scale: float = 1.0
     edits: EditPlan = field(default_factory=dict)
     progress: Progress = no_progress
+    remarks: Remarks = field(default_factory=Remarks)
+    guard: Callable[[], AbstractContextManager[object]] = nullcontext  # undoes what a pass does to the program
+    edits_done: dict[int, list[EditedEdge]] = field(default_factory=dict)  # by node
     hooked: set[int] = field(default_factory=set)  # nodes with post-hooks of the user's, known inside `hooks`
 
     def call(
@@ -50,12 +54,13 @@ class Passes:
         edge = self.graph.gradient_edge
         # A hook may write to the gradient that it is given.
         copies = tuple(seed.clone() for seed in seeds)
-        return BackwardCall(tuple(map(edge, roots)), copies, True, False, tuple(map(edge, wanted)), True, False)
+        return BackwardCall.for_gradients([edge(root) for root in roots], copies, [edge(tensor) for tensor in wanted])
 
     def gradients(
         self, wanted: Sequence[int], roots: Sequence[int] | None = None, seeds: Sequence[Tensor] = ()
     ) -> Gradients:
-        results: Gradients = self.call(wanted, roots, seeds).run()
+        with self.guard():
+            results: Gradients = self.call(wanted, roots, seeds).run()
         return results
 
     @contextmanager
@@ -73,17 +78,18 @@ class Passes:
             hooks.remove()
 
     def edited(self, node: int, results: Gradients, report: bool = False) -> Gradients:
-        edited, trace = list(results), self.graph.trace
-        for edge in trace.inputs[node] if self.edits else ():
-            slot = trace.edges[edge].slot
-            for edit in self.edits.get(edge, ()):
-                before = edited[slot]
-                after = edited[slot] = None if before is None else apply_edit(edit, before, self.scale)
-                if report:
-                    trace.edits.append(
-                        EditedEdge(edit.text, edge, measure(before, self.scale), measure(after, self.scale))
-                    )
-        return tuple(edited)
+        """A node's results after its edits. With `report`, they are the real gradient's, and the user is told."""
+        if not self.edits:
+            return results
+        measuring = partial(measure, scale=self.scale) if report else None
+        edited, done = edit_results(self.graph.trace, self.edits, node, results, self.scale, measuring)
+        if done:
+            self.edits_done[node] = done
+        return edited
+
+    def edits_applied(self) -> AbstractContextManager[None]:
+        nodes = {self.graph.trace.edges[edge].consumer for edge in self.edits}
+        return self.hooks(nodes, lambda node, results, _: self.edited(node, results))
 
     def call_node(
         self, node: int, gradients: Gradients, edges: Sequence[int], backward: Callable[..., object] | None = None

@@ -9,18 +9,18 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from gradtrace_cli.model.files import written_whole
-from gradtrace_cli.model.trace import Trace
+from gradtrace_cli.model.reporting import Remarks
 
 
-def save_gradients(path: Path, gradients: dict[str, Tensor], trace: Trace) -> None:
+def save_gradients(path: Path, gradients: dict[str, Tensor], remarks: Remarks) -> None:
     stored, storages = {}, set()
     for name, gradient in gradients.items():
         gradient = gradient.detach().cpu()
         if gradient.layout is not torch.strided:
-            trace.note("Sparse gradients were saved as dense tensors.")
+            remarks.add("Sparse gradients were saved as dense tensors.")
             gradient = gradient.to_dense()
         if gradient.is_complex():
-            trace.note("Complex gradients were saved with their real and imaginary parts as a last dimension of 2.")
+            remarks.add("Complex gradients were saved with their real and imaginary parts as a last dimension of 2.")
             gradient = torch.view_as_real(gradient.resolve_conj())
         # The format refuses two names for one piece of memory.
         gradient = gradient.contiguous()
@@ -28,4 +28,4 @@ def save_gradients(path: Path, gradients: dict[str, Tensor], trace: Trace) -> No
         storages.add(gradient.data_ptr())
     with written_whole(path) as partial:
         save_file(stored, partial)
-    trace.note(f"Saved {len(stored):,} gradient{'s' * (len(stored) != 1)} to {path}.")
+    remarks.add(f"Saved {len(stored):,} gradient{'s' * (len(stored) != 1)} to {path}.")

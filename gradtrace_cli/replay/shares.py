@@ -16,7 +16,7 @@ from torch import Tensor
 
 from gradtrace_cli.capture.gradients.arithmetic import inner_product, norm_of
 from gradtrace_cli.model.corridor import corridor
-from gradtrace_cli.queries.flow import EdgeShares
+from gradtrace_cli.queries.inquiry import EdgeShares
 from gradtrace_cli.replay.edge_gradients import EdgeGradients
 from gradtrace_cli.replay.factors import Factors
 from gradtrace_cli.replay.passes import CHECK_MARGIN, Passes
@@ -148,7 +148,7 @@ class Shares:
         """Past a dark node, an edge's gradient is carried to the source by a backward pass of its own.
         What enters a node leaves it, which settles one use of each node for nothing."""
         trace, passes, count = self._trace, self._passes, 0
-        with passes.hooks({trace.edges[edge].consumer for edge in passes.edits}, lambda n, r, _: passes.edited(n, r)):
+        with passes.edits_applied():
             for done, node in enumerate(dark):
                 passes.progress("Following the flow, one pass for each branch", done, len(dark))
                 uses = [e for tensor in trace.outputs[node] for e in trace.uses[tensor] if e in self._between.edges]
@@ -165,9 +165,9 @@ class Shares:
                     self._shares[last] = entering - sum(self._shares[edge] for edge in uses)
         names = ", ".join(self._opaque)
         if count and not self._factors.linear:
-            trace.note(_PARTS_ALONE.format(f"the shares after {names}"))
+            self._passes.remarks.add(_PARTS_ALONE.format(f"the shares after {names}"))
         elif count:
-            trace.note(
+            self._passes.remarks.add(
                 f"There is no usable double backward for {names}, so the shares after it came from {count:,} extra "
                 "backward passes. That is slower, and as exact."
             )
@@ -183,7 +183,7 @@ class Shares:
     def _share_through(self, nodes: Collection[int]) -> float:
         passes = self._passes
         if not self._factors.linear:
-            self._trace.note(_PARTS_ALONE.format("the shares of modules that a path can enter twice"))
+            self._passes.remarks.add(_PARTS_ALONE.format("the shares of modules that a path can enter twice"))
 
         def block(node: int, results: Gradients, _: Gradients) -> Gradients:
             if node in nodes:
@@ -199,7 +199,7 @@ class Shares:
         if len(ends) == 1 and (end := ends.pop()) is not None:
             arrived = sum(self._shares.get(edge, 0.0) for edge in trace.inputs[end])
             if not abs(arrived - 1) <= min(0.05, self._tolerance * max(1.0, *map(abs, self._shares.values()))):
-                trace.note(
+                self._passes.remarks.add(
                     f"Warning: the shares that reach the root add up to {arrived:.6g} and not 1. Either some "
                     "backward is not linear, or nearly all of the gradient cancels on the way."
                 )

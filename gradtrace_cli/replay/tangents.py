@@ -144,5 +144,5 @@ class Tangents:
         if not pairs:
             return [None] * len(outputs)
         roots, seeds = zip(*pairs, strict=True)
-        pushed: Gradients = BackwardCall(roots, seeds, True, False, tuple(probes.values()), True, False).run()
+        pushed: Gradients = BackwardCall.for_gradients(roots, seeds, list(probes.values())).run()
         return pushed

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from gradtrace_cli.model.trace import Trace
-from gradtrace_cli.queries.paths import PathQuery
+from gradtrace_cli.queries.inquiry import SplitRequest
 
 
 class Waypoints:
     """A state has one bit for each `--via` passed. None stands for a path that can no longer be selected."""
 
-    def __init__(self, trace: Trace, query: PathQuery) -> None:
-        self._trace, self._query = trace, query
-        self._source = query.between.sources[0]
-        self._filtered = bool(query.via or query.avoid)
-        self.complete = (1 << len(query.via)) - 1
+    def __init__(self, trace: Trace, request: SplitRequest) -> None:
+        self._trace, self._request = trace, request
+        self._source = request.between.sources[0]
+        self._filtered = bool(request.via or request.avoid)
+        self.complete = (1 << len(request.via)) - 1
         # For each tensor, the states that the rest of the way to the source can supply, the tensor included.
         self._supplies: dict[int, set[int]] = {}
         if self._filtered:
             self._look_ahead()
         self._counted_around: list[frozenset[int]] = []
-        for index, counted in enumerate(query.counted):
+        for index, counted in enumerate(request.counted):
             parent = trace.calls[index].parent
             outer = frozenset() if parent is None else self._counted_around[parent]
             self._counted_around.append(outer | {index} if counted else outer)
@@ -43,13 +43,13 @@ class Waypoints:
         return len(self._counted_around[after] - (frozenset() if before is None else self._counted_around[before]))
 
     def _passed(self, tensor: int | None, node: int | None) -> int | None:
-        if any(tensor in region.tensors or node in region.nodes for region in self._query.avoid):
+        if any(tensor in region.tensors or node in region.nodes for region in self._request.avoid):
             return None
-        via = enumerate(self._query.via)
+        via = enumerate(self._request.via)
         return sum(1 << bit for bit, region in via if tensor in region.tensors or node in region.nodes)
 
     def _look_ahead(self) -> None:
-        trace, between = self._trace, self._query.between
+        trace, between = self._trace, self._request.between
         at_source = self._passed(self._source, None)
         self._supplies[self._source] = set() if at_source is None else {at_source}
         for node in between.nodes:

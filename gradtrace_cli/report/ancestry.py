@@ -8,8 +8,7 @@ from rich.console import RenderableType
 from gradtrace_cli.queries.ancestry import Ancestry, Descent
 from gradtrace_cli.queries.common.describe import names_of_roots
 from gradtrace_cli.report import base
-from gradtrace_cli.report.base import Report, Row, plain
-from gradtrace_cli.report.places import places
+from gradtrace_cli.report.base import Report, Row, places, plain
 from gradtrace_cli.report.text import exact_count, grad_text, plural
 
 _STEPS_AT_EACH_END = 6
@@ -26,35 +25,37 @@ def _descent_json(source: Descent) -> Row:
     }
 
 
-class AncestryReport(Ancestry, Report):
+class AncestryReport(Report[Ancestry]):
     columns = ("name", "is_ancestor", "path_count", "norm", "value", "route", "in_history_of", "reason")
 
     @property
     def exit_code(self) -> int:
-        return int(not self.is_ancestor)
+        return int(not self.answer.is_ancestor)
 
     def fields(self) -> Row:
-        sources = [_descent_json(source) for source in self.sources]
-        overlaps = [{"earlier": earlier, "later": later} for earlier, later in self.overlaps]
-        return {**sources[0], "is_ancestor": self.is_ancestor, "sources": sources, "overlaps": overlaps}
+        answer = self.answer
+        sources = [_descent_json(source) for source in answer.sources]
+        overlaps = [{"earlier": earlier, "later": later} for earlier, later in answer.overlaps]
+        return {**sources[0], "is_ancestor": answer.is_ancestor, "sources": sources, "overlaps": overlaps}
 
     def csv_rows(self) -> Iterator[Row]:
-        for source in self.sources:
-            later = " ".join(later for earlier, later in self.overlaps if earlier == source.name)
+        for source in self.answer.sources:
+            later = " ".join(later for earlier, later in self.answer.overlaps if earlier == source.name)
             yield {**_descent_json(source), **base.grad_csv(source.grad), "route": source.route, "in_history_of": later}
 
     def blocks(self) -> Iterator[RenderableType]:
-        for position, source in enumerate(self.sources):
+        answer = self.answer
+        for position, source in enumerate(answer.sources):
             yield from [""] * bool(position)
             yield from self._answer(source)
-        for earlier, later in self.overlaps:
+        for earlier, later in answer.overlaps:
             yield ""
             yield plain(
                 f"{earlier} is in the history of {later}, so adding their gradients counts some paths twice.", "yellow"
             )
             command = shlex.join(["gradtrace", "paths", "--from", earlier, "--avoid", later])
             yield plain(f"The part that {later} does not account for: {command}")
-        if len(self.sources) > 1 and not self.overlaps:
+        if len(answer.sources) > 1 and not answer.overlaps:
             yield from ("", plain("None of them is in the history of another, so nothing is counted twice."))
 
     def _answer(self, source: Descent) -> Iterator[RenderableType]:
@@ -71,7 +72,7 @@ class AncestryReport(Ancestry, Report):
             )
         else:
             yield plain(f"The gradient that arrives is {grad_text(grad)}." + ("" if grad.finite else f" {ask}"))
-        if len(self.sources) > 1:
+        if len(self.answer.sources) > 1:
             yield plain(f"One route: {source.route}")
             return
         steps = source.witness

@@ -7,58 +7,59 @@ import html
 import io
 import json
 import math
-from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, Generic, TypeVar
 
 from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from gradtrace_cli.model.trace import Grad, Location, Trace
+from gradtrace_cli.model.trace import Grad, Location
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_use, label_of
+from gradtrace_cli.queries.question import Answer
 from gradtrace_cli.report.text import grad_text, printable
 
 SCHEMA = 1
 
 Row = dict[str, Any]
 T = TypeVar("T")
-R = TypeVar("R", bound="Report")
+A = TypeVar("A", bound=Answer)
 
 
-class Report(ABC):
-    trace: Trace
+class Report(Generic[A]):
+    """Shows an answer. By itself it lists the answer's `rows`, which are dataclasses of plain values."""
+
     limit: int | None = 30  # rows in the table; None shows all
-    columns: ClassVar[Sequence[str]]
+    columns: Sequence[str] = ()  # of the CSV; by default, the keys of its first row
 
-    def __init_subclass__(cls) -> None:
-        # The dataclass that comes first among the bases would print the whole trace.
-        cls.__repr__ = cls.__str__  # type: ignore[method-assign,assignment]
+    def __init__(self, answer: A) -> None:
+        self.answer = answer
+        self.trace, self.remarks = answer.trace, answer.remarks
 
-    @classmethod
-    def of(cls: type[R], result: object) -> R:
-        """A report is the dataclass that an analysis gives, with these methods added."""
-        return cls(**vars(result))
+    def __getattr__(self, name: str) -> Any:
+        """Users of the API read the answer's values from the report, as in `t.paths("x").rows`."""
+        return getattr(self.__dict__.get("answer"), name)
 
     @property
     def exit_code(self) -> int:
         return 0
 
-    @abstractmethod
     def fields(self) -> Row:
         """The JSON keys of this result."""
+        return {"rows": list(self.csv_rows())}
 
-    @abstractmethod
-    def csv_rows(self) -> Iterator[Row]: ...
+    def csv_rows(self) -> Iterator[Row]:
+        return map(vars, self.rows)
 
-    @abstractmethod
-    def blocks(self) -> Iterator[RenderableType]: ...
-
-    @property
-    def remarks(self) -> list[str]:
-        """Whatever was approximated, hidden or altered."""
-        return self.trace.remarks
+    def blocks(self) -> Iterator[RenderableType]:
+        rows = list(self.csv_rows())
+        listing = table(*next(iter(rows), ()))
+        for row in self.shown(rows):
+            listing.add_row(*(plain(str(value)) for value in row.values()))
+        yield listing
+        yield from left_out(len(rows) - listing.row_count, "rows")
 
     def to_dict(self) -> Row:
         trace = self.trace
@@ -79,7 +80,8 @@ class Report(ABC):
 
     def to_csv(self) -> str:
         out = io.StringIO()
-        writer = csv.DictWriter(out, self.columns, extrasaction="ignore", lineterminator="\n")
+        columns = self.columns or list(next(self.csv_rows(), ()))
+        writer = csv.DictWriter(out, columns, extrasaction="ignore", lineterminator="\n")
         writer.writeheader()
         writer.writerows({key: _csv_cell(value) for key, value in row.items()} for row in self.csv_rows())
         return out.getvalue()
@@ -98,6 +100,8 @@ class Report(ABC):
         console = Console(file=io.StringIO(), width=80, color_system=None, force_jupyter=False)
         lines = ["".join(piece.text for piece in line).rstrip() for line in console.render_lines(self, pad=False)]
         return "\n".join([*lines, *(f"note: {printable(remark)}" for remark in self.remarks)])
+
+    __repr__ = __str__
 
     def _repr_html_(self) -> str:
         return f'<pre style="line-height:1.25">{html.escape(str(self))}</pre>'
@@ -177,10 +181,21 @@ def grad_cell(grad: Grad | None) -> Text:
     return Text(grad_text(grad), style)
 
 
-def place(location: Location | None, library: Location | None = None) -> Text:
-    """torch's own line is left to the JSON: everyone knows where Linear multiplies."""
-    beside = library is not None and "/torch/" not in library.file.replace("\\", "/")
-    return plain(f"{location or ''}" + (f" {library}" if beside else ""), "dim")
+def place(location: Location | None) -> Text:
+    return plain(str(location or ""), "dim")
+
+
+def places(rows: Sequence[TensorInfo]) -> list[Text]:
+    """The "where" column. If one line of the user's, such as `model(ids)`, is behind several rows, the library's
+    line says more. torch's own line is left to the JSON: everyone knows where Linear multiplies."""
+    rows_at = Counter(row.location for row in rows)
+
+    def cell(row: TensorInfo) -> Text:
+        if row.library is None or row.library.in_torch:
+            return place(row.location)
+        return place(row.library) if rows_at[row.location] > 1 else plain(f"{row.location} {row.library}", "dim")
+
+    return [cell(row) for row in rows]
 
 
 def left_out(count: int, what: str, how: str = "--all shows them") -> list[Text]:

@@ -19,23 +19,24 @@ def _change_text(row: GradChange) -> str:
     return _MARKS[row.method] + percent(row.change)
 
 
-class DiffReport(Diff, Report):
+class DiffReport(Report[Diff]):
     columns = ("row", "name", "only_in", "consumer", "norm_a", "norm_b", "change", "method", "file", "line")
     limit: int | None = 15
 
     @property
     def exit_code(self) -> int:
-        return int(self.differs)
+        return int(self.answer.differs)
 
     def fields(self) -> Row:
+        answer = self.answer
         return {
-            "differs": self.differs,
-            "rtol": self.rtol,
-            "compared": self.compared,
-            "first": self.first and base.info_json(self.first),
-            "leaves": [vars(leaf) for leaf in self.leaves],
+            "differs": answer.differs,
+            "rtol": answer.rtol,
+            "compared": answer.compared,
+            "first": answer.first and base.info_json(answer.first),
+            "leaves": [vars(leaf) for leaf in answer.leaves],
             "edges": [
-                {"source": e.source, "consumer": base.info_json(e.consumer), "only_in": e.only_in} for e in self.edges
+                {"source": e.source, "consumer": base.info_json(e.consumer), "only_in": e.only_in} for e in answer.edges
             ],
             "grads": [
                 {
@@ -45,13 +46,14 @@ class DiffReport(Diff, Report):
                     "change": base.number_json(row.change),
                     "method": row.method,
                 }
-                for row in self.grads
+                for row in answer.grads
             ],
         }
 
     def csv_rows(self) -> Iterator[Row]:
-        yield from ({"row": "leaf", **vars(leaf)} for leaf in self.leaves)
-        for edge in self.edges:
+        answer = self.answer
+        yield from ({"row": "leaf", **vars(leaf)} for leaf in answer.leaves)
+        for edge in answer.edges:
             yield {
                 **base.info_csv(edge.consumer),
                 "row": "edge",
@@ -59,7 +61,7 @@ class DiffReport(Diff, Report):
                 "consumer": edge.consumer.label,
                 "only_in": edge.only_in,
             }
-        for row in self.grads:
+        for row in answer.grads:
             norms = {"norm_a": row.a and row.a.norm, "norm_b": row.b and row.b.norm}
             yield {
                 **base.info_csv(row.step),
@@ -71,41 +73,43 @@ class DiffReport(Diff, Report):
             }
 
     def blocks(self) -> Iterator[RenderableType]:
-        if self.first is None:
+        answer = self.answer
+        if answer.first is None:
             yield plain(
-                f"No differences in {plural(self.compared, 'tensor')}, within --rtol {self.rtol:g}.", "bold green"
+                f"No differences in {plural(answer.compared, 'tensor')}, within --rtol {answer.rtol:g}.", "bold green"
             )
             return
         where = ", ".join(
             str(part)
-            for part in (self.first.op, self.first.module and f"in {self.first.module}", self.first.location)
+            for part in (answer.first.op, answer.first.module and f"in {answer.first.module}", answer.first.location)
             if part
         )
-        yield plain(f"Going backward, the runs first part at {self.first.label} ({where}).", "bold")
-        if self.leaves:
-            table, leaves = base.table("leaf", "only in", "in the other run"), self.shown(self.leaves)
+        yield plain(f"Going backward, the runs first part at {answer.first.label} ({where}).", "bold")
+        if answer.leaves:
+            table, leaves = base.table("leaf", "only in", "in the other run"), self.shown(answer.leaves)
             for leaf in leaves:
                 table.add_row(plain(leaf.name), leaf.only_in.upper(), plain(leaf.reason))
-            yield from base.section(table, len(self.leaves) - len(leaves), "leaves")
-        if self.edges:
-            table, edges = base.table("edge", "only in", "where"), self.shown(self.edges)
+            yield from base.section(table, len(answer.leaves) - len(leaves), "leaves")
+        if answer.edges:
+            table, edges = base.table("edge", "only in", "where"), self.shown(answer.edges)
             for edge in edges:
                 table.add_row(
                     plain(f"{edge.source} → {edge.consumer.label}"),
                     edge.only_in.upper(),
                     base.place(edge.consumer.location),
                 )
-            yield from base.section(table, len(self.edges) - len(edges), "edges")
-        if self.grads:
+            yield from base.section(table, len(answer.edges) - len(edges), "edges")
+        if answer.grads:
             yield from self._gradients()
 
     def _gradients(self) -> Iterator[RenderableType]:
-        named = [row for row in self.grads if row.step.name or row is self.grads[0] or self.limit is None]
+        answer = self.answer
+        named = [row for row in answer.grads if row.step.name or row is answer.grads[0] or self.limit is None]
         table, rows = base.table("gradient, in backward order", ">A", ">B", ">change"), self.shown(named)
         for row in rows:
             table.add_row(plain(row.step.label), base.grad_cell(row.a), base.grad_cell(row.b), _change_text(row))
-        yield from base.section(table, len(self.grads) - len(rows), "changed gradients")
-        text = f"{len(self.grads):,} of {self.compared:,} changed by more than --rtol {self.rtol:g}."
+        yield from base.section(table, len(answer.grads) - len(rows), "changed gradients")
+        text = f"{len(answer.grads):,} of {answer.compared:,} changed by more than --rtol {answer.rtol:g}."
         if any(row.method == "estimate" for row in rows):
             text += " A change marked ~ is estimated from random projections, to within about a third."
         yield plain(text, "dim")

@@ -8,8 +8,7 @@ from rich.padding import Padding
 
 from gradtrace_cli.queries.fanin import Branch, Fanin, Junction
 from gradtrace_cli.report import base
-from gradtrace_cli.report.base import Report, Row, plain
-from gradtrace_cli.report.places import places
+from gradtrace_cli.report.base import Report, Row, places, plain
 from gradtrace_cli.report.text import grad_text, percent, plural
 
 _MOST_BRANCHES = 8
@@ -34,12 +33,17 @@ def _cosine_between(junction: Junction) -> float | None:
     return max(-1.0, min(1.0, (small.cosine * junction.total.norm - small.grad.norm) / large.grad.norm))
 
 
-class FaninReport(Fanin, Report):
+class FaninReport(Report[Fanin]):
     columns = (
         "junction", "total_norm", "cancellation",
         "label", "name", "op", "module", "file", "line", "norm", "value", "share", "cosine",
     )  # fmt: skip
     limit: int | None = 5
+
+    def __init__(self, answer: Fanin) -> None:
+        super().__init__(answer)
+        if answer.chosen:
+            self.limit = len(answer.junctions)
 
     def fields(self) -> Row:
         return {
@@ -52,12 +56,12 @@ class FaninReport(Fanin, Report):
                     "adjustment": base.grad_json(junction.adjustment),
                     "branches": [_branch_json(branch) for branch in junction.branches],
                 }
-                for junction in self.junctions
+                for junction in self.answer.junctions
             ]
         }
 
     def csv_rows(self) -> Iterator[Row]:
-        for junction in self.junctions:
+        for junction in self.answer.junctions:
             total = base.grad_csv(junction.total)["norm"]
             common = {"junction": junction.name, "total_norm": total, "cancellation": junction.cancellation}
             yield from (
@@ -65,15 +69,17 @@ class FaninReport(Fanin, Report):
             )
 
     def blocks(self) -> Iterator[RenderableType]:
-        if not self.junctions:
+        answer = self.answer
+        if not answer.junctions:
             yield plain("No tensor is used twice, so no gradients are summed.")
-        shown = self.shown(self.junctions)
+        shown = self.shown(answer.junctions)
         for position, junction in enumerate(shown):
             yield from [""] * bool(position)
             yield from self._junction(junction)
-        if len(shown) < len(self.junctions):
+        hidden = len(answer.junctions) - len(shown) + answer.left_out
+        if hidden:
             yield ""
-            yield from base.left_out(len(self.junctions) - len(shown), "junctions", "use --top N, --all or --at NAME")
+            yield from base.left_out(hidden, "junctions", "use --top N, --all or --at NAME")
 
     def _junction(self, junction: Junction) -> Iterator[RenderableType]:
         title = plain(junction.step.description, "bold")

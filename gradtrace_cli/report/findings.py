@@ -11,8 +11,9 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from gradtrace_cli.model.trace import Finding, Location, Trace
+from gradtrace_cli.model.trace import Finding, Location
 from gradtrace_cli.queries.ancestry import Descent
+from gradtrace_cli.queries.question import Answer
 from gradtrace_cli.report import base
 from gradtrace_cli.report.base import Report, Row, plain
 from gradtrace_cli.report.text import exact_count, grad_text, plural
@@ -48,21 +49,22 @@ def _where(location: Location) -> str:
 
 
 @dataclass
-class FindingsReport(Report):
-    trace: Trace
+class Verdict(Answer):
     judged: list[Finding]
     watched: str  # such as "10 backward calls and 9 optimizer steps"
     fine: Descent | None = None  # for `why`, when there is nothing wrong
 
+
+class FindingsReport(Report[Verdict]):
     columns = ("kind", "severity", "file", "line", "tensors", "message", "fix")
 
     @property
     def findings(self) -> list[Finding]:
-        return [finding for finding in self.judged if finding.severity != "note"]
+        return [finding for finding in self.answer.judged if finding.severity != "note"]
 
     @property
     def notes(self) -> list[Finding]:
-        return [finding for finding in self.judged if finding.severity == "note"]
+        return [finding for finding in self.answer.judged if finding.severity == "note"]
 
     @property
     def exit_code(self) -> int:
@@ -70,13 +72,16 @@ class FindingsReport(Report):
 
     def fields(self) -> Row:
         found: Row = {"findings": list(map(finding_json, self.findings)), "notes": list(map(finding_json, self.notes))}
-        if self.fine is not None:
-            found["grad"], found["path_count"] = base.grad_json(self.fine.grad), exact_count(self.fine.path_count)
-            found["witness"] = list(map(base.info_json, self.fine.witness))
+        if self.answer.fine is not None:
+            found["grad"], found["path_count"] = (
+                base.grad_json(self.answer.fine.grad),
+                exact_count(self.answer.fine.path_count),
+            )
+            found["witness"] = list(map(base.info_json, self.answer.fine.witness))
         return found
 
     def csv_rows(self) -> Iterator[Row]:
-        return ({**finding_json(finding), "tensors": " ".join(finding.tensors)} for finding in self.judged)
+        return ({**finding_json(finding), "tensors": " ".join(finding.tensors)} for finding in self.answer.judged)
 
     def blocks(self) -> Iterator[RenderableType]:
         for finding in self.findings:
@@ -85,12 +90,16 @@ class FindingsReport(Report):
             details = "; ".join(filter(None, (_where(note.location) if note.location else "", self._names(note))))
             yield Text.assemble((f"note[{note.kind}]: ", "bold"), plain(f"{note.message} ({details})"))
         yield from [""] * bool(self.notes)
-        if self.fine is not None:
-            yield plain(f"The gradient of {self.fine.name} is fine: {grad_text(self.fine.grad)}.", "bold green")
-            yield plain(f"It arrives by {plural(self.fine.path_count, 'path')}. The shortest: {self.fine.route}")
+        if self.answer.fine is not None:
+            yield plain(
+                f"The gradient of {self.answer.fine.name} is fine: {grad_text(self.answer.fine.grad)}.", "bold green"
+            )
+            yield plain(
+                f"It arrives by {plural(self.answer.fine.path_count, 'path')}. The shortest: {self.answer.fine.route}"
+            )
         else:
             count = plural(len(self.findings), "finding") if self.findings else "No findings"
-            yield plain(f"{count} in {self.watched}.", "bold" if self.findings else "bold green")
+            yield plain(f"{count} in {self.answer.watched}.", "bold" if self.findings else "bold green")
 
     def _names(self, finding: Finding) -> str:
         fitting = sum(

@@ -6,39 +6,39 @@ from rich.console import RenderableType
 
 from gradtrace_cli.queries.grads import Grads
 from gradtrace_cli.report import base
-from gradtrace_cli.report.base import Report, Row, plain
-from gradtrace_cli.report.places import places
+from gradtrace_cli.report.base import Report, Row, places, plain
 from gradtrace_cli.report.text import number, shape_text
 
 _MOST_TENSORS_IN_FULL = 4
 
 
-class GradsReport(Grads, Report):
+class GradsReport(Report[Grads]):
     columns = ("name", "op", "module", "shape", "norm", "value", "file", "line")
     limit: int | None = 60
 
     def fields(self) -> Row:
         rows = [
             {**base.info_json(row.step), "grad": base.grad_json(row.grad), "aliases": row.aliases}
-            for row in self.tensors
+            for row in self.answer.tensors
         ]
         return {"tensors": rows}
 
     def csv_rows(self) -> Iterator[Row]:
-        return ({**base.info_csv(row.step), **base.grad_csv(row.grad)} for row in self.tensors)
+        return ({**base.info_csv(row.step), **base.grad_csv(row.grad)} for row in self.answer.tensors)
 
     def blocks(self) -> Iterator[RenderableType]:
-        shown = self.shown(self.tensors)
+        answer = self.answer
+        shown = self.shown(answer.tensors)
         table = base.table("tensor", "shape", ">gradient", "made at")
         for row, where in zip(shown, places([row.step for row in shown]), strict=True):
             step = row.step
             table.add_row(plain(step.label), plain(shape_text(step.shape)), base.grad_cell(row.grad), where)
         yield table
-        yield from base.left_out(len(self.tensors) - len(shown), "tensors", "use --all or --of NAME")
-        if not self.chosen and any(row.grad is None for row in shown):
+        yield from base.left_out(len(answer.tensors) - len(shown), "tensors", "use --all or --of NAME")
+        if not answer.chosen and any(row.grad is None for row in shown):
             yield plain("For a gradient of none, --of NAME finds it or says why there is none.", "dim")
         for row in shown:
-            values = row.grad.values if row.grad and self.chosen and len(shown) <= _MOST_TENSORS_IN_FULL else None
+            values = row.grad.values if row.grad and answer.chosen and len(shown) <= _MOST_TENSORS_IN_FULL else None
             if values and len(values) > 1:
                 yield from ("", plain(f"{row.step.label}: {'  '.join(map(number, values))}"))
             if row.why_not:

@@ -15,7 +15,7 @@ def _is_suspect(leaf: Leaf) -> bool:
     return leaf.grad is None or leaf.grad.norm == 0 or not leaf.grad.finite
 
 
-class LeavesReport(Leaves, Report):
+class LeavesReport(Report[Leaves]):
     columns = ("name", "reached", "shape", "dtype", "device", "norm", "value", "reason", "file", "line")
 
     def fields(self) -> Row:
@@ -27,12 +27,12 @@ class LeavesReport(Leaves, Report):
                 "device": leaf.device,
                 "grad": base.grad_json(leaf.grad),
             }
-            for leaf in self.leaves
+            for leaf in self.answer.leaves
         ]
         return {"leaves": leaves, "unreached": list(self._unreached_rows())}
 
     def _unreached_rows(self) -> Iterator[Row]:
-        for missed in self.unreached:
+        for missed in self.answer.unreached:
             absence = missed.absence
             yield {
                 "name": missed.name,
@@ -42,37 +42,38 @@ class LeavesReport(Leaves, Report):
             }
 
     def csv_rows(self) -> Iterator[Row]:
-        for leaf in self.leaves:
+        for leaf in self.answer.leaves:
             kind = {"name": leaf.name, "reached": True, "dtype": leaf.dtype, "device": leaf.device}
             yield {**base.info_csv(leaf.step), **kind, **base.grad_csv(leaf.grad)}
         yield from ({**row, "reached": False} for row in self._unreached_rows())
 
     def blocks(self) -> Iterator[RenderableType]:
-        kinds = {f"{leaf.dtype} on {leaf.device}" for leaf in self.leaves}
-        count = f"{len(self.leaves):,} {'leaf' if len(self.leaves) == 1 else 'leaves'}"
+        answer = self.answer
+        kinds = {f"{leaf.dtype} on {leaf.device}" for leaf in answer.leaves}
+        count = f"{len(answer.leaves):,} {'leaf' if len(answer.leaves) == 1 else 'leaves'}"
         yield plain(
             f"{names_of_roots(self.trace)} depends on {count}" + (f" ({min(kinds)})" if len(kinds) == 1 else ""), "bold"
         )
         # A long list keeps its order, and loses only healthy rows while there are any.
-        kept = set(map(id, self.shown(sorted(self.leaves, key=lambda leaf: not _is_suspect(leaf)))))
+        kept = set(map(id, self.shown(sorted(answer.leaves, key=lambda leaf: not _is_suspect(leaf)))))
         table = base.table("leaf", "shape", *(["type"] if len(kinds) > 1 else []), ">gradient")
-        for leaf in self.leaves:
+        for leaf in answer.leaves:
             if id(leaf) in kept:
                 kind = [plain(f"{leaf.dtype} {leaf.device}")] if len(kinds) > 1 else []
                 table.add_row(plain(leaf.name), plain(shape_text(leaf.step.shape)), *kind, base.grad_cell(leaf.grad))
-        if self.leaves:
+        if answer.leaves:
             yield from ("", table)
-        healthy = not any(_is_suspect(leaf) for leaf in self.leaves if id(leaf) not in kept)
+        healthy = not any(_is_suspect(leaf) for leaf in answer.leaves if id(leaf) not in kept)
         yield from base.left_out(
-            len(self.leaves) - len(kept),
+            len(answer.leaves) - len(kept),
             "leaves, each with a finite gradient that is not zero, are" if healthy else "leaves",
         )
-        if self.unreached:
-            shown = self.shown(sorted(self.unreached, key=lambda missed: missed.absence.kind == "frozen"))
+        if answer.unreached:
+            shown = self.shown(sorted(answer.unreached, key=lambda missed: missed.absence.kind == "frozen"))
             table = base.table("not reached", "why", "where")
             for missed in shown:
                 table.add_row(
                     plain(missed.name, "yellow"), plain(missed.absence.reason), base.place(missed.absence.location)
                 )
             yield from ("", table)
-            yield from base.left_out(len(self.unreached) - len(shown), "unreached parameters")
+            yield from base.left_out(len(answer.unreached) - len(shown), "unreached parameters")

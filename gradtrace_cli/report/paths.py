@@ -7,7 +7,8 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from gradtrace_cli.queries.common.describe import names_of_roots
-from gradtrace_cli.queries.paths import Part, Paths
+from gradtrace_cli.queries.inquiry import Part
+from gradtrace_cli.queries.paths import Paths
 from gradtrace_cli.report import base
 from gradtrace_cli.report.bars import bar_maker
 from gradtrace_cli.report.base import Report, Row, plain
@@ -20,22 +21,23 @@ def _part_json(part: Part) -> Row:
     return {"path_count": exact_count(part.path_count), "grad": base.grad_json(part.grad), "share": part.share}
 
 
-class PathsReport(Paths, Report):
+class PathsReport(Report[Paths]):
     columns = ("row", "label", "length", "path_count", "norm", "value", "share")
     limit: int | None = 60
 
     @property
     def exit_code(self) -> int:
-        return int(not self.selected.path_count)
+        return int(not self.answer.selected.path_count)
 
     def fields(self) -> Row:
+        answer = self.answer
         return {
-            "from": self.source,
+            "from": answer.source,
             "to": names_of_roots(self.trace),
-            "by": self.by,
-            "path_count": exact_count(self.path_count),
-            "total": base.grad_json(self.total),
-            "selected": _part_json(self.selected),
+            "by": answer.by,
+            "path_count": exact_count(answer.path_count),
+            "total": base.grad_json(answer.total),
+            "selected": _part_json(answer.selected),
             "rows": [
                 {
                     "label": row.label,
@@ -43,17 +45,17 @@ class PathsReport(Paths, Report):
                     "length": row.length,
                     **_part_json(row),
                 }
-                for row in self.rows
+                for row in answer.rows
             ],
-            "remainder": self.remainder and _part_json(self.remainder),
-            "adjustment": base.grad_json(self.adjustment),
-            "exhaustive": self.exhaustive,
+            "remainder": answer.remainder and _part_json(answer.remainder),
+            "adjustment": base.grad_json(answer.adjustment),
+            "exhaustive": answer.exhaustive,
         }
 
     def csv_rows(self) -> Iterator[Row]:
-        for row in self.rows:
+        for row in self.answer.rows:
             yield {
-                "row": self.by,
+                "row": self.answer.by,
                 "label": row.label,
                 "length": row.length,
                 **_part_json(row),
@@ -62,28 +64,32 @@ class PathsReport(Paths, Report):
         yield from ({"row": name, **_part_json(part), **base.grad_csv(part.grad)} for name, part in self._sums())
 
     def _sums(self) -> Iterator[tuple[str, Part]]:
-        if self.remainder is not None:
-            yield "remainder", self.remainder
-        if self.adjustment is not None:
-            yield "adjustment", Part(0, self.adjustment, self.adjustment_share)
-        if self.filters:
-            yield "selected", self.selected
-        whole = 1.0 if self.total and self.total.finite and self.total.norm else None
-        yield "total", Part(self.path_count, self.total, whole)
+        answer = self.answer
+        if answer.remainder is not None:
+            yield "remainder", answer.remainder
+        if answer.adjustment is not None:
+            yield "adjustment", Part(0, answer.adjustment, answer.adjustment_share)
+        if answer.filters:
+            yield "selected", answer.selected
+        whole = 1.0 if answer.total and answer.total.finite and answer.total.norm else None
+        yield "total", Part(answer.path_count, answer.total, whole)
 
     def blocks(self) -> Iterator[RenderableType]:
+        answer = self.answer
         roots = names_of_roots(self.trace)
-        if not self.path_count:
-            yield plain(f"No path leads from {self.source} to {roots}.", "bold yellow")
-            yield plain(self.why_not or "")
+        if not answer.path_count:
+            yield plain(f"No path leads from {answer.source} to {roots}.", "bold yellow")
+            yield plain(answer.why_not or "")
             return
-        chosen = f"; {short_count(self.selected.path_count, 18)} {' and '.join(self.filters)}" if self.filters else ""
-        yield from (plain(f"{plural(self.path_count, 'path')} from {self.source} to {roots}{chosen}", "bold"), "")
-        rows = self.rows if self.by == "path" else self.shown(self.rows)
-        counts = self.by != "path" or self.remainder is not None or bool(self.filters)
-        first = {"path": "path", "edge": "direct use", "length": "length"}[self.by]
+        chosen = (
+            f"; {short_count(answer.selected.path_count, 18)} {' and '.join(answer.filters)}" if answer.filters else ""
+        )
+        yield from (plain(f"{plural(answer.path_count, 'path')} from {answer.source} to {roots}{chosen}", "bold"), "")
+        rows = answer.rows if answer.by == "path" else self.shown(answer.rows)
+        counts = answer.by != "path" or answer.remainder is not None or bool(answer.filters)
+        first = {"path": "path", "edge": "direct use", "length": "length"}[answer.by]
         table = base.table(
-            first, *([">paths"] if counts else []), ">gradient", ">share", *([""] if self.by == "length" else [])
+            first, *([">paths"] if counts else []), ">gradient", ">share", *([""] if answer.by == "length" else [])
         )
         bar = bar_maker((row.share for row in rows), _BAR_WIDTH)
 
@@ -92,29 +98,30 @@ class PathsReport(Paths, Report):
             table.add_row(label, *count, base.grad_cell(part.grad), percent(part.share), *extra, end_section=last)
 
         for row in rows:
-            if self.by == "length":
+            if answer.by == "length":
                 add(plain(str(row.length)), row, bar(row.share), last=row is rows[-1])
             else:
                 add(plain(row.label), row, last=row is rows[-1])
         for name, part in self._sums():
             add(plain(name, "bold" if name == "total" else "italic"), part)
         yield table
-        yield from base.left_out(len(self.rows) - len(rows), "rows")
+        yield from base.left_out(len(answer.rows) - len(rows), "rows")
         if advice := list(self._advice()):
             yield from ("", plain("\n".join(advice), "dim"))
 
     def _advice(self) -> Iterator[str]:
-        if self.adjustment is not None:
+        answer = self.answer
+        if answer.adjustment is not None:
             yield "The adjustment is what a hook, an edit or a custom backward changed, and no one path owns."
-        if any(".{" in row.label or "#{" in row.label for row in self.rows):
+        if any(".{" in row.label or "#{" in row.label for row in answer.rows):
             yield "Rows name only what other paths go around; {1-3} stands for each of 1 to 3."
-        if not self.exhaustive:
+        if not answer.exhaustive:
             yield "The numbers are exact. The ranking is a search, and may miss a larger path."
-        if self.remainder is None or not self.rows:
+        if answer.remainder is None or not answer.rows:
             return
-        rest, selected = self.remainder.share, self.selected.share
+        rest, selected = answer.remainder.share, answer.selected.share
         if rest is not None and selected and rest / selected > 0.5:
-            source = shlex.quote(self.source)
+            source = shlex.quote(answer.source)
             yield (
                 f"Most of the gradient is in the remainder. These account for all of it:\n"
                 f"  gradtrace paths --from {source} --by length\n  gradtrace flow --from {source}"

@@ -6,30 +6,31 @@ from pathlib import Path
 
 from rich.console import RenderableType
 
-from gradtrace_cli.model.trace import Trace
+from gradtrace_cli.queries.question import Answer
 from gradtrace_cli.report.base import Report, Row, plain
 from gradtrace_cli.report.text import plural
 
 
 @dataclass
-class RecordedReport(Report):
-    trace: Trace
+class Recorded(Answer):
     files: list[Path]
 
+
+class RecordedReport(Report[Recorded]):
     columns = ("file", "nodes", "findings")
 
     def _counts(self) -> Row:
         return {"nodes": len(self.trace.nodes), "findings": sum(f.severity != "note" for f in self.trace.findings)}
 
     def fields(self) -> Row:
-        return {"files": list(map(str, self.files)), "node_count": len(self.trace.nodes)}
+        return {"files": list(map(str, self.answer.files)), "node_count": len(self.trace.nodes)}
 
     def csv_rows(self) -> Iterator[Row]:
-        yield {"file": str(self.files[0]), **self._counts()}
-        yield from ({"file": str(file)} for file in self.files[1:])
+        yield {"file": str(self.answer.files[0]), **self._counts()}
+        yield from ({"file": str(file)} for file in self.answer.files[1:])
 
     def blocks(self) -> Iterator[RenderableType]:
         counts = self._counts()
-        whose = " on rank 0" if len(self.files) > 1 else ""
+        whose = " on rank 0" if len(self.answer.files) > 1 else ""
         contents = f"{plural(counts['nodes'], 'node')} and {plural(counts['findings'], 'finding')}{whose}"
-        yield plain(f"Wrote {', '.join(map(str, self.files))}: {contents}.")
+        yield plain(f"Wrote {', '.join(map(str, self.answer.files))}: {contents}.")

@@ -1,67 +1,80 @@
-"""Starts the graph at `--to` instead of at the roots of the script's own call."""
+"""Takes the graph of a paused program: behind the roots of its call, or behind `--to`."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
+from gradtrace_cli.capture.building import TraceBuilder
+from gradtrace_cli.capture.live_graph import LiveGraph
+from gradtrace_cli.capture.probes.requested_names import RequestedNames
 from gradtrace_cli.capture.snapshot import Snapshot
+from gradtrace_cli.model.corridor import in_history
 from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.reporting import Remarks
+from gradtrace_cli.model.resolve import Resolver
+from gradtrace_cli.replay.held_graph import HeldGraph
 from gradtrace_cli.replay.passes import Passes
-from gradtrace_cli.replay.paused import PausedProgram
-from gradtrace_cli.replay.subject import LiveSubject
+from gradtrace_cli.run.paused import PausedProgram
 from gradtrace_cli.targets.options import RunOptions
 from gradtrace_cli.targets.reduction import DESCRIPTIONS, projection_generator, weights_for
 
 
-def subject_for(
-    paused: PausedProgram, to: Sequence[str], options: RunOptions, is_model: bool, disposable: bool
-) -> LiveSubject:
-    """The graph behind `to`, or behind the roots of the call. Node ids are the same either way."""
-    snapshot = paused.snapshot(options.most_nodes, paused.session.observer.wanted.held if to else ())
-    ends = [snapshot.resolver.tensor(name) for name in to]
-    trace = snapshot.trace
-    if not to:
-        return paused.subject(snapshot, disposable=disposable)
-    own_seeds = dict(zip(trace.roots, paused.call.seeds, strict=True))
-    seeds, notes, generator = [], [], projection_generator(options.seed)
-    for name, end in zip(to, ends, strict=True):
+def hold_graph(paused: PausedProgram, to: Sequence[str], options: RunOptions) -> tuple[TraceBuilder, HeldGraph]:
+    """Node ids are the same with `to` as without."""
+    graph, names = LiveGraph(options.most_nodes), paused.session.probe(RequestedNames)
+    graph.extend(paused.call.roots)
+    graph.extend(names.held if to and names else ())
+    built = paused.build(paused.call.roots, graph)
+    seeds = [torch.ones(()) if seed is None else seed.detach() for seed in paused.call.seeds]
+    reductions: list[str] = []
+    if to:
+        resolver = Resolver(built.trace, Remarks(), built.snapshot.look_up)
+        ends = [resolver.tensor(name) for name in to]
+        own_seeds = dict(zip(built.trace.roots, seeds, strict=True))
+        seeds, reductions = _seeds(paused, built.snapshot, list(zip(to, ends, strict=True)), own_seeds, options)
+        built = _starting_at(paused, built, ends, options)
+        for name, root in zip(to, built.trace.roots, strict=True):
+            built.trace.tensors[root].name = built.trace.tensors[root].name or name
+    built.trace.remarks += reductions or filter(None, [paused.root_remark])
+    return built, HeldGraph(built.snapshot, seeds, paused.scale)
+
+
+def _seeds(
+    paused: PausedProgram,
+    snapshot: Snapshot,
+    ends: list[tuple[str, int]],
+    own_seeds: dict[int, Tensor],
+    options: RunOptions,
+) -> tuple[list[Tensor], list[str]]:
+    """The gradient that backward starts with at each end, and a remark for each that is not a scalar."""
+    seeds, remarks, generator = [], [], projection_generator(options.seed)
+    for name, end in ends:
         like = snapshot.objects.get(end)
-        if like is None and (trace.tensors[end].node is None or options.reduce == "square"):
+        if like is None and snapshot.trace.tensors[end].node is not None and options.reduce != "square":
+            like = Passes(snapshot.graph, []).zeros(end)
+        if like is None:
             raise GradtraceError(f"The script no longer holds '{name}' at its backward call. Name it by a variable.")
-        like = Passes(snapshot.graph, []).zeros(end) if like is None else like
-        assert like is not None
         if end in own_seeds and not (options.reduce and like.numel() > 1):
             seeds.append(own_seeds[end])
-        elif like.numel() == 1 or (not like.dtype.is_floating_point and not like.is_complex()):
+        elif like.numel() == 1 or not (like.is_floating_point() or like.is_complex()):
             seeds.append(torch.ones_like(like) * paused.scale)
         else:
-            how = options.reduce or ("random" if is_model else "sum")
-            notes.append(
+            how = options.reduce or ("random" if paused.is_model else "sum")
+            remarks.append(
                 f"{name} is not a scalar, so gradients are those of {DESCRIPTIONS[how]} of it (--reduce {how})."
             )
             seeds.append(weights_for(like, how, generator) * paused.scale)
-    unchanged = ends == trace.roots and all(
-        uses or index in ends or trace.tensors[index].node is None for index, uses in enumerate(trace.uses)
-    )
-    if not unchanged:
-        roots = [
-            snapshot.objects[end] if end in snapshot.objects else snapshot.graph.gradient_edge(end) for end in ends
-        ]
-        numbers = {id(live): node.number for live, node in zip(snapshot.graph.nodes, trace.nodes, strict=True)}
-        snapshot = Snapshot(paused.session, roots, paused.scope, paused.frames, (), options.most_nodes, numbers)
-    subject = paused.subject(snapshot, seeds, disposable)
-    for name, root in zip(to, subject.trace.roots, strict=True):
-        subject.trace.tensors[root].name = subject.trace.tensors[root].name or name
-    if is_model and notes:
-        subject.trace.remarks[:] = [note for note in subject.trace.remarks if not note.startswith("loss is ")]
-    subject.trace.remarks += notes
-    return subject
+    return seeds, remarks
 
 
-def final_subject(paused: PausedProgram, options: RunOptions) -> LiveSubject:
-    """For a script that has ended without a backward call."""
-    subject = subject_for(paused, options.to or ["loss"], options, False, disposable=True)
-    subject.trace.note(f"The script ended without a backward call, so the root is {', '.join(options.to) or 'loss'}.")
-    return subject
+def _starting_at(paused: PausedProgram, built: TraceBuilder, ends: list[int], options: RunOptions) -> TraceBuilder:
+    trace, snapshot = built.trace, built.snapshot
+    in_graph = [index for index, tensor in enumerate(trace.tensors) if tensor.node is not None]
+    if ends == trace.roots and all(in_history(trace, index) for index in in_graph):
+        return built
+    roots = [snapshot.objects[end] if end in snapshot.objects else snapshot.graph.gradient_edge(end) for end in ends]
+    numbers = {id(live): node.number for live, node in zip(snapshot.graph.nodes, trace.nodes, strict=True)}
+    return paused.build(roots, LiveGraph(options.most_nodes, numbers))

@@ -6,10 +6,12 @@ import ast
 import dis
 import linecache
 import os
+import re
 import site
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cached_property
 from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, TypeVar
 
@@ -57,8 +59,6 @@ def shown_path(file: str) -> str:
 class Code:
     """What is worked out once for each code object."""
 
-    __slots__ = ("_stored", "_stores", "code", "globals", "kind", "loops")
-
     def __init__(self, frame: FrameType, kind: int) -> None:
         self.code: CodeType = frame.f_code
         self.globals = frame.f_globals
@@ -67,7 +67,7 @@ class Code:
         self._stores: list[tuple[int, str]] | None = None
         self._stored: dict[tuple[int, int], tuple[tuple[int, str], ...]] = {}
 
-    @property
+    @cached_property
     def function(self) -> str:
         code = self.code
         if code.co_name == "<module>":
@@ -273,3 +273,10 @@ class Positions:
         for outer in reversed(self.user_frames(user.f_back) if user else []):
             where = where.child(self.code_of(outer), outer.f_lasti)
         return where.child(code, user.f_lasti if user else 0, library, library_offset)
+
+    def source_lines(self, pattern: str) -> Iterator[Location]:
+        """The lines of the user's files that match, comments aside."""
+        for file in dict.fromkeys(code.code.co_filename for code in list(self.codes.values()) if code.kind == USER):
+            for line, text in enumerate(linecache.getlines(file), 1):
+                if re.search(pattern, text.partition("#")[0]):
+                    yield Location(shown_path(file), line, "", text.strip())

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradtrace_cli.model.spelling import Key, Variable, spell_step
+from gradtrace_cli.model.spelling import Key, Variable, spell_accessor
 from gradtrace_cli.torch_compat.wrappers import unwrap_module
 
 # A scope can reach a whole data set, so the search is bounded. A name beyond the bounds can still be typed.
@@ -47,35 +47,39 @@ class Scope:
     def look_up(self, variable: Variable, run_properties: bool = True) -> object:
         value = self._variables.get(variable.root)
         try:
-            for step in variable.steps:
-                if isinstance(step, Key):
+            for accessor in variable.accessors:
+                if isinstance(accessor, Key):
                     # Anything else could load data or make nodes, and a defaultdict would grow.
-                    if not isinstance(value, _INDEXED) or (isinstance(value, Mapping) and step.value not in value):
+                    if not isinstance(value, _INDEXED) or (isinstance(value, Mapping) and accessor.value not in value):
                         return None
-                    value = value[step.value]  # type: ignore[index]
+                    value = value[accessor.value]  # type: ignore[index]
                     continue
-                if not run_properties and isinstance(getattr(type(value), step, None), property):
+                if not run_properties and isinstance(getattr(type(value), accessor, None), property):
                     return None
-                if isinstance(value, nn.Module) and not hasattr(value, step):
+                if isinstance(value, nn.Module) and not hasattr(value, accessor):
                     value = unwrap_module(value)
-                value = getattr(value, step)
+                value = getattr(value, accessor)
         except Exception:  # the user's own __getattr__ and __getitem__ run here
             return None
         return value
 
-    def frozen(self, without: object) -> Scope:
-        """The variables as they are now, whatever is assigned later."""
-        return Scope({name: value for name, value in list(self._variables.items()) if value is not without})
+    def frozen(self) -> Scope:
+        """The variables as they are now, whatever is assigned later. A trace among them would keep itself alive."""
+        variables = self._in_order()
+        return Scope(
+            {name: value for name, value in variables if not type(value).__module__.startswith("gradtrace_cli")}
+        )
 
-    def names_of(self, value: object) -> list[str]:
-        return [name for name, held in list(self._variables.items()) if held is value]
+    def _in_order(self) -> list[tuple[str, Any]]:
+        """The innermost scope first."""
+        names = {name: None for mapping in getattr(self._variables, "maps", [self._variables]) for name in mapping}
+        return [(name, self._variables[name]) for name in names]
 
     def search(self) -> Iterator[tuple[str, Tensor | nn.Module]]:
         """Tensors and modules with their names, the shortest first."""
-        names = {name: None for mapping in getattr(self._variables, "maps", [self._variables]) for name in mapping}
         pending = deque(
-            (name, self._variables[name], 0)
-            for name in names
+            (name, value, 0)
+            for name, value in self._in_order()
             if name.isidentifier() and not _NOTEBOOK_HISTORY.fullmatch(name)
         )
         opened: set[int] = set()
@@ -86,7 +90,7 @@ class Scope:
                 yield name, value
             if depth < _DEEPEST and id(value) not in opened and len(opened) < _MOST_OBJECTS:
                 opened.add(id(value))
-                pending.extend((name + step, member, depth + 1) for step, member in _members(value))
+                pending.extend((name + accessor, member, depth + 1) for accessor, member in _members(value))
 
 
 def _members(value: Any) -> Iterator[tuple[str, object]]:
@@ -104,7 +108,7 @@ def _members(value: Any) -> Iterator[tuple[str, object]]:
     elif issubclass(kind, dict):
         for key, member in itertools.islice(dict.items(value), _MOST_ITEMS):
             if type(key) in (str, int):
-                yield spell_step(Key(key)), member
+                yield spell_accessor(Key(key)), member
     elif issubclass(kind, (list, tuple, deque)):
         yield from ((f"[{index}]", member) for index, member in enumerate(itertools.islice(value, _MOST_ITEMS)))
     elif not kind.__module__.startswith(("gradtrace_cli", "IPython", "ipykernel", "_pytest")):

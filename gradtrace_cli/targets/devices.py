@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradtrace_cli.capture.events import OperationCall
 from gradtrace_cli.capture.operations import Operation, Role
 from gradtrace_cli.capture.records import tensors_in
+from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.torch_compat.patches import Patches
 
@@ -34,6 +36,35 @@ def choose_device(name: str | None) -> torch.device:
     if device.type == "mps" and not torch.backends.mps.is_available():
         raise GradtraceError("There is no device mps on this machine. Use --device cpu or auto.")
     return device if device.type == "cpu" else torch.device(device.type, device.index or 0)
+
+
+class Steering(Probe):
+    """Applies --device and --train or --eval to a script."""
+
+    def __init__(self, session: Session, device: torch.device | None, train: bool | None) -> None:
+        super().__init__(session)
+        self.prepares_models = True
+        self._device, self._train = device, train
+        self._placement = None if device is None else Placement(device)
+
+    def install(self, patches: Patches) -> None:
+        if self._placement is not None:
+            self._placement.install(patches)
+
+    def prepare_operation(self, call: OperationCall) -> None:
+        if self._placement is not None:
+            call.function, call.args, call.kwargs = self._placement.adapt(
+                call.operation, call.function, call.args, call.kwargs
+            )
+
+    def before_model(self, model: torch.nn.Module) -> None:
+        if not self.prepares_models:
+            return
+        if self._device is not None and self._device.type != "cpu":
+            model.to(self._device)
+        if self._train is not None and any(part.training != self._train for part in model.modules()):
+            model.train(self._train)
+            self.forward.remarks.add(f"The script's models were put in {'train' if self._train else 'eval'} mode.")
 
 
 class Placement:

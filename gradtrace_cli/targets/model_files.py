@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import io
 import logging
-import re
 import zipfile
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gradtrace_cli.capture.live_graph import type_name
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.targets.input_specs import InputSpec
-from gradtrace_cli.torch_compat.jit import load_torchscript, script_forward, script_graphs
+from gradtrace_cli.torch_compat.exports import with_cpu_for_cuda
+from gradtrace_cli.torch_compat.jit import load_torchscript, reads_training_flag, retarget_devices, traced_inputs
 from gradtrace_cli.torch_compat.patches import Patches
-
-_CUDA_IN_JSON = re.compile(rb'\{"type": ?"cuda"(, ?"index": ?\w+)?\}')
 
 
 @dataclass
@@ -51,22 +48,9 @@ def open_torchscript(path: str, device: torch.device) -> Model:
         ) from error
     except (RuntimeError, ValueError, IndexError) as error:
         raise _unreadable(path, "TorchScript", error) from error
-    graphs = [graph for member in module.modules() for graph in script_graphs(member)]
-    for constant in (node for graph in graphs for node in graph.findAllNodes("prim::Constant")):
-        # A trace has the device of each `device=x.device` written in.
-        is_device = constant.output().type().kind() == "DeviceObjType"
-        if is_device and (has_inputs or constant.s("value") != "cpu"):
-            constant.s_("value", str(device))
-    reads_mode = any(node.s("name") == "training" for graph in graphs for node in graph.findAllNodes("prim::GetAttr"))
-    return Model(module, _traced_shapes(module), fixed_mode=not reads_mode)
-
-
-def _traced_shapes(module: nn.Module) -> list[InputSpec]:
-    method = script_forward(module)
-    kinds = [value.type() for value in list(method.graph.inputs())[1:]] if method else []
-    if not all(kind.kind() == "TensorType" and kind.sizes() is not None for kind in kinds):
-        return []
-    return [InputSpec("", shape=tuple(kind.sizes()), dtype=str(kind.dtype()).removeprefix("torch.")) for kind in kinds]
+    retarget_devices(module, device, every=has_inputs)
+    shapes = [InputSpec("", shape=shape, dtype=type_name(dtype)) for shape, dtype in traced_inputs(module)]
+    return Model(module, shapes, fixed_mode=not reads_training_flag(module))
 
 
 def open_export(path: str, device: torch.device) -> Model:
@@ -76,7 +60,7 @@ def open_export(path: str, device: torch.device) -> Model:
         with Patches() as patches:
             patches.wrap(torch, "load", lambda load, file, **kwargs: load(file, **{**kwargs, "map_location": "cpu"}))
             patches.set(logging.getLogger("torch.export"), "disabled", True)  # it logs a traceback before raising
-            program = torch.export.load(_with_cpu_for_cuda(path))
+            program = torch.export.load(with_cpu_for_cuda(path))
         tied = _tied_parameters(program.state_dict)
         if device.type != "cpu":
             program = move_to_device_pass(program, device)
@@ -104,21 +88,6 @@ def _tie(module: nn.Module, names: list[str]) -> None:
     for owner, _, attribute in (name.rpartition(".") for name in names):
         if parameter is not None and owner in members:
             setattr(members[owner], attribute, parameter)
-
-
-def _with_cpu_for_cuda(path: str) -> io.BytesIO:
-    """torch.export.load has no map_location."""
-    with zipfile.ZipFile(path) as archive:
-        texts = {name: archive.read(name) for name in archive.namelist() if name.endswith(".json")}
-        if not any(map(_CUDA_IN_JSON.search, texts.values())):
-            return io.BytesIO(Path(path).read_bytes())  # given a path, torch insists on the suffix .pt2
-        copy = io.BytesIO()
-        with zipfile.ZipFile(copy, "w") as rewritten:
-            for name in archive.namelist():
-                content = _CUDA_IN_JSON.sub(b'{"type": "cpu", "index": null}', texts[name]) if name in texts else None
-                rewritten.writestr(name, archive.read(name) if content is None else content)
-    copy.seek(0)
-    return copy
 
 
 def open_pickled(path: str, device: torch.device) -> Model:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradtrace_cli.capture.probes.requested_names import RequestedNames
 from gradtrace_cli.capture.records import tensors_in
 from gradtrace_cli.capture.session import Session
 from gradtrace_cli.model.errors import GradtraceError, TargetError
@@ -24,39 +25,47 @@ from gradtrace_cli.targets.weights import load_weights
 _BAD_INPUT_WORDS = ("shape", "size", "dim", "channel", "dtype", "index", "expected", "allocate", "guard failed")
 
 
-def run_model(model: Model, options: RunOptions, device: torch.device, session: Session) -> tuple[Tensor, Scope]:
+def run_model(model: Model, options: RunOptions, device: torch.device, session: Session) -> tuple[Tensor, Scope, str]:
+    """Gives the loss, the variables that can be named, and a remark on how the loss was made."""
     module = model.module
     with session.own_work():
         if options.invocation.weights:
-            load_weights(module, options.invocation.weights, session.remark)
+            load_weights(module, options.invocation.weights, session.forward.remarks.add)
         module.to(device)
         if options.train is not None and model.fixed_mode:
-            session.remark("--train and --eval have no effect on this file, which keeps the mode it was saved in.")
+            session.forward.remarks.add(
+                "--train and --eval have no effect on this file, which keeps the mode it was saved in."
+            )
         elif options.train is not None:
             module.train(options.train)
         inputs = _inputs(model, options, device, session)
         variables: dict[str, Any] = {**inputs.named, "model": module}
         floats = [value for value in inputs.named.values() if isinstance(value, Tensor) and value.is_floating_point()]
         if floats and not any(parameter.requires_grad for parameter in module.parameters()):
-            session.remark("The model has no trainable parameters, so its inputs were set to require grad.")
+            session.forward.remarks.add(
+                "The model has no trainable parameters, so its inputs were set to require grad."
+            )
             for value in floats:
                 value.requires_grad_(True)
-        session.observer.wanted.see_scope(Scope(variables))
+        if (names := session.probe(RequestedNames)) is not None:
+            names.see_scope(Scope(variables))
         torch.manual_seed(options.seed)  # the same dropout, however the model was built or loaded
     recurrent = device.type == "cuda" and any("weight_hh" in name for name, _ in module.named_parameters())
     if recurrent:
-        session.remark("cuDNN was switched off, because its recurrent layers have no backward in eval mode.")
+        session.forward.remarks.add(
+            "cuDNN was switched off, because its recurrent layers have no backward in eval mode."
+        )
     try:
         with torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext():
             output = run_user_code(module, *inputs.args.values(), **inputs.kwargs)
     except Exception as error:
         raise _failure(error, inputs, session) from None
-    loss = run_user_code(loss_of, output, options.reduce, options.seed, session.remark)
-    return loss, Scope({"loss": loss, **variables, "output": output})
+    loss, remark = run_user_code(loss_of, output, options.reduce, options.seed)
+    return loss, Scope({"loss": loss, **variables, "output": output}), remark
 
 
 def _inputs(model: Model, options: RunOptions, device: torch.device, session: Session) -> Inputs:
-    maker = InputMaker(model.module, device, options.seed, session.remark)
+    maker = InputMaker(model.module, device, options.seed, session.forward.remarks.add)
     maker.keywords = list(model.stored_kwargs)
     # An export has its plain numbers and flags built in, and yet wants them passed.
     stored = {**dict(zip(maker.signature.names, model.stored_args or (), strict=False)), **model.stored_kwargs}
@@ -65,10 +74,10 @@ def _inputs(model: Model, options: RunOptions, device: torch.device, session: Se
         return maker.given([parse_input(text) for text in options.invocation.inputs])
     if model.stored_args is not None:
         inputs = maker.arranged([*((None, value) for value in model.stored_args), *model.stored_kwargs.items()])
-        session.remark(f"The inputs are those stored in the file: {inputs}.")
+        session.forward.remarks.add(f"The inputs are those stored in the file: {inputs}.")
     elif model.stored_shapes:
         inputs = maker.given(model.stored_shapes)
-        session.remark(f"The inputs are random, in the shapes stored in the file: {inputs}.")
+        session.forward.remarks.add(f"The inputs are random, in the shapes stored in the file: {inputs}.")
     else:
         inputs = maker.inferred()
     return inputs
@@ -79,6 +88,6 @@ def _failure(error: Exception, inputs: Inputs, session: Session) -> GradtraceErr
     about_tensors = isinstance(error, (RuntimeError, IndexError, AssertionError, ValueError))
     if not about_tensors or not any(word in reason.lower() for word in _BAD_INPUT_WORDS):
         return TargetError(users_traceback(error))
-    frames = users_frames(error, session.positions)
-    place = f" at {session.positions.code_of(frames[0]).location(frames[0].f_lineno)}" if frames else ""
+    frames = users_frames(error, session.forward.positions)
+    place = f" at {session.forward.positions.code_of(frames[0]).location(frames[0].f_lineno)}" if frames else ""
     return TargetError(f"The model rejected the input {inputs}{place}: {reason}\nGive one that fits with --input.")

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gradtrace_cli.model.edits import Edit
+from gradtrace_cli.model.reporting import Progress
 from gradtrace_cli.model.trace import MOST_NODES
-from gradtrace_cli.queries.common.edits import Edit
-from gradtrace_cli.queries.subject import Progress
 
 Reduction = Literal["sum", "mean", "square", "random"]
 
@@ -49,6 +49,5 @@ class Host:
     """What the command line lends to a run."""
 
     progress: Progress
-    hide_progress: Callable[[], None]
     say: Callable[[str], None]
     leave: Callable[[Outcome], None] | None  # ends the process at once, if it is ours to end

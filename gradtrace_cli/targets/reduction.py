@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradtrace_cli.model.errors import GradtraceError
-from gradtrace_cli.model.spelling import Key, spell_step
+from gradtrace_cli.model.spelling import Key, spell_accessor
 from gradtrace_cli.targets.options import Reduction
 
 DESCRIPTIONS = {
@@ -43,16 +43,18 @@ def _named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
             yield from _named_tensors(getattr(value, field.name), f"{name}.{field.name}")
     elif isinstance(value, (Mapping, list, tuple)):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _named_tensors(item, name + spell_step(Key(key)))
+            yield from _named_tensors(item, name + spell_accessor(Key(key)))
 
 
-def loss_of(output: Any, how: Reduction | None, seed: int, remark: Callable[[str], None]) -> Tensor:
+def loss_of(output: Any, how: Reduction | None, seed: int) -> tuple[Tensor, str]:
     found = {name: t for name, t in _named_tensors(output, "output") if t.is_floating_point() or t.is_complex()}
     own = [name for name, tensor in found.items() if name.endswith((".loss", '["loss"]')) and tensor.numel() == 1]
     own = own or [name for name, tensor in found.items() if tensor.dim() == 0 and not isinstance(output, Mapping)]
     if len(own) == 1:
-        remark(f"loss is the model's own: {own[0]}.")
-        return found[own[0]].real.reshape(()) if found[own[0]].dim() or found[own[0]].is_complex() else found[own[0]]
+        loss = found[own[0]]
+        if loss.dim() or loss.is_complex():
+            loss = loss.real.reshape(())
+        return loss, f"loss is the model's own: {own[0]}."
     found = {name: tensor for name, tensor in found.items() if tensor.requires_grad} or found
     if not found:
         raise GradtraceError(
@@ -60,11 +62,10 @@ def loss_of(output: Any, how: Reduction | None, seed: int, remark: Callable[[str
         )
     how = how or "random"
     names = ", ".join(list(found)[:4]) + (f" and {len(found) - 4} more" if len(found) > 4 else "")
-    remark(f"loss is {DESCRIPTIONS[how]} of {names} (--reduce {how}).")
     generator, terms = projection_generator(seed), []
     for tensor in found.values():
         tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         if how == "random":
             tensor = tensor * weights_for(tensor, how, generator)
         terms.append(tensor.mean() if how == "mean" else (tensor.square() if how == "square" else tensor).sum())
-    return sum(terms[1:], terms[0])
+    return sum(terms[1:], terms[0]), f"loss is {DESCRIPTIONS[how]} of {names} (--reduce {how})."

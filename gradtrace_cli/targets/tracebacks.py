@@ -11,6 +11,7 @@ from types import FrameType
 from gradtrace_cli.model.errors import TargetError
 from gradtrace_cli.source.positions import OUR_FOLDER, USER, Positions
 from gradtrace_cli.targets.options import RunOptions
+from gradtrace_cli.torch_compat.frames import REDISPATCH
 
 _STARTERS = (runpy.__file__, importlib.__file__, "<frozen runpy>", "<frozen importlib.")
 
@@ -26,8 +27,8 @@ def users_traceback(error: BaseException) -> str:
         part = pending.pop()
         kept: list[traceback.FrameSummary] = []
         for frame in part.stack:
-            if frame.name == "handle_torch_function":
-                del kept[-1:]  # observing makes a torch function enter itself a second time
+            if frame.name == REDISPATCH:
+                del kept[-1:]
             elif not _is_hidden(frame.filename):
                 kept.append(frame)
         part.stack[:] = kept

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,9 +28,15 @@ class BackwardCall:
     accumulate_grad: bool = True
     newer_options: dict[str, Any] = field(default_factory=dict)  # keywords that later torch versions added
 
+    @classmethod
+    def for_gradients(cls, roots: Sequence[Root], seeds: Sequence[Tensor | None], of: Sequence[Root]) -> BackwardCall:
+        """As autograd.grad does it: the gradients are returned, no `.grad` is written, and the graph is kept."""
+        return cls(tuple(roots), tuple(seeds), keep_graph=True, inputs=tuple(of), accumulate_grad=False)
+
     def run(self) -> Any:
         engine = _Variable._execution_engine
-        engine = engine.real if isinstance(engine, _EngineProxy) else engine
+        while isinstance(engine, _EngineProxy):
+            engine = engine.real
         *arguments, newer_options = vars(self).values()
         return engine.run_backward(*arguments, **newer_options)
 

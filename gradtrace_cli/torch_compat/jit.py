@@ -20,7 +20,11 @@ def load_torchscript(path: str, device: torch.device, restore_shapes: bool) -> t
 
 
 def is_torchscript(module: torch.nn.Module) -> bool:
-    return any(kind.__name__ == "ScriptModule" for kind in type(module).__mro__)
+    return is_torchscript_class(type(module))
+
+
+def is_torchscript_class(kind: type) -> bool:
+    return any(base.__name__ == "ScriptModule" for base in kind.__mro__)
 
 
 def script_module(module: Any) -> Any:
@@ -31,8 +35,29 @@ def script_forward(module: Any) -> Any:
     return module._c._get_method("forward") if module._c._has_method("forward") else None
 
 
-def script_graphs(module: Any) -> list[Any]:
-    return [script_method_graph(module, method) for method in module._c._method_names()]
+def _nodes(module: Any, kind: str) -> Iterator[Any]:
+    for member in module.modules():
+        for method in member._c._method_names():
+            yield from script_method_graph(member, method).findAllNodes(kind)
+
+
+def retarget_devices(module: torch.nn.Module, device: torch.device, every: bool) -> None:
+    """A trace has the device of `every` `device=x.device` written in. In a scripted file, "cpu" is meant."""
+    for constant in _nodes(module, "prim::Constant"):
+        if constant.output().type().kind() == "DeviceObjType" and (every or constant.s("value") != "cpu"):
+            constant.s_("value", str(device))
+
+
+def reads_training_flag(module: torch.nn.Module) -> bool:
+    return any(node.s("name") == "training" for node in _nodes(module, "prim::GetAttr"))
+
+
+def traced_inputs(module: torch.nn.Module) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    method = script_forward(module)
+    kinds = [value.type() for value in list(method.graph.inputs())[1:]] if method else []
+    if not all(kind.kind() == "TensorType" and kind.sizes() is not None for kind in kinds):
+        return []
+    return [(tuple(kind.sizes()), kind.dtype()) for kind in kinds]
 
 
 def script_method_graph(module: Any, method: str) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
+from gradtrace_cli.torch_compat.errors import expected_version
 from gradtrace_cli.torch_compat.patches import Patches
 from gradtrace_cli.torch_compat.tensors import AutogradNode, CustomNode, Gradients
 
@@ -91,6 +92,16 @@ def saved_tensors(node: AutogradNode) -> Iterator[tuple[str, Tensor]]:
         yield from ((name, tensor) for tensor in held if isinstance(tensor, Tensor))
 
 
+def overwritten_tensors(node: AutogradNode) -> Iterator[tuple[str, Tensor, int]]:
+    """Those that have changed since they were saved, each with the version that it had then."""
+    for name, tensor in saved_tensors(node):
+        try:
+            getattr(node, "saved_tensors" if isinstance(node, CustomNode) else f"_saved_{name}")
+        except RuntimeError as error:
+            if (version := expected_version(str(error))) is not None:
+                yield name, tensor, version
+
+
 class _KeptHandles:
     def __init__(self, handles: dict[object, object], released: list[tuple[dict[object, object], object]]) -> None:
         self._handles, self._released = handles, released
@@ -129,3 +140,23 @@ def checkpoints_rereadable() -> Iterator[Callable[[], None]]:
         patches.set(torch.utils.checkpoint._Holder, "handles", handles)
         patches.callback(free)
         yield free
+
+
+def around_recomputation(patches: Patches, make_context: Callable[[], AbstractContextManager[object]]) -> None:
+    """Enter a context whenever a non-reentrant checkpoint runs its forward pass again."""
+
+    def recomputing(original: Callable[..., Any], *args: Any) -> Iterator[None]:
+        with original(*args), make_context():
+            yield
+
+    patches.wrap(torch.utils.checkpoint, "_recomputation_hook", contextmanager(recomputing))
+
+
+def hooks_registered() -> int:
+    """A number that grows whenever anyone, on any thread, registers a hook of any kind."""
+    return int(torch.utils.hooks.RemovableHandle.next_id)
+
+
+def grad_fn_name(node: AutogradNode) -> str:
+    name = type(node).__name__
+    return node.name().rsplit("::", 1)[-1] if name == "CppFunction" else name

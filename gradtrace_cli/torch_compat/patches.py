@@ -20,6 +20,13 @@ class Patches(ExitStack):
         else:
             self.callback(setattr, owner, name, before)
 
+    def set_item(self, mapping: dict[str, Any], key: str, value: object) -> None:
+        if key in mapping:
+            self.callback(mapping.__setitem__, key, mapping[key])
+        else:
+            self.callback(mapping.pop, key)
+        mapping[key] = value
+
     def wrap(self, owner: object, name: str, around: Callable[..., Any]) -> None:
         """Send calls of a function or plain method to `around(original, *args, **kwargs)`."""
         original = getattr(owner, name)

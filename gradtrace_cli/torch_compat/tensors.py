@@ -52,6 +52,11 @@ def storage_key(tensor: Tensor) -> int | None:
         return None
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """FSDP takes the memory away from a parameter between its uses."""
+    return storage_key(tensor) is not None and tensor.untyped_storage().nbytes() == 0 and tensor.numel() > 0
+
+
 def grad_fn_of(tensor: Tensor) -> AutogradNode:
     try:
         return tensor.grad_fn

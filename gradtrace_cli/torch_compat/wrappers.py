@@ -18,6 +18,19 @@ def own_members(module: torch.nn.Module) -> dict[str, Any]:
     return {key: value for kind in ("_parameters", "_buffers", "_modules") for key, value in state[kind].items()}
 
 
+def assignable_state(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The dicts that an assignment to one of a module's attributes or buffers changes."""
+    return [found for found in (vars(module), vars(module).get("_buffers")) if isinstance(found, dict)]
+
+
+def is_torch_layer(module: torch.nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.nn.")
+
+
+def is_compiler_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
 def has_compiled_anything() -> bool:
     return bool(sys.modules["torch._dynamo"].utils.counters.get("stats"))
 
@@ -52,3 +65,7 @@ def native_writers() -> list[tuple[object, str]]:
 
 def process_group_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
+
+from gradtrace_cli.torch_compat.tensors import is_freed
 
 _ROW = 1024  # a float32 norm of this many values is good to 1e-8; of 40 million, only to 0.3%
 _CACHE_CHUNK = 1 << 17
@@ -18,6 +21,23 @@ def norm_of(gradient: Tensor) -> float:
     flat = flattened(gradient)
     norm = quick_norm(flat) if flat.is_cpu else None
     return norm if norm is not None else careful_norm(flat)[0].item() if flat.numel() else 0.0
+
+
+def rough_norms(tensors: Sequence[Tensor | None]) -> list[float]:
+    """Good to a few digits, with one wait for a device. None counts as 0, and NaN as inf."""
+    present = [flattened(tensor) for tensor in tensors if tensor is not None]
+    wide = [torch.linalg.vector_norm(flat, dtype=torch.promote_types(flat.dtype, torch.float32)) for flat in present]
+    norms = iter(norm[0] for norm in fetched([norm.reshape(1) for norm in wide]))
+    found = [0.0 if tensor is None else next(norms) for tensor in tensors]
+    return [math.inf if math.isnan(norm) else norm for norm in found]
+
+
+def fetched(flats: Sequence[Tensor]) -> list[list[float]]:
+    """The values of several small, flat tensors, with one wait for each device."""
+    values = {}
+    for device in {flat.device for flat in flats}:
+        values[device] = iter(torch.cat([flat.double() for flat in flats if flat.device == device]).tolist())
+    return [list(itertools.islice(values[flat.device], len(flat))) for flat in flats]
 
 
 def cosine_of(first: Tensor, second: Tensor) -> float | None:
@@ -40,6 +60,14 @@ def scaled_by_peak(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 def clean_cosine(cosine: float) -> float | None:
     return max(-1.0, min(1.0, cosine)) if math.isfinite(cosine) else None
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it is dense, has values, and is of no subclass that may do anything."""
+    ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
+    if not ordinary or tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    return not is_freed(tensor)
 
 
 def plain_tensor(gradient: Tensor) -> Tensor:

@@ -1,12 +1,18 @@
-"""Applies an edit to a gradient. Never in place: the two edges of an add share one buffer."""
+"""Applies edits to gradients. Never in place: the two edges of an add share one buffer."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from gradtrace_cli.capture.gradients.arithmetic import norm_of
-from gradtrace_cli.queries.common.edits import Edit
+from gradtrace_cli.model.edits import Edit, EditPlan
+from gradtrace_cli.model.trace import EditedEdge, Grad, Trace
+from gradtrace_cli.torch_compat.tensors import Gradients
+
+Measure = Callable[[Tensor | None], Grad | None]
 
 
 def apply_edit(edit: Edit, gradient: Tensor, scale: float = 1.0) -> Tensor:
@@ -30,3 +36,19 @@ def apply_edit(edit: Edit, gradient: Tensor, scale: float = 1.0) -> Tensor:
         limit = min(limit, torch.finfo(gradient.dtype).max)
         return gradient.clamp(-limit, limit)
     return torch.nan_to_num(gradient)
+
+
+def edit_results(
+    trace: Trace, plan: EditPlan, node: int, results: Gradients, scale: float, measure: Measure | None = None
+) -> tuple[Gradients, list[EditedEdge]]:
+    """A node's results after the edits on its edges, and with `measure`, what each edit did."""
+    edited, done = list(results), []
+    for edge in trace.inputs[node]:
+        slot = trace.edges[edge].slot
+        for edit in plan.get(edge, ()):
+            before = edited[slot]
+            if before is not None:
+                edited[slot] = apply_edit(edit, before, scale)
+            if measure is not None:
+                done.append(EditedEdge(edit.text, edge, measure(before), measure(edited[slot])))
+    return tuple(edited), done

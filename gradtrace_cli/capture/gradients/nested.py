@@ -15,9 +15,11 @@ from gradtrace_cli.capture.gradients.statistics import measure
 from gradtrace_cli.capture.live_graph import LiveGraph
 from gradtrace_cli.capture.snapshot import Snapshot
 from gradtrace_cli.model.operations import LEAF_NODE
+from gradtrace_cli.model.reporting import Remarks
 from gradtrace_cli.model.trace import Edge, Node
-from gradtrace_cli.torch_compat.engine import BackwardCall
-from gradtrace_cli.torch_compat.tensors import Gradients, current_node
+from gradtrace_cli.torch_compat.engine import BackwardCall, intercept_backward
+from gradtrace_cli.torch_compat.patches import Patches
+from gradtrace_cli.torch_compat.tensors import Gradients, current_node, in_backward
 
 
 class NestedCalls:
@@ -28,15 +30,23 @@ class NestedCalls:
         graph = snapshot.graph
         self._was_empty = {tensor for tensor in graph.leaves.values() if graph.leaf(tensor).grad is None}
 
-    def run(self, call: BackwardCall) -> Any:
+    def __enter__(self) -> None:
+        self._patches = Patches()
+        intercept_backward(self._patches, self._run)
+
+    def __exit__(self, *error: object) -> None:
+        self._patches.close()
+        self._add_to_trace()
+
+    def _run(self, call: BackwardCall) -> Any:
         recorder, snapshot = self._recorder, self._snapshot
         parent = snapshot.graph.index.get(id(current_node()))
-        if recorder.suspended:
+        if recorder.suspended or not in_backward():
             return call.run()
 
         def before_leaf(gradients: Gradients) -> None:
             leaf, gradient = current_node().variable, gradients[0]
-            known = isinstance(leaf, nn.Parameter) or snapshot.session.observer.records.get(leaf)
+            known = isinstance(leaf, nn.Parameter) or snapshot.find(leaf) is not None
             if gradient is not None and parent is not None and known:
                 key = (snapshot.index_of(leaf), parent)
                 earlier = self._hidden.get(key)
@@ -52,8 +62,9 @@ class NestedCalls:
             for handle in handles:
                 handle.remove()
 
-    def add_to_trace(self) -> None:
+    def _add_to_trace(self) -> None:
         snapshot, trace, scale = self._snapshot, self._snapshot.trace, self._recorder.scale
+        remarks = trace.remarks = Remarks(trace.remarks)
         totals: dict[int, Tensor] = {}
         for (leaf, _), gradient in self._hidden.items():
             totals[leaf] = add_gradients(totals[leaf], gradient) if leaf in totals else gradient
@@ -68,12 +79,12 @@ class NestedCalls:
                 for edge in trace.uses[leaf]:
                     trace.edges[edge].cosine = None
             else:
-                trace.note(f"The gradient of {trace.name_of(leaf)} is only the part from a nested backward call.")
+                remarks.add(f"The gradient of {trace.name_of(leaf)} is only the part from a nested backward call.")
             tensor.grad = measure(totals[leaf], scale)
             # Nobody could ask in advance to keep the gradient of a leaf that the graph did not show.
-            self._recorder.tensor_gradients[leaf] = totals[leaf].detach() / scale
+            self._recorder.tensor_gradients[leaf] = totals[leaf].detach()
         for (leaf, parent), gradient in self._hidden.items():
             trace.edges.append(Edge(leaf, parent, -1, measure(gradient, scale), cosine_of(gradient, totals[leaf])))
-            trace.note(f"{trace.nodes[parent].op} runs a backward pass of its own, so it is shown as one node.")
+            remarks.add(f"{trace.nodes[parent].op} runs a backward pass of its own, so it is shown as one node.")
         if totals:
             trace.forget_index()

@@ -6,21 +6,21 @@ import functools
 import itertools
 import threading
 from array import array
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradtrace_cli.capture.gradients.editing import apply_edit
+from gradtrace_cli.capture.gradients.editing import edit_results
 from gradtrace_cli.capture.gradients.statistics import SMALL, Meter, is_small
 from gradtrace_cli.capture.live_graph import LiveGraph
 from gradtrace_cli.capture.records import HOOKED_KEY
 from gradtrace_cli.model import operations
 from gradtrace_cli.model.collector import collector_paused
-from gradtrace_cli.model.trace import EditedEdge, Grad, Node
-from gradtrace_cli.queries.common.edits import EditPlan
-from gradtrace_cli.queries.subject import Progress, no_progress
+from gradtrace_cli.model.edits import EditPlan
+from gradtrace_cli.model.reporting import Progress, no_progress
+from gradtrace_cli.model.trace import Grad, Node
 from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.nodes import NodeHooks
 from gradtrace_cli.torch_compat.tensors import (
@@ -55,12 +55,12 @@ class Recorder:
     ) -> None:
         self.graph, self.trace, self.scale = graph, graph.trace, scale
         self.meter = Meter(scale)
-        self.tensor_gradients: dict[int, Tensor] = {}  # those in `keep_tensors`, unscaled
+        self.tensor_gradients: dict[int, Tensor] = {}  # those in `keep_tensors`
         self.edge_gradients: dict[int, Tensor] = {}
         self.known_totals: dict[int, Tensor] = {}  # from an earlier pass; their branches need not be held
         self.unheld: set[int] = set()  # junctions that were too large to hold, and so have no cosines
         self.ran = bytearray(len(graph.nodes))
-        self.after_node: Callable[[int, Gradients, Gradients], None] | None = None
+        self.after_node: Sequence[Callable[[int, Gradients, Gradients], None]] = ()
         self.may_have_hooks = True  # False only if it is known that the user has registered none
         self.is_last_pass = False  # the program is about to be stopped, and the graph freed
         self.suspended = False  # inside a nested backward
@@ -120,7 +120,8 @@ class Recorder:
         index = self.graph.index[id(current_node())]
         with self._lock:
             if self._edits:
-                results = self._edited(index, results)
+                results, done = edit_results(self.trace, self._edits, index, results, self.scale, self._measured)
+                self.trace.edits += done
             if torch.is_grad_enabled():  # under create_graph
                 with torch.no_grad():
                     self._record(index, results, gradients)
@@ -163,8 +164,8 @@ class Recorder:
                 self._hold(edge.tensor, branch)
             else:
                 waiting[edge.tensor] = [branch]
-        if self.after_node is not None:
-            self.after_node(index, results, gradients)
+        for see_node in self.after_node:
+            see_node(index, results, gradients)
 
     def _only_rearranged(self, node: Node, result: Tensor, gradient: Tensor | None) -> bool:
         """Whether a large result is a view of the gradient that came in, and so has the same norm."""
@@ -176,7 +177,7 @@ class Recorder:
 
     def _hold(self, tensor: int, branch: _Branch) -> None:
         if branch[0] in self._keep_edges:
-            self.edge_gradients[branch[0]] = branch[1].detach() / self.scale
+            self.edge_gradients[branch[0]] = branch[1].detach().clone()
         if tensor in self.known_totals:
             self.meter.align(
                 [self.trace.edges[branch[0]]], [branch[3]], self.known_totals[tensor], self._earlier[tensor]
@@ -237,23 +238,13 @@ class Recorder:
 
     def keep(self, tensor: int, gradient: Tensor) -> None:
         if tensor in self._keep_tensors:
-            self.tensor_gradients[tensor] = gradient.detach() / self.scale
+            self.tensor_gradients[tensor] = gradient.detach().clone()
 
     def _has_hooks(self, index: int) -> bool:
         node = self.graph.nodes[index]
         if type(node) is AccumulateGrad:
             return has_tensor_hooks(node.variable)
         return HOOKED_KEY in node.metadata
-
-    def _edited(self, index: int, results: Gradients) -> Gradients:
-        edited = list(results)
-        for number in range(self.graph.first_edge[index], self.graph.first_edge[index + 1]):
-            slot = self.trace.edges[number].slot
-            for edit in self._edits.get(number, ()):
-                before = edited[slot]
-                after = edited[slot] = None if before is None else apply_edit(edit, before, self.scale)
-                self.trace.edits.append(EditedEdge(edit.text, number, self._measured(before), self._measured(after)))
-        return tuple(edited)
 
     def _measured(self, gradient: Tensor | None) -> Grad | None:
         return None if gradient is None else self.meter.measure(gradient.detach())[0]

@@ -24,4 +24,4 @@ def diff(
     from gradtrace_cli.queries.diff import compare
     from gradtrace_cli.report.diff import DiffReport
 
-    return output_for(shared).show(DiffReport.of(compare(load_trace(first), load_trace(second), rtol)))
+    return output_for(shared).show(DiffReport(compare(load_trace(first), load_trace(second), rtol)))

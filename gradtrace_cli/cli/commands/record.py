@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -18,19 +19,20 @@ def record(
     from gradtrace_cli.cli.request import Request
     from gradtrace_cli.model.errors import GradtraceError
     from gradtrace_cli.model.storage import save_trace
-    from gradtrace_cli.queries.subject import Subject
-    from gradtrace_cli.report.recorded import RecordedReport
+    from gradtrace_cli.queries.inquiry import Inquiry
+    from gradtrace_cli.report.recorded import Recorded, RecordedReport
 
-    def answer(subject: Subject) -> int:
-        trace = subject.trace
+    def answer(inquiry: Inquiry) -> int:
+        trace = inquiry.trace
         for name in sources or ():
-            subject.source(name)
-        ranks = range(int(trace.about.get("ranks", 0))) if subject.live else ()
+            inquiry.source(name)
+        inquiry.measure(all_cosines=True)
+        ranks = range(int(trace.about.get("ranks", 0))) if inquiry.live else ()
         files = [path.with_name(f"{path.stem}.rank{rank}{path.suffix}") for rank in ranks] or [path]
-        save_trace(trace, files[int(trace.about["rank"]) if ranks else 0])
-        return request.show(RecordedReport(trace, files))
+        save_trace(replace(trace, remarks=inquiry.remarks), files[int(trace.about["rank"]) if ranks else 0])
+        return request.show(RecordedReport(Recorded(trace, inquiry.remarks, files)))
 
     if path.suffix != ".gtrace":
         raise GradtraceError(f"-o {path} must end in .gtrace.")
     request = Request(shared, path)
-    return request.ask(answer, sources or (), needs_graph=False, judged=True)
+    return request.ask(answer, sources or (), judged=True)

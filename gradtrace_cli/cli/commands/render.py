@@ -26,12 +26,12 @@ def render(
 ) -> int:
     """Draw where the gradient goes, as a picture or an interactive page."""
     from gradtrace_cli.cli.request import Request
-    from gradtrace_cli.queries.subject import Subject
+    from gradtrace_cli.queries.inquiry import Inquiry
     from gradtrace_cli.report.pictures import PictureOptions, draw
     from gradtrace_cli.report.pictures.options import format_of
 
-    def answer(subject: Subject) -> int:
-        picture, process = draw(subject, options), request.process
+    def answer(inquiry: Inquiry) -> int:
+        picture, process = draw(inquiry, options), request.process
         if process.rank:
             return 0
         try:
@@ -52,4 +52,4 @@ def render(
     destination = path and path.absolute()  # the script may change the working folder
     options = PictureOptions(source, depth, focus or (), hide or (), full, seconds, megabytes)
     request = Request(shared, path)
-    return request.ask(answer, [source] if source else (), needs_graph=False, judged=is_page)
+    return request.ask(answer, [source] if source else (), judged=is_page)

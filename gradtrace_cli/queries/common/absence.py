@@ -26,8 +26,7 @@ def likeliest(cuts: list[Cut]) -> Cut | None:
 
 def is_bad_update(cut: Cut) -> bool:
     """`w = w - lr * w.grad` is the fault, and not the no_grad around it."""
-    location = cut.op_site.location
-    return cut.replaced and cut.kind == "grad_mode" and location is not None and "grad" in location.text
+    return cut.replaced and cut.kind == "grad_mode"
 
 
 def blamed_line(cut: Cut) -> Location | None:

@@ -5,16 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterator
 
+from gradtrace_cli.model.corridor import in_history
 from gradtrace_cli.model.naming import every_name
 from gradtrace_cli.model.trace import Trace
 
 
 def in_graph(trace: Trace) -> list[int]:
-    return [
-        index
-        for index, uses in enumerate(trace.uses)
-        if uses or (index in trace.roots and trace.tensors[index].node is not None)
-    ]
+    return [index for index in range(len(trace.tensors)) if in_history(trace, index)]
 
 
 def _names(trace: Trace) -> Iterator[tuple[Hashable, int]]:

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.reporting import Remarks
 from gradtrace_cli.model.resolve import Resolver
 from gradtrace_cli.model.trace import Finding, Trace
 from gradtrace_cli.queries.common.describe import describe_tensor
@@ -99,7 +100,7 @@ def _findings(trace: Trace) -> Json:
 
 def _tensors_of(trace: Trace, finding: Finding) -> list[int]:
     """What was computed on its line, and the tensors that it names."""
-    resolver, at = Resolver(trace), finding.location
+    resolver, at = Resolver(trace, Remarks()), finding.location
     found = [
         tensor
         for index, node in enumerate(trace.nodes)

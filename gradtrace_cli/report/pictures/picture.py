@@ -1,4 +1,4 @@
-"""Asks a subject for the numbers, folds its graph, and gives the result in any format."""
+"""Gets the numbers, folds the graph, and gives the result in any format."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gradtrace_cli.model.files import written_whole
 from gradtrace_cli.queries.common.describe import names_of_roots
-from gradtrace_cli.queries.subject import Subject
+from gradtrace_cli.queries.inquiry import Inquiry
 from gradtrace_cli.report.pictures.dot import MOST_LABELLED_LINKS, Drawing
 from gradtrace_cli.report.pictures.folding.cut_boxes import MOST_CUTS
 from gradtrace_cli.report.pictures.folding.fold import Folding
@@ -23,10 +23,10 @@ from gradtrace_cli.report.text import grad_text, percent, plural
 _PNG_DOTS_PER_INCH = 144
 
 
-def draw(subject: Subject, options: PictureOptions | None = None) -> Picture:
+def draw(inquiry: Inquiry, options: PictureOptions | None = None) -> Picture:
     """All that needs the live graph is done here. Nothing is laid out until a format is asked for."""
     options = options or PictureOptions()
-    return Picture(measure(subject, options), options)
+    return Picture(measure(inquiry, options), options)
 
 
 class Picture:
@@ -35,7 +35,7 @@ class Picture:
         self._folding = Folding(measured.selection, options.depth, options.focus, options.hide, options.full)
         self._namer = Namer(self._trace)
         self._drawing = Drawing(self._folding.overview, self._namer, measured.highlighted)
-        self.remarks = [*self._trace.remarks, *measured.remarks, *self._folding_remarks()]
+        self.remarks = [*measured.run_remarks, *measured.remarks, *self._folding_remarks()]
 
     def dot(self) -> str:
         measured, options = self._measured, self._options
@@ -45,7 +45,7 @@ class Picture:
         ]
         fit = not (options.full or options.depth or options.focus)
         return self._drawing.dot(
-            self._heading(), options.source or "", [*top, *self._trace.remarks[:4], *measured.remarks], fit
+            self._heading(), options.source or "", [*top, *measured.run_remarks[:4], *measured.remarks], fit
         )
 
     def svg(self) -> str:

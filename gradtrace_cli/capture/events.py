@@ -1,0 +1,147 @@
+"""The events of a run. A probe overrides the methods for those that it wants, and is called for no other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradtrace_cli.capture.building import TraceBuilder
+from gradtrace_cli.capture.operations import Operation
+from gradtrace_cli.capture.records import ModuleCall, Origin, tensors_in
+from gradtrace_cli.model.evidence import Backward
+from gradtrace_cli.source.positions import CodePosition
+from gradtrace_cli.torch_compat.engine import BackwardCall
+from gradtrace_cli.torch_compat.patches import Patches
+from gradtrace_cli.torch_compat.tensors import Gradients
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def not_callable(*args: object) -> NoReturn:
+    """The function of an operation that ran outside Python."""
+    raise NotImplementedError("it ran inside TorchScript")
+
+
+@dataclass(slots=True)
+class OperationCall:
+    operation: Operation
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    origin: Origin
+    frame: FrameType | None
+    result: Any = None
+
+    @property
+    def writes(self) -> bool:
+        kwargs = self.kwargs
+        return self.operation.in_place or (
+            bool(kwargs) and (kwargs.get("inplace") is True or kwargs.get("out") is not None)
+        )
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        """The tensors whose values it reads."""
+        reads = self.operation.reads
+        return [*tensors_in(self.args if reads is None else self.args[reads]), *tensors_in(self.kwargs)]
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        if type(self.result) is Tensor:
+            return [self.result]
+        return self.operation.written_to(self.args, self.kwargs) if self.writes else list(tensors_in(self.result))
+
+
+@dataclass
+class CheckedCall:
+    """A backward call that the rules will judge, or the end of the program."""
+
+    seen: Backward
+    built: TraceBuilder
+    call: BackwardCall
+    where: CodePosition
+    is_users: bool = False  # the program's own call runs, and not a pass of gradtrace's
+    nodes_run: Sequence[int] = ()  # by node, whether backward has been through it
+
+
+class Events:
+    def install(self, patches: Patches) -> None:
+        """The session begins. What is patched here is put back when it ends."""
+
+    def prepare_operation(self, call: OperationCall) -> None:
+        """Before any operation. This may change the call's function and arguments."""
+
+    def before_special(self, call: OperationCall) -> None:
+        """Before an operation that computes no tensor, such as `.item()` or a read of `.grad`."""
+
+    def after_operation(self, call: OperationCall) -> None:
+        """After one that does."""
+
+    def operation_failed(self, call: OperationCall) -> None: ...
+
+    def before_model(self, model: nn.Module) -> None:
+        """Before a module is called from outside any other."""
+
+    def open_module(self, module: nn.Module) -> Callable[..., Any] | None:
+        """For a model file's module: a stand-in for its forward that shows what happens inside."""
+
+    def after_module(self, call: ModuleCall, output: Tensor) -> None: ...
+
+    def see_frame(self, frame: FrameType) -> None:
+        """The user's code is about to run an operation, or has returned."""
+
+    def see_variable(self, function: str, name: str, tensor: Tensor) -> None:
+        """A local has been assigned."""
+
+    def before_step(self, optimizer: Optimizer, where: CodePosition) -> None: ...
+
+    def after_closure(self, optimizer: Optimizer) -> None:
+        """Inside a step, its closure has computed the gradients."""
+
+    def after_step(self, optimizer: Optimizer, where: CodePosition) -> None: ...
+
+    def before_backward(self, checked: CheckedCall) -> Iterable[object]:
+        """Gives evidence for the rules. The graph is built, and still has what it saved."""
+        return ()
+
+    def after_node(self, checked: CheckedCall, node: int, results: Gradients, gradients: Gradients) -> None:
+        """Inside backward, while the node still has what it saved."""
+
+    def after_backward(self, checked: CheckedCall) -> Iterable[object]:
+        """Gives evidence for the rules, also if backward raised or the program has ended."""
+        return ()
+
+    def backward_returned(self, call: BackwardCall, result: Any, where: CodePosition) -> None:
+        """After any backward call of the program's, judged or not."""
+
+    def start_afresh(self) -> None:
+        """A new forward pass begins."""
+
+
+class Subscribers:
+    """For each event, an attribute of its name that lists the methods to call."""
+
+    see_frame: list[Callable[[FrameType], None]]
+    see_variable: list[Callable[[str, str, Tensor], None]]
+
+    def __init__(self) -> None:
+        vars(self).update({name: [] for name in vars(Events) if not name.startswith("_")})
+
+    def add(self, probe: Events) -> None:
+        for name, methods in vars(self).items():
+            if getattr(type(probe), name) is not getattr(Events, name):
+                methods.append(getattr(probe, name))
+
+    def tell(self, event: Callable[Concatenate[Events, P], T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
+        """`tell(Events.after_step, optimizer, where)` calls every probe's after_step, and gives the results."""
+        return [method(*args, **kwargs) for method in self.of(event)]
+
+    def of(self, event: Callable[Concatenate[Events, P], T]) -> list[Callable[P, T]]:
+        methods: list[Callable[P, T]] = getattr(self, event.__name__)
+        return methods

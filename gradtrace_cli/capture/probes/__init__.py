@@ -1,0 +1,58 @@
+"""Every probe. A command installs those that all traces need, and those whose evidence its rules need."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from gradtrace_cli.capture.probes.backward_returns import BackwardReturns
+from gradtrace_cli.capture.probes.build_sites import BuildSites
+from gradtrace_cli.capture.probes.checkpoints import Checkpoints
+from gradtrace_cli.capture.probes.cuts import Cuts
+from gradtrace_cli.capture.probes.eager import EagerCode
+from gradtrace_cli.capture.probes.exported import ExportInsides
+from gradtrace_cli.capture.probes.flags import TensorFlags
+from gradtrace_cli.capture.probes.grad_account import GradAccount
+from gradtrace_cli.capture.probes.leaves import LeafStates
+from gradtrace_cli.capture.probes.loss_scaling import LossScaling
+from gradtrace_cli.capture.probes.misuses import Misuses
+from gradtrace_cli.capture.probes.modules import ModuleCalls
+from gradtrace_cli.capture.probes.nonfinite import AllValues, RiskyValues
+from gradtrace_cli.capture.probes.old_graphs import OldGraphs
+from gradtrace_cli.capture.probes.optimizers import Optimizers
+from gradtrace_cli.capture.probes.torchscript import TorchScriptInsides
+from gradtrace_cli.capture.probes.wrapped_calls import WrappedCalls
+from gradtrace_cli.capture.probes.writes import Writes
+from gradtrace_cli.capture.session import Probe
+
+# Installed in this order. Checkpoints comes before WrappedCalls, since it keeps the unpatched Function.apply.
+TRACE_PROBES: list[type[Probe]] = [
+    Checkpoints,
+    EagerCode,
+    LossScaling,
+    WrappedCalls,
+    ModuleCalls,
+    TorchScriptInsides,
+    ExportInsides,
+    Optimizers,
+    TensorFlags,
+    Cuts,
+]
+EVIDENCE_PROBES: list[type[Probe]] = [
+    Writes,
+    LeafStates,
+    BuildSites,
+    GradAccount,
+    RiskyValues,
+    AllValues,
+    BackwardReturns,
+    Misuses,
+    OldGraphs,
+]
+
+
+def probes_for(needs: Collection[type], thorough: bool) -> list[type[Probe]]:
+    """Unless `thorough`, the costly ones are left out. A probe's subclass takes its place."""
+    wanted = [probe for probe in EVIDENCE_PROBES if any(kind in needs for kind in probe.provides)]
+    allowed = [probe for probe in wanted if thorough or not probe.costly]
+    replaced = {base for probe in allowed for base in probe.__bases__}
+    return [*TRACE_PROBES, *(probe for probe in allowed if probe not in replaced)]

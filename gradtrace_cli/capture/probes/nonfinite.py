@@ -1,0 +1,180 @@
+"""Finds the first operation of the forward pass to make a NaN or inf, and follows where that goes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import ClassVar
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradtrace_cli.capture.events import CheckedCall, OperationCall
+from gradtrace_cli.capture.forward import parameters_of
+from gradtrace_cli.capture.gradients.arithmetic import is_plain
+from gradtrace_cli.capture.operations import Operation
+from gradtrace_cli.capture.records import origin_of, tensors_in
+from gradtrace_cli.capture.session import Probe, Session
+from gradtrace_cli.model import operations
+from gradtrace_cli.model.evidence import ForwardValues, NonFinite, SingularValue
+from gradtrace_cli.source.positions import CodePosition
+from gradtrace_cli.torch_compat.nodes import saved_tensors
+from gradtrace_cli.torch_compat.tensors import Gradients, grad_fn_of
+
+_OPERANDS = {"self": "input", "result": "result", "other": "second operand"}
+
+
+def is_finite(tensor: Tensor) -> bool:
+    if not is_plain(tensor) or not tensor.is_floating_point() or tensor.element_size() < 2:
+        return True
+    tensor = tensor.detach()
+    # One sum settles nearly every tensor. It can overflow by itself, so a bad one is checked properly.
+    return math.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
+
+
+class RiskyValues(Probe):
+    """Checks only risky operations on the CPU, and whatever is computed from a value that was found bad."""
+
+    provides: ClassVar[tuple[type, ...]] = (ForwardValues,)
+    checks_everything = False
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._last_step: dict[int, CodePosition] = {}  # by the key of a parameter
+        self._found_any = False
+
+    def after_step(self, optimizer: Optimizer, where: CodePosition) -> None:
+        self._last_step.update((self.records.of(parameter).key, where) for parameter in parameters_of(optimizer))
+
+    def after_operation(self, call: OperationCall) -> None:
+        operation, origin = call.operation, call.origin
+        if not (self.checks_everything or self._found_any or operation.risky):
+            return
+        inputs = call.inputs
+        known = [record.nonfinite for record in map(self.records.get, inputs) if record and record.nonfinite]
+        faults = [found for found in known if found.source != "mask"]
+        origin.nonfinite = faults[0] if faults else None
+        if "empty" in operation.name or (operation.is_view and not known):
+            return
+        for output in call.outputs:
+            if not (self.checks_everything or known or (operation.risky and output.is_cpu)):
+                continue
+            if is_finite(output):
+                if known and (record := self.records.get(output)):
+                    record.nonfinite = None
+                continue
+            if faults:
+                found = faults[0]
+            elif known and not output.isnan().any():
+                found = known[0]
+            else:
+                found = self._first(operation, [*call.args, *call.kwargs.values()], inputs, output, origin.where)
+                found = replace(found, masked_at=known[0].site) if known else found
+            self.records.of(output, origin.where).nonfinite = origin.nonfinite = found
+            self._found_any = True
+
+    def after_backward(self, checked: CheckedCall) -> Iterable[ForwardValues]:
+        built, values = checked.built, ForwardValues()
+        if self._found_any:
+            values.nodes = {
+                at: origin.nonfinite for at, origin in enumerate(built.origins) if origin and origin.nonfinite
+            }
+        roots = [built.snapshot.objects.get(root) for root in built.trace.roots]
+        for root in tensors_in(roots if all(root is not None for root in roots) else checked.call.roots):
+            record = self.records.get(root)
+            values.root = values.root or (record.nonfinite if record else None)
+            values.root_is_zero = root.numel() == 1 and not root.is_meta and root.item() == 0
+        if not roots and checked.seen.raised("bad_value"):
+            found = [record.nonfinite for record in list(self.records.by_id.values()) if record.nonfinite]
+            values.root = next((bad for bad in found if bad.nans and bad.source != "data"), None)
+        return [values]
+
+    def _first(
+        self,
+        operation: Operation,
+        arguments: Sequence[object],
+        inputs: Sequence[Tensor],
+        output: Tensor,
+        where: CodePosition,
+    ) -> NonFinite:
+        has_nan = bool(output.isnan().any())
+        for tensor in inputs:
+            record = self.records.get(tensor)
+            if tensor is output or (record and record.nonfinite) or is_finite(tensor):
+                continue
+            if not has_nan and not tensor.isposinf().any() and not tensor.requires_grad:
+                return _describe(operation.name, where, output, "mask")
+            return self._unexplained(tensor, where)
+        if not has_nan and any(isinstance(value, float) and math.isinf(value) for value in arguments):
+            return _describe(operation.name, where, output, "mask")
+        if not inputs or any(isinstance(value, float) and math.isnan(value) for value in arguments):
+            return _describe(operation.name, where, output, "data")
+        return _describe(
+            operation.name,
+            where,
+            output,
+            "made",
+            _operands(arguments[: 1 if "softmax" in operation.name else None], output),
+        )
+
+    def _unexplained(self, tensor: Tensor, used_at: CodePosition) -> NonFinite:
+        """For an input that went bad out of sight."""
+        record = self.records.of(tensor, used_at)
+        node = grad_fn_of(tensor)
+        origin = origin_of(node.metadata) if node else None
+        if record.key in self._last_step:
+            record.nonfinite = _describe("step", self._last_step[record.key], tensor, "step")
+        elif origin is not None:
+            record.nonfinite = _describe("an operation at or before this line", origin.where, tensor, "made")
+        else:
+            record.nonfinite = _describe("data", record.where or used_at, tensor, "data")
+        return record.nonfinite
+
+
+class AllValues(RiskyValues):
+    """Checks every result, and also looks at what a node saved if its derivative is not finite."""
+
+    provides = (ForwardValues, SingularValue)
+    checks_everything = True
+    costly = True
+
+    def after_node(self, checked: CheckedCall, node: int, results: Gradients, gradients: Gradients) -> None:
+        name = operations.SINGULAR_AT.get(checked.seen.trace.nodes[node].op)
+        if name is None or gradients[0] is None:
+            return
+        for result in results:
+            if result is None or is_finite(result):
+                continue
+            # Reading a checkpointed value would use it up, and those are not among the saved tensors.
+            value = dict(saved_tensors(checked.built.graph.nodes[node])).get(name)
+            if value is not None and is_finite(gradients[0]):
+                bad = value[~result.isfinite()] if value.shape == result.shape else value.flatten()
+                checked.seen.evidence.append(SingularValue(node, _OPERANDS[name], bad[bad.abs().argmin()].item()))
+
+
+def _describe(op: str, where: CodePosition, tensor: Tensor, source: str, operands: tuple[str, ...] = ()) -> NonFinite:
+    tensor = tensor.detach()
+    nans, infs = int(tensor.isnan().sum()), int(tensor.isinf().sum())
+    value = "nan" if nans else "inf" if tensor.isposinf().any() else "-inf"
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return NonFinite(op, where.site, nans, infs, tensor.numel(), value, dtype, operands, source)
+
+
+def _operands(arguments: Sequence[object], output: Tensor) -> tuple[str, ...]:
+    """The inputs at the first bad element, for an operation that works element by element."""
+    bad = output.isnan() if output.isnan().any() else output.isinf()
+    index = tuple(bad.nonzero()[0].tolist())
+    operands = []
+    for value in arguments:
+        if isinstance(value, Tensor):
+            try:
+                element = value.detach().broadcast_to(output.shape)[index].item()
+            except RuntimeError:
+                return ()
+            if value is output:  # overwritten in place
+                return ()
+            operands.append(f"{element:.4g}")
+        elif isinstance(value, (int, float)) and not isinstance(value, bool):
+            operands.append(f"{value:.4g}")
+    return tuple(operands)

@@ -1,0 +1,78 @@
+"""Notes which optimizers there are, and tells the other probes when they step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from gradtrace_cli.capture.events import CheckedCall, Events, OperationCall
+from gradtrace_cli.capture.operations import Operation
+from gradtrace_cli.capture.records import Origin, tensors_in
+from gradtrace_cli.capture.session import Probe, Session
+from gradtrace_cli.model.evidence import OptimizerFacts
+from gradtrace_cli.torch_compat.patches import Patches
+from gradtrace_cli.torch_compat.steps import Arguments, around_steps
+
+
+class Optimizers(Probe):
+    provides = (OptimizerFacts,)
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._stepping: set[Optimizer] = set()
+
+    def install(self, patches: Patches) -> None:
+        patches.wrap(Optimizer, "add_param_group", self._add_group)
+        around_steps(patches, self._step)
+
+    def before_backward(self, checked: CheckedCall) -> Iterable[OptimizerFacts]:
+        return map(self.forward.describe_optimizer, self.forward.optimizers)
+
+    def _add_group(self, original: Callable[..., None], optimizer: Optimizer, group: dict[str, Any]) -> None:
+        where = self.session.here()
+        self.forward.add_optimizer(optimizer, where)
+        with self.session.aside():
+            try:
+                original(optimizer, group)
+            except ValueError:
+                refused = [tensor for tensor in tensors_in(group) if not tensor.is_leaf]
+                call = OperationCall(Operation("optimizer"), original, refused, {}, Origin(where, None), None)
+                self.session.subscribers.tell(Events.operation_failed, call)
+                raise
+
+    @contextmanager
+    def _step(self, optimizer: Optimizer, arguments: Arguments) -> Iterator[Arguments]:
+        if optimizer in self._stepping:  # a subclass's step may call its parent's
+            yield arguments
+            return
+        session, (args, kwargs) = self.session, arguments
+        where = session.here()
+        self.forward.add_optimizer(optimizer, where)
+        if session.listening:
+            args = (*args[:1], *(self._observed(optimizer, closure) for closure in args[1:2]), *args[2:])
+            kwargs = {
+                key: self._observed(optimizer, value) if key == "closure" else value for key, value in kwargs.items()
+            }
+        with ExitStack() as step:
+            self._stepping.add(optimizer)
+            step.callback(self._stepping.remove, optimizer)
+            if session.on_own_thread:
+                step.enter_context(session.paused())  # the step's own arithmetic is of no interest
+            session.subscribers.tell(Events.before_step, optimizer, where)
+            yield args, kwargs
+            session.subscribers.tell(Events.after_step, optimizer, where)
+
+    def _observed(self, optimizer: Optimizer, closure: Any) -> Any:
+        """LBFGS and Lightning run the model inside the step."""
+
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            with self.session.paused(False):
+                result = closure(*args, **kwargs)
+            self.session.subscribers.tell(Events.after_closure, optimizer)
+            return result
+
+        return observed if callable(closure) and not isinstance(closure, nn.Module) else closure

@@ -1,0 +1,37 @@
+"""What a rule is. Each file in `rules/` has one, and `rules/__init__.py` lists them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import ClassVar
+
+from gradtrace_cli.findings.timeline import Miss, Timeline
+from gradtrace_cli.model.evidence import Backward
+from gradtrace_cli.model.trace import Finding
+
+
+class Rule:
+    """Judges plain evidence, and never a name, a path or the words on a line. One instance serves one run."""
+
+    kind: ClassVar[str]
+    needs: ClassVar[tuple[type, ...]] = ()  # the kinds of evidence; the probes that give them are installed
+
+    def at_backward(self, seen: Backward, timeline: Timeline) -> Iterable[Finding]:
+        """What one backward call shows by itself."""
+        return ()
+
+    def explain_crash(self, seen: Backward, timeline: Timeline) -> Iterable[Finding]:
+        """The cause of an error that torch has raised, or that the script is about to run into."""
+        return ()
+
+    def explain_miss(self, seen: Backward, tensor: int) -> Miss | None:
+        """Why a tensor got no usable gradient from one call, if that is of this rule's kind."""
+        return None
+
+    def at_end(self, timeline: Timeline) -> Iterable[Finding]:
+        """What the whole run shows. It may be asked more than once."""
+        return ()
+
+    def accounts_for(self, own: Finding, other: Finding) -> bool:
+        """Whether a finding of another kind is only a consequence of this rule's."""
+        return False

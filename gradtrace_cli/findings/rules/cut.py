@@ -1,0 +1,219 @@
+"""cut: a value left the graph, and so something that is meant to learn gets no gradient, or a term trains nothing.
+
+features = encoder(x).detach()
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from gradtrace_cli.findings.common import about, in_frozen_optimizers, lacking_history, related, unreached_inputs
+from gradtrace_cli.findings.coverage import Coverage
+from gradtrace_cli.findings.rule import Rule
+from gradtrace_cli.findings.timeline import Miss, Timeline
+from gradtrace_cli.model import operations
+from gradtrace_cli.model.corridor import downstream, in_history, loss_terms
+from gradtrace_cli.model.evidence import Backward, LeafState
+from gradtrace_cli.model.trace import Cut, Finding, Trace
+from gradtrace_cli.queries.common.absence import blamed_line, cuts_after, cuts_behind, is_bad_update, likeliest
+from gradtrace_cli.queries.common.describe import names_of_roots
+
+# For each kind of cut: what it does, and the fix.
+_WORDING = {
+    "detach": (
+        "{how} cuts the value off from its history",
+        "Let this loss use the tensor without {how}.",
+    ),
+    "data": (".data gives the values without their history", "Use the tensor itself, without .data."),
+    "number": (
+        "{how} turns a tensor into a number, which has no history",
+        "Keep it a tensor, and use torch's functions on it (torch.exp for math.exp, torch.stack for a list).",
+    ),
+    "numpy": (
+        "{how} takes the value out of PyTorch, and its history is lost",
+        "Do this computation with torch's functions.",
+    ),
+    "rebuild": (
+        "{how} makes a new tensor from the values and drops their history",
+        "Use the computed tensor as it is. To put several together, use torch.stack or torch.cat.",
+    ),
+    "copy": (
+        "{how} copies the values without their history",
+        "Use the computed tensor directly. To run a module with computed weights, use torch.func.functional_call.",
+    ),
+    "discrete": (
+        "{how} gives integers or booleans, which have no gradient",
+        "Compute the loss from the continuous values, or use a smooth stand-in such as softmax or sigmoid.",
+    ),
+    "sample": (
+        "{how} draws a sample that cannot be differentiated",
+        "Use .rsample() or gumbel_softmax, or train through log_prob as REINFORCE does.",
+    ),
+    "grad_mode": (
+        "{how} switches off the recording of history",
+        "Move the forward pass out from under it, or switch grad mode back on.",
+    ),
+    "checkpoint": (
+        "A reentrant checkpoint records no history when none of its inputs requires grad",
+        "Pass use_reentrant=False.",
+    ),
+    "truncated": (
+        "{how} drops the fractions and the history",
+        "Make the tensor that is written to with a float dtype.",
+    ),
+    "derivative": ("{how} gives derivatives that have no history", "Pass create_graph=True."),
+    "no_create_graph": ("{how} gives gradients that have no history", "Pass create_graph=True."),
+}
+_LAYERS = operations.MATRIX_PRODUCTS | operations.RECURRENT_LAYERS
+
+
+class CutHistory(Rule):
+    kind = "cut"
+    needs = (LeafState,)
+
+    def explain_miss(self, seen: Backward, tensor: int) -> Miss | None:
+        trace = seen.trace
+        if in_history(trace, tensor):
+            return None
+        facts = trace.tensors[tensor].facts
+        if facts is not None and not facts.requires_grad and (finding := _without_history(trace, tensor, ())):
+            return Miss(self.kind, finding)
+        cuts = cuts_after(trace, tensor)
+        cut = likeliest(cuts)
+        if cut is None:
+            return None
+        return Miss(
+            self.kind, _finding(trace, cut, cuts), as_target=_makes_a_target(trace, cut), copied=cut.kind == "copy"
+        )
+
+    def explain_crash(self, seen: Backward, timeline: Timeline) -> Iterator[Finding]:
+        trace = seen.trace
+        for tensor, consequence in lacking_history(seen):
+            # With a whole optimizer frozen, a cut behind the loss may be innocent, as a GAN's fake.detach() is.
+            finding = None if in_frozen_optimizers(seen) else _without_history(trace, tensor, seen.learning)
+            if finding is not None:
+                finding.related += related(consequence, besides=finding.location)
+                yield finding
+        for tensor in unreached_inputs(seen):
+            if (miss := self.explain_miss(seen, tensor)) is not None:
+                yield about(miss.finding, trace.name_of(tensor))
+        stuck = [node for node in trace.nodes if node.op == "not_implemented"]
+        if stuck and seen.error is not None and seen.raised("no_derivative"):
+            message, fix = "This operation has no derivative.", "Use a differentiable one, or detach its input."
+            yield Finding(self.kind, "error", message, stuck[-1].site.location, [], fix, [seen.error.text])
+
+    def at_backward(self, seen: Backward, timeline: Timeline) -> Iterator[Finding]:
+        if seen.ran and any(cut.feeds_root for cut in seen.trace.cuts):
+            yield from _constant_terms(seen.trace, seen.learning)
+            yield from _partly_cut(seen.trace, seen.learning)
+
+    def at_end(self, timeline: Timeline) -> Iterator[Finding]:
+        coverage = Coverage(timeline)
+        for leaf, miss in coverage.starved(self.kind):
+            like_a_teacher = miss.as_target or not leaf.state.training
+            is_fault = coverage.should_learn(leaf) or not coverage.models_with_gradients or not like_a_teacher
+            yield leaf.reported(miss, is_fault)
+
+
+def _finding(trace: Trace, cut: Cut, others: Collection[Cut] = ()) -> Finding:
+    what, fix = (text.format(how=cut.how) for text in _WORDING.get(cut.kind, _WORDING["rebuild"]))
+    location, evidence = blamed_line(cut), []
+    if is_bad_update(cut):
+        what = "This replaces a trainable tensor with a new one that has no history and does not require grad"
+        fix = "Update it in place, as in `w -= lr * w.grad` under torch.no_grad()."
+    if cut.view:
+        evidence.append(
+            "A view made while grad mode is off (a slice, expand, view or transpose) reports requires_grad=True, but "
+            "has no history. Whatever is computed from it reports False, though that operation is not at fault."
+        )
+    lines = [("computed here", cut.op_site.location)]
+    if cut.consumers:
+        lines.append(("used as a constant here", trace.nodes[cut.consumers[0]].site.location))
+    for index in trace.leaves:
+        facts = trace.tensors[index].facts
+        if facts and not facts.parameter and any(trace.cuts[at] is cut for at in facts.cuts):
+            evidence.append("Setting requires_grad=True afterwards silences the error, and brings no history back.")
+            lines.append(("a new leaf is made here", facts.site.location))
+            break
+    lines += [
+        (f"also cut by {other.how}", blamed_line(other))
+        for other in others
+        if other is not cut and other.kind != "discrete"
+    ][:2]
+    return Finding("cut", "error", f"{what}.", location, [], fix, evidence, related(*lines, besides=location))
+
+
+def _makes_a_target(trace: Trace, cut: Cut) -> bool:
+    """Whether a cut looks like that of a teacher or a target network."""
+    ops = [trace.nodes[node].op for node in cut.consumers]
+    compared = all(op == "sub" or operations.is_loss(op) for op in ops)
+    return bool(ops) and (compared or cut.kind in ("grad_mode", "copy"))
+
+
+def _without_history(trace: Trace, tensor: int, learning: Collection[int]) -> Finding | None:
+    """Why a tensor that was computed from trainable ones does not require grad."""
+    cuts = cuts_behind(trace, tensor)
+    cut = likeliest([cut for cut in cuts if not set(cut.upstream).isdisjoint(learning)] or cuts)
+    if cut is None:
+        return None
+    names = [trace.name_of(index) for index in (*sorted(cut.upstream), tensor) if trace.tensors[index].name]
+    return about(_finding(trace, cut, cuts), *names)
+
+
+def _constant_terms(trace: Trace, learning: Collection[int]) -> Iterator[Finding]:
+    """Terms that are added to the loss and cannot move anything."""
+    terms = loss_terms(trace)
+    added: dict[int, list[Cut]] = defaultdict(list)
+    for cut in trace.cuts:
+        if set(cut.consumers) <= set(cut.added_at):  # a value that is also a target or weight was cut on purpose
+            for tensor in terms.intersection(trace.outputs[node][0] for node in cut.added_at):
+                added[tensor].append(cut)
+    for index in terms.intersection(trace.leaves):
+        facts = trace.tensors[index].facts
+        if (facts and not facts.parameter and index not in learning) or index in trace.roots:
+            added[index] = cuts_behind(trace, index)
+    for index, cuts in added.items():
+        blamed = likeliest([cut for cut in cuts if not set(cut.upstream).isdisjoint(learning) or index in trace.roots])
+        if blamed is not None:
+            finding = _with_names(trace, blamed, learning)
+            if index not in trace.roots or index not in trace.leaves:
+                finding.message += f" So a term of {names_of_roots(trace)} is a constant, and trains nothing."
+            yield finding
+
+
+def _partly_cut(trace: Trace, learning: Collection[int]) -> Iterator[Finding]:
+    """Two cuts that are nearly always slips, although the parameters still get a gradient by another way.
+
+    A derivative that goes straight into the loss is a physics residual or a penalty; one that goes back into a
+    network is an adversarial step. A sample that goes into a network is a latent code, unless it is also scored.
+    """
+    for cut in trace.cuts:
+        sources = [leaf for leaf in cut.upstream if leaf in learning and trace.tensors[leaf].node is not None]
+        if cut.kind not in ("derivative", "sample") or not cut.consumers or not sources:
+            continue
+        later = downstream(trace, [tensor for node in cut.consumers for tensor in trace.outputs[node]])
+        into_network = any(trace.nodes[trace.tensors[tensor].node or 0].op in _LAYERS for tensor in later)
+        if cut.kind == "derivative" and into_network:
+            continue
+        if cut.kind == "sample" and (not into_network or _is_scored(trace, cut, sources)):
+            continue
+        finding = _with_names(trace, cut, learning)
+        finding.message += f" The part of {names_of_roots(trace)} that depends on it trains nothing before it."
+        yield replace(finding, severity="warning")
+
+
+def _is_scored(trace: Trace, cut: Cut, sources: list[int]) -> bool:
+    """As in REINFORCE, the sample is compared with the distribution that it came from, or picks from it."""
+    from_distribution = downstream(trace, sources)
+    scoring = [node for node in cut.consumers if trace.nodes[node].op not in {*_LAYERS, "cat", "stack", "embedding"}]
+    return any(trace.edges[edge].tensor in from_distribution for node in scoring for edge in trace.inputs[node])
+
+
+def _with_names(trace: Trace, cut: Cut, learning: Collection[int]) -> Finding:
+    """The constants that came of a cut, latest first, and then the leaves that miss their gradient."""
+    at = trace.cuts.index(cut)
+    made = [t.name for t in trace.tensors if t.name and t.facts and at in t.facts.cuts and not t.facts.parameter]
+    behind = [trace.name_of(leaf) for leaf in sorted(cut.upstream) if leaf in learning]
+    return about(_finding(trace, cut), *(name for name in reversed(made) if "#" not in name), *behind)

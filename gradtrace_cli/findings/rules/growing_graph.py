@@ -1,0 +1,66 @@
+"""growing_graph: something keeps the graphs of all steps alive, or makes each backward go through them all.
+
+total += loss    # and not loss.item()
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+
+from gradtrace_cli.findings.common import detach_between_steps, likeliest_carrier, line_with, plain_names, related
+from gradtrace_cli.findings.rule import Rule
+from gradtrace_cli.findings.timeline import Timeline
+from gradtrace_cli.model.evidence import Accumulator, Backward, Carried
+from gradtrace_cli.model.trace import Finding, Trace
+
+_CALLS_TO_SEE_GROWTH = 3
+
+
+class GrowingGraph(Rule):
+    kind = "growing_graph"
+    needs = (Carried, Accumulator)
+
+    def __init__(self) -> None:
+        self._sizes: deque[int] = deque(maxlen=_CALLS_TO_SEE_GROWTH)
+        self._totals: dict[str, Accumulator] = {}
+
+    def at_backward(self, seen: Backward, timeline: Timeline) -> Iterator[Finding]:
+        trace = seen.trace
+        self._follow_totals(seen)
+        looped = [carried for carried in seen.all(Carried) if carried.same_line and not carried.made_once]
+        if looped and seen.raised("overwritten"):
+            yield _carried(trace, looped, "That is why backward meets weights that have been stepped since.")
+        if not seen.ran:
+            return
+        if not looped:
+            self._sizes.clear()
+        self._sizes.append(len(trace.nodes))
+        if len(self._sizes) == _CALLS_TO_SEE_GROWTH and list(self._sizes) == sorted(set(self._sizes)):
+            yield _carried(trace, looped, f"The graph had {', then '.join(f'{size:,}' for size in self._sizes)} nodes.")
+
+    def at_end(self, timeline: Timeline) -> Iterator[Finding]:
+        message = "This keeps the graph of every step alive, so memory grows."
+        fix = "Store .item() or .detach() instead, or do this under torch.no_grad()."
+        for total in self._totals.values():
+            evidence = [f"{total.name} holds history from {total.calls} steps or more."]
+            yield Finding(self.kind, "warning", message, total.location, [total.name], fix, evidence)
+
+    def _follow_totals(self, seen: Backward) -> None:
+        trace = seen.trace
+        for name, total in list(self._totals.items()):
+            # A sum over inner steps that then goes into a backward call of its own was meant to keep its graphs.
+            in_use = name in trace.names.variables and trace.tensors[trace.names.variables[name]].node is not None
+            if in_use or (trace.roots and not total.certain):
+                del self._totals[name]
+        self._totals.update((total.name, total) for total in seen.all(Accumulator))
+
+
+def _carried(trace: Trace, carried: list[Carried], evidence: str) -> Finding:
+    tensor = likeliest_carrier(trace, carried).tensor
+    name = plain_names(trace, tensor)[0]
+    message = f"{name} carries its history into the next step, so each backward goes through all the earlier steps."
+    fix = f"{detach_between_steps(trace, tensor, name)}, and drop retain_graph=True."
+    location = line_with(trace.site_of(tensor), name, assigned=True)
+    lines = related(("the backward call", trace.site.location), besides=location)
+    return Finding(GrowingGraph.kind, "warning", message, location, [name], fix, [evidence], lines)

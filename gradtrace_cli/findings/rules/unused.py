@@ -1,0 +1,96 @@
+"""unused: the loss does not depend on a parameter.
+
+self.norm(h)    # the result is dropped
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gradtrace_cli.findings.common import about, related, unreached_inputs
+from gradtrace_cli.findings.coverage import Coverage
+from gradtrace_cli.findings.rule import Rule
+from gradtrace_cli.findings.timeline import CALLS_TO_BE_SURE, Miss, Timeline
+from gradtrace_cli.model.corridor import in_history
+from gradtrace_cli.model.evidence import Backward, LeafState, ModuleSites
+from gradtrace_cli.model.modules import path_prefixes
+from gradtrace_cli.model.trace import Finding, Trace
+from gradtrace_cli.queries.common.absence import blamed_line, cuts_after, likeliest
+from gradtrace_cli.queries.common.describe import names_of_roots
+
+
+class Unused(Rule):
+    kind = "unused"
+    needs = (LeafState, ModuleSites)
+
+    def explain_miss(self, seen: Backward, tensor: int) -> Miss | None:
+        if in_history(seen.trace, tensor) or not seen.trace.roots:
+            return None
+        return Miss(self.kind, _finding(seen, tensor), takes_turns=True, idle=_has_running_twin(seen.trace, tensor))
+
+    def explain_crash(self, seen: Backward, timeline: Timeline) -> Iterator[Finding]:
+        for tensor in unreached_inputs(seen):
+            if not cuts_after(seen.trace, tensor):
+                yield about(_finding(seen, tensor), seen.trace.name_of(tensor), severity="error")
+
+    def at_end(self, timeline: Timeline) -> Iterator[Finding]:
+        coverage = Coverage(timeline)
+        has_replacement = any(coverage.came_late(leaf) for leaf in coverage.left_out)
+        for leaf, miss in coverage.starved(self.kind):
+            if has_replacement and leaf.facts.model not in coverage.trained_models:
+                continue  # the old half of a replacement, which not_optimized reports
+            if not coverage.should_learn(leaf) and not (leaf.facts.model is None and leaf.facts.parameter):
+                continue
+            finding = leaf.reported(miss)
+            if miss.idle and timeline.calls < CALLS_TO_BE_SURE:
+                message = f"{finding.message} Others of its list did run, so it may only be waiting its turn."
+                finding = replace(finding, severity="note", message=message)
+            yield finding
+
+
+def _idle_module(trace: Trace, tensor: int) -> str | None:
+    """The outermost module around a parameter in which nothing ran."""
+    facts = trace.tensors[tensor].facts
+    owner = facts.module if facts and facts.parameter else None
+    ran = {path for call in trace.calls if call.module for path in path_prefixes(call.module)}
+    return next((path for path in path_prefixes(owner) if path not in ran), None) if owner else None
+
+
+def _has_running_twin(trace: Trace, tensor: int) -> bool:
+    """Dropped layers and experts are members of a list or dict, beside others of their class."""
+    idle, classes = _idle_module(trace, tensor), trace.names.modules
+    parent = (idle or "").rpartition(".")[0]
+    if idle is None or classes.get(parent) not in ("ModuleList", "ModuleDict", "Sequential"):
+        return False
+    return any(
+        call.kind == classes.get(idle) and (call.module or "").rpartition(".")[0] == parent for call in trace.calls
+    )
+
+
+def _finding(seen: Backward, tensor: int) -> Finding:
+    trace, sites = seen.trace, seen.first(ModuleSites)
+    facts, made, roots = trace.tensors[tensor].facts, trace.site_of(tensor).location, names_of_roots(trace)
+    owner = facts.module if facts and facts.parameter else None
+    calls = [call for call in trace.calls if owner and call.module == owner]
+    idle = _idle_module(trace, tensor)
+    location, message = made, f"This is never used on the way to {roots}."
+    fix = "Use it in the forward pass, or remove it."
+    if calls and calls[-1].output is not None and trace.tensors[calls[-1].output].node is None:
+        location, message = calls[-1].site.location, f"{owner} runs here, but {roots} does not depend on its result."
+        fix = "Assign the result and use it, or add its term to the loss."
+    elif idle is not None and trace.names.modules.get(idle) not in ("ParameterList", "ParameterDict"):
+        message = f"{idle} is never called on the way to {roots}."
+        if sites is not None and idle in sites.built_at and not _has_reached_parameter(trace, idle):
+            location = sites.built_at[idle].location  # the instance, since other instances share its class's lines
+    lines = [("made here", made)]
+    dropped = likeliest(cuts_after(trace, tensor, feeding_root=False))
+    if dropped is not None:
+        lines.append((f"its value leaves the graph here, by {dropped.how}", blamed_line(dropped)))
+    return Finding(Unused.kind, "warning", message, location, [], fix, [], related(*lines, besides=location))
+
+
+def _has_reached_parameter(trace: Trace, module: str) -> bool:
+    """A module's methods and weights can be used without calling it."""
+    inside = [tensor for name, tensor in trace.names.parameters.items() if name.startswith(f"{module}.")]
+    return any(in_history(trace, tensor) for tensor in inside)

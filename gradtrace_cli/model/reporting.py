@@ -1,0 +1,20 @@
+"""How a piece of work tells the user what it did beside its result, and how far it has come."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+# What is being done, how much of it is done, and out of how much.
+Progress = Callable[[str, int, int], None]
+
+
+def no_progress(task: str, done: int, total: int) -> None:
+    """For callers that show none."""
+
+
+class Remarks(list[str]):
+    """Whatever was approximated, hidden or altered, each said once."""
+
+    def add(self, text: str) -> None:
+        if text not in self:
+            self.append(text)

@@ -1,0 +1,112 @@
+"""What one question works with: a trace to read, remarks of its own, and a way to get more gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from gradtrace_cli.model.corridor import Corridor
+from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.reporting import Remarks
+from gradtrace_cli.model.resolve import LiveLookup, Region, Resolver
+from gradtrace_cli.model.trace import Grad, Trace
+
+By = Literal["path", "edge", "length"]
+# A torch tensor, which questions pass on and never look into.
+WholeGradient = object
+# The edges of a path, and the tensors on it.
+Route = tuple[list[int], list[int]]
+
+
+@dataclass
+class WholeGradients:
+    tensors: Mapping[int, WholeGradient] = field(default_factory=dict)
+    edges: Mapping[int, WholeGradient] = field(default_factory=dict)
+
+
+@dataclass
+class SplitRequest:
+    between: Corridor
+    by: By = "path"
+    top: int = 10
+    via: Sequence[Region] = ()
+    avoid: Sequence[Region] = ()
+    counted: Sequence[bool] = ()  # by call
+
+
+@dataclass
+class Part:
+    """Some paths, and the gradient that they carry together."""
+
+    path_count: int
+    grad: Grad | None
+    share: float | None
+
+
+@dataclass
+class Split:
+    """A gradient split into parts. A row's key is its length, its first edge or its route."""
+
+    total: Grad | None
+    selected: Part
+    rows: list[tuple[int | Route, Part]]
+    remainder: Part | None = None
+    adjustment: Grad | None = None
+    adjustment_share: float | None = None
+    exhaustive: bool = True
+    whole_rows: Sequence[WholeGradient] = ()
+    whole_sums: Mapping[str, WholeGradient] = field(default_factory=dict)
+
+
+@dataclass
+class EdgeShares:
+    """An edge's share is that of all the paths through it. Empty if the gradient is zero or not finite."""
+
+    between: Corridor
+    norm: float
+    shares: dict[int, float]
+    share_through: Callable[[Collection[int]], float]  # of the paths through any of some nodes; costs a pass
+
+
+class Inquiry:
+    """Made anew for each question. By itself it serves a saved trace, whose graph is gone."""
+
+    live = False
+
+    def __init__(self, trace: Trace, look_up: LiveLookup | None = None, how_to_run: str = "") -> None:
+        self.trace = trace
+        self.remarks = Remarks(trace.remarks)
+        self.resolver = Resolver(trace, self.remarks, look_up)
+        self._how_to_run = how_to_run
+
+    def source(self, name: str) -> int:
+        """The tensor that `--from` means."""
+        return self.resolver.tensor(name)
+
+    def measure(
+        self, tensors: Collection[int] = (), edges: Collection[int] = (), all_cosines: bool = False
+    ) -> WholeGradients:
+        """Make sure that the trace has its gradients. Those of some tensors and edges are also given whole."""
+        if tensors or edges:
+            raise self.needs_graph("--save")
+        return WholeGradients()
+
+    def save(self, path: Path, gradients: Mapping[str, WholeGradient]) -> None:
+        """Write the gradients that are not None."""
+        raise self.needs_graph("--save")
+
+    def split(self, request: SplitRequest) -> Split:
+        raise self.needs_graph("Anything but a plain `paths --by edge`")
+
+    def edge_shares(self, sources: list[int]) -> EdgeShares:
+        raise self.needs_graph("`flow`")
+
+    def measure_and_save(self, path: Path | None, tensors: Mapping[str, int]) -> None:
+        wholes = self.measure(set(tensors.values()) if path else ())
+        if path:
+            self.save(path, {name: wholes.tensors.get(tensor) for name, tensor in tensors.items()})
+
+    def needs_graph(self, what: str) -> GradtraceError:
+        return GradtraceError(f"{what} needs the live graph, and this trace keeps only numbers. {self._how_to_run}")

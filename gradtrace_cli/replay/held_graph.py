@@ -1,0 +1,184 @@
+"""The one owner of a live graph. It keeps it, measures it, lends it to questions, and decides when it may be freed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtrace_cli.capture.gradients.nested import NestedCalls
+from gradtrace_cli.capture.gradients.recorder import Recorder
+from gradtrace_cli.capture.snapshot import Snapshot
+from gradtrace_cli.model.edits import EditPlan
+from gradtrace_cli.model.errors import GradtraceError, TargetError
+from gradtrace_cli.model.reporting import Progress, no_progress
+from gradtrace_cli.model.trace import Trace
+from gradtrace_cli.queries.inquiry import EdgeShares, Inquiry, Split, SplitRequest, WholeGradient, WholeGradients
+from gradtrace_cli.replay.guard import program_kept
+from gradtrace_cli.replay.passes import Passes
+from gradtrace_cli.replay.saving import save_gradients
+from gradtrace_cli.replay.shares import Shares
+from gradtrace_cli.replay.split import split_gradient
+from gradtrace_cli.torch_compat.engine import BackwardCall
+from gradtrace_cli.torch_compat.wrappers import is_distributed
+
+_UNHELD = (
+    "Branches of {} were too many and too large to hold, so they have no shares. `fanin` on the live run has them."
+)
+
+
+@dataclass
+class HeldGraph:
+    snapshot: Snapshot
+    seeds: Sequence[Tensor]  # one for each root of the trace
+    scale: float = 1.0  # GradScaler's factor, which the seeds include
+    edits: EditPlan = field(default_factory=dict)
+    progress: Progress = no_progress
+    disposable: bool = False  # the program is about to be stopped, so its `.grad` may be written
+    unusable: str | None = None  # why no further pass can run
+    unheld: Collection[int] | None = None  # once it is measured: the junctions that got no cosines
+
+    @property
+    def trace(self) -> Trace:
+        return self.snapshot.trace
+
+    @property
+    def has_graph(self) -> bool:
+        return any(self.trace.tensors[root].node is not None for root in self.trace.roots)
+
+    def inquiry(self, one_pass: bool = False) -> LiveInquiry:
+        """Each question gets a copy of the trace, so that none can see what another did."""
+        if self.disposable:
+            return LiveInquiry(self, may_free=one_pass)  # no other question follows
+        return LiveInquiry(replace(self, snapshot=self.snapshot.copy()))
+
+    def passes(self) -> Passes:
+        if self.unusable is not None:
+            raise GradtraceError(self.unusable)
+        guard = partial(program_kept, self.snapshot.retained)
+        return Passes(self.snapshot.graph, self.seeds, self.scale, self.edits, self.progress, guard=guard)
+
+    def recorder(self, tensors: Collection[int] = (), edges: Collection[int] = ()) -> Recorder:
+        recorder = Recorder(self.snapshot.graph, self.scale, self.edits, tensors, edges, self.progress)
+        recorder.may_have_hooks = self.snapshot.may_have_hooks
+        return recorder
+
+    def measure(self, recorder: Recorder, backward: Callable[[], Any], call: BackwardCall) -> Any:
+        """Give the trace its gradients while `backward` runs `call`."""
+        self.unheld = recorder.unheld
+        with NestedCalls(self.snapshot, recorder):
+            return recorder.run(backward, call)
+
+    def measure_alone(self, recorder: Recorder, may_free: bool = False) -> None:
+        """The same, in a pass of gradtrace's own."""
+        graph, passes = self.snapshot.graph, self.passes()
+        leaves = list(graph.leaves.values())
+        call = replace(passes.call(leaves), keep_graph=not may_free)
+        # A custom Function may run a backward of its own, which autograd.grad forbids. Under DDP, though, writing
+        # to .grad starts an all-reduce that a rank with an unused parameter never joins.
+        is_first = self.disposable and self.unheld is None
+        if is_first and not is_distributed() and any(node.custom for node in self.trace.nodes):
+            call = replace(call, inputs=(), accumulate_grad=True)
+            for leaf in leaves:
+                graph.leaf(leaf).grad = None
+        if may_free:
+            recorder.is_last_pass = True
+            graph.forget_origins()
+        with _failures_explained(), passes.guard():
+            self.measure(recorder, call.run, call)
+
+
+class LiveInquiry(Inquiry):
+    live = True
+
+    def __init__(self, held: HeldGraph, may_free: bool = False) -> None:
+        super().__init__(held.trace, held.snapshot.look_up)
+        self._held, self._may_free = held, may_free
+        if held.scale != 1:
+            self.remarks.add(f"Gradients are shown unscaled: GradScaler multiplied them by {held.scale:g}.")
+
+    def source(self, name: str) -> int:
+        tensor = self.resolver.tensor(name)
+        made = self._held.snapshot.made_from_integers.get(tensor)
+        if made is None:
+            return tensor
+        self.remarks.add(
+            f"{name} holds integers, which have no gradient. It stands for {self.trace.name_of(made)}, the first "
+            "differentiable tensor made from it."
+        )
+        return made
+
+    def name_of(self, tensor: Tensor) -> str:
+        return self._held.snapshot.name_of(tensor)
+
+    def measure(
+        self, tensors: Collection[int] = (), edges: Collection[int] = (), all_cosines: bool = False
+    ) -> WholeGradients:
+        held = self._held
+        recorder = held.recorder(tensors, edges)
+        if held.has_graph and (held.unheld is None or tensors or edges):
+            self._measure_anew(recorder)
+        if all_cosines and held.unheld and held.unusable is None:
+            self._find_missing_cosines(list(held.unheld))
+        elif all_cosines and held.unheld:
+            self.remarks.add(_UNHELD.format(", ".join(map(self.trace.name_of, sorted(held.unheld)[:3]))))
+        for remark in self.trace.remarks:  # a pass may have met a backward call inside another
+            self.remarks.add(remark)
+        return WholeGradients(recorder.tensor_gradients, recorder.edge_gradients)
+
+    def save(self, path: Path, gradients: Mapping[str, WholeGradient]) -> None:
+        found = {name: gradient for name, gradient in gradients.items() if isinstance(gradient, Tensor)}
+        save_gradients(path, {name: gradient / self._held.scale for name, gradient in found.items()}, self.remarks)
+
+    def whole_gradient(self, tensor: int) -> Tensor | None:
+        gradient = self.measure([tensor]).tensors.get(tensor)
+        return gradient / self._held.scale if isinstance(gradient, Tensor) else None
+
+    def split(self, request: SplitRequest) -> Split:
+        with self._replaying("`paths`") as passes:
+            return split_gradient(passes, request)
+
+    def edge_shares(self, sources: list[int]) -> EdgeShares:
+        with self._replaying("`flow`") as passes:
+            return Shares(passes, sources).find()
+
+    def _measure_anew(self, recorder: Recorder) -> None:
+        if not self._held.disposable:
+            self._held.snapshot.graph.own_rows()
+        self._held.measure_alone(recorder, self._may_free)
+
+    def _find_missing_cosines(self, junctions: list[int]) -> None:
+        """With each junction's total known in advance, its branches need not be held."""
+        passes, recorder = self._held.passes(), self._held.recorder()
+        with _failures_explained(), passes.edits_applied():
+            totals = zip(junctions, passes.gradients(junctions), strict=True)
+        recorder.known_totals = {tensor: total for tensor, total in totals if total is not None}
+        self._measure_anew(recorder)
+
+    @contextmanager
+    def _replaying(self, command: str) -> Iterator[Passes]:
+        if self._held.snapshot.models.sharded:
+            raise GradtraceError(
+                f"{command} calls each node several times, and FSDP frees a layer's weights as soon as backward has "
+                "passed it once. Use `paths --by edge`, `fanin` or `grads`, or run the model unsharded."
+            )
+        passes = self._held.passes()
+        passes.remarks = self.remarks
+        with _failures_explained(), passes.guard(), torch.no_grad():
+            yield passes
+        self.trace.edits = [edit for done in passes.edits_done.values() for edit in done]
+
+
+@contextmanager
+def _failures_explained() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        reason = str(error).strip().splitlines()[0]
+        raise TargetError(f"Backward failed: {reason}\n`gradtrace check` names the line.") from error

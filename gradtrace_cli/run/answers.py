@@ -1,0 +1,70 @@
+"""What a command does with a target that has been stopped."""
+
+from __future__ import annotations
+
+import msgspec
+
+from gradtrace_cli.findings.common import merged
+from gradtrace_cli.model.errors import GradtraceError, TargetError, UnknownNameError
+from gradtrace_cli.model.reporting import Remarks
+from gradtrace_cli.model.trace import Finding, Trace
+from gradtrace_cli.queries.common.absence import describe_absence
+from gradtrace_cli.queries.common.describe import names_of_roots
+from gradtrace_cli.queries.inquiry import Inquiry
+from gradtrace_cli.report.findings import Verdict, describe_watch
+from gradtrace_cli.run.ranks import Ranks
+from gradtrace_cli.run.target_run import TargetRun
+from gradtrace_cli.targets.remembered import command_line
+
+
+def inquiry_of(run: TargetRun, needs_graph: bool, one_pass: bool) -> Inquiry:
+    held, options, checker = run.controller.held, run.options, run.controller.plan.checker
+    assert held is not None
+    trace = held.trace
+    if needs_graph and not held.has_graph:
+        reason = describe_absence(trace, trace.roots[0], names_of_roots(trace))
+        is_scripts_own = run.controller.calls and not (run.is_model or options.to)
+        kind = TargetError if is_scripts_own else GradtraceError
+        raise kind(f"There is no graph to inspect. {reason} `gradtrace check` says more.")
+    command = command_line(options.invocation, f"--step {options.step}" if options.step > 1 else "")
+    trace.about.update(target=str(options.invocation), command=command, step=str(options.step))
+    trace.remarks += [remark for remark in run.controller.remarks if remark not in trace.remarks]
+    trace.findings = checker.findings() if checker else []
+    held.progress = run.host.progress
+    return held.inquiry(one_pass)
+
+
+def verdict_of(run: TargetRun) -> Verdict:
+    controller = run.controller
+    checker, why, remarks = controller.plan.checker, controller.plan.why, controller.remarks
+    assert checker is not None
+    findings = _with_other_ranks(run.ranks, checker.findings(run.ended), remarks)
+    if run.failure is not None:
+        if all(finding.severity == "note" for finding in findings):
+            raise run.failure
+        run.host.say(str(run.failure))
+        remarks.add("The script died of the error above. The findings are from what it did until then.")
+    if controller.unmatched is not None and controller.edited is None:
+        raise controller.unmatched
+    if why is not None:
+        if not why.was_found and not checker.crash_explained:
+            raise why.unresolved or UnknownNameError(f"Nothing is called '{why.name}'.")
+        findings = why.conclude(findings)
+    watched = describe_watch(checker.timeline.calls, checker.timeline.steps)
+    return Verdict(controller.edited or Trace(), remarks, findings, watched)
+
+
+def _with_other_ranks(ranks: Ranks, findings: list[Finding], remarks: Remarks) -> list[Finding]:
+    if ranks.count == 1:
+        return findings
+    messages = ranks.gather(msgspec.json.encode(findings).decode(), patient=ranks.rank == 0)
+    if silent := sorted(set(range(ranks.count)).difference(messages)):
+        remarks.add(f"Rank {', '.join(map(str, silent))} did not report in time.")
+    by_rank = {rank: msgspec.json.decode(text, type=list[Finding]) for rank, text in messages.items()}
+    together = merged(finding for found in by_rank.values() for finding in found)
+    causes = {rank: {(finding.kind, finding.location) for finding in found} for rank, found in by_rank.items()}
+    for finding in together:
+        having = [str(rank) for rank in by_rank if (finding.kind, finding.location) in causes[rank]]
+        if len(having) < ranks.count:
+            finding.evidence = [*finding.evidence, f"Only on rank {', '.join(having)}."]
+    return together

@@ -1,0 +1,213 @@
+"""Decides what happens at each backward call of a program, for every command and for the API.
+
+A call passes unseen, is held for a question, or runs and is shown to the rules. The `Plan` says which.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from types import FrameType
+from typing import Any
+
+from gradtrace_cli.capture.building import TraceBuilder
+from gradtrace_cli.capture.events import CheckedCall, Events
+from gradtrace_cli.capture.live_graph import LiveGraph
+from gradtrace_cli.capture.probes import probes_for
+from gradtrace_cli.capture.probes.requested_names import RequestedNames
+from gradtrace_cli.capture.session import ProbeMaker, Session
+from gradtrace_cli.model.errors import GradtraceError, TargetError, UnknownNameError
+from gradtrace_cli.model.evidence import Backward
+from gradtrace_cli.model.reporting import Remarks
+from gradtrace_cli.model.resolve import Resolver
+from gradtrace_cli.model.trace import Trace
+from gradtrace_cli.queries.common.edit_plan import plan_edits
+from gradtrace_cli.replay.held_graph import HeldGraph
+from gradtrace_cli.run.paused import PausedProgram
+from gradtrace_cli.run.plan import Plan
+from gradtrace_cli.run.roots import hold_graph
+from gradtrace_cli.source.positions import CodePosition
+from gradtrace_cli.source.scope import Scope
+from gradtrace_cli.source.spellings import may_yet_be_bound
+from gradtrace_cli.torch_compat.engine import BackwardCall
+from gradtrace_cli.torch_compat.errors import describe_error
+
+# A mistyped --to must not let the script train to its end.
+_MOST_CALLS_PASSED = 200
+Gate = Callable[[BackwardCall, Callable[[], Any]], Any]
+
+
+class UsersError(Exception):
+    """The program's own backward call raised its `__cause__`, which the program should see as it always would."""
+
+
+class Controller:
+    def __init__(
+        self, plan: Plan, gate: Gate, finish: Callable[[], None] = lambda: None, probes: Sequence[ProbeMaker] = ()
+    ) -> None:
+        """Each backward call goes through `gate`. `finish` is called once the plan is done, and stops the program."""
+        self.plan, self._gate, self._finish = plan, gate, finish
+        checker, names = plan.checker, plan.requested_names()
+        probes = [*probes_for(checker.needs if checker else (), plan.thorough), *probes]
+        if names:
+            probes.insert(0, partial(RequestedNames, names=names))
+        self.session = Session(probes, self._on_backward, checker.add_event if checker else lambda _: None)
+        self.held: HeldGraph | None = None  # of the latest call, if questions are to be asked of it
+        self.calls = 0  # those that count
+        self.unbound: GradtraceError | None = None  # why the latest call did not count
+        self.unmatched: GradtraceError | None = None  # why --edit has matched no call so far
+        self.remarks = Remarks()  # of all the calls
+        self.edited: Trace | None = None  # the latest trace with edits
+        self._passed = 0
+
+    def _on_backward(self, call: BackwardCall, where: CodePosition, frames: list[FrameType]) -> Any:
+        def proceed() -> Any:
+            return self.at_backward(PausedProgram(self.session, call, where, Scope.of_frames(frames), frames))
+
+        try:
+            return self._gate(call, proceed)
+        except UsersError as wrapped:
+            error = wrapped.__cause__ or wrapped
+        raise error
+
+    def at_backward(self, paused: PausedProgram) -> Any:
+        plan, options = self.plan, self.plan.options
+        is_due = self.calls + 1 >= options.step
+        names = [*options.to, *(() if paused.call.accumulate_grad or plan.in_users_program else plan.sources)]
+        graph = self._graph_if_it_counts(paused, names) if is_due or names else None
+        if graph is not None or not (is_due or names):
+            self.calls += 1
+        if graph is None or not is_due:
+            return self._run_plain(paused)
+        if plan.stops_before_backward or paused.is_model:
+            self._conclude_with(paused, *graph)
+            return None
+        if options.to:
+            self._examine(paused, *graph, users_call=False)
+            result = self._run_plain(paused)
+        else:
+            result = self._examine(paused, *graph, users_call=True)
+        if plan.checker is not None and plan.has_seen_enough(plan.checker):
+            self._finish()
+        return result
+
+    def without_backward(self, paused: PausedProgram, to: Sequence[str], remark: str) -> None:
+        """For a program that has ended with no backward call. Raises UnknownNameError if `to` names nothing."""
+        built, held = hold_graph(paused, to, self.plan.options)
+        held.trace.remarks.append(remark)
+        self._conclude_with(paused, built, held)
+
+    def last_look(self, paused: PausedProgram, error: BaseException | None = None) -> None:
+        """The program has ended or died, and its variables may still explain something."""
+        if self.plan.checker is not None:
+            checked = self._begin(paused, paused.build((), LiveGraph()))
+            self._judge(checked, error)
+
+    def _graph_if_it_counts(self, paused: PausedProgram, names: list[str]) -> tuple[TraceBuilder, HeldGraph] | None:
+        """A call does not count if --to is not bound yet, or if it is an autograd.grad that misses the sources."""
+        try:
+            built, held = hold_graph(paused, self.plan.options.to, self.plan.options)
+            for name in names[len(self.plan.options.to) :]:
+                if held.trace.tensors[held.inquiry().source(name.replace("#*", "#-1"))].node is None:
+                    raise UnknownNameError(f"No call of autograd.grad or backward in the script reaches '{name}'.")
+        except UnknownNameError as error:
+            self.unbound, self._passed = error, self._passed + 1
+            may_come = all(may_yet_be_bound(name, self.session.forward.positions) for name in names)
+            if paused.is_model or self._passed > _MOST_CALLS_PASSED or not may_come:
+                raise
+            return None
+        self.unbound = None
+        return built, held
+
+    def _conclude_with(self, paused: PausedProgram, built: TraceBuilder, held: HeldGraph) -> None:
+        held.disposable = not self.plan.in_users_program
+        if self.plan.checker is None:
+            self._hold(held)
+            built.origins.clear()  # nothing more will be named, which makes room for the gradients
+            built.calls.clear()
+            self.session.forward.forget_names()
+        else:
+            self._examine(paused, built, held, users_call=False)
+        if self.plan.stops_before_backward and not paused.call.accumulate_grad and not self.plan.options.to:
+            held.trace.remarks.append(
+                f"The backward call is autograd.grad at {paused.where.site.location}. --step picks a later one."
+            )
+        self._finish()
+
+    def _hold(self, held: HeldGraph) -> None:
+        """While several calls are watched, an edit that does not match may belong to another of them."""
+        plan = self.plan
+        is_for_questions = plan.stops_before_backward or plan.in_users_program
+        if is_for_questions:
+            self.held = held
+        try:
+            if plan.options.edits:
+                held.edits = plan_edits(Resolver(held.trace, self.remarks, held.snapshot.look_up), plan.options.edits)
+                self.edited = held.trace
+        except GradtraceError as error:
+            if is_for_questions:
+                raise
+            self.unmatched = error
+
+    def _run_plain(self, paused: PausedProgram) -> Any:
+        # A tensor that gradtrace made require grad can be behind the losses of several steps.
+        keep_graph = paused.call.keep_graph or bool(self.session.forward.promoted)
+        try:
+            return self.session.run_backward(replace(paused.user_call, keep_graph=keep_graph), paused.where)
+        except Exception as error:
+            raise UsersError from error
+
+    def _examine(self, paused: PausedProgram, built: TraceBuilder, held: HeldGraph, users_call: bool) -> Any:
+        """Measure the program's own call, or else a pass of gradtrace's, and show it to the rules."""
+        self._hold(held)
+        checked, recorder = self._begin(paused, built), held.recorder()
+        checked.nodes_run, checked.is_users = recorder.ran, users_call
+        recorder.meter.sketching = self.plan.stops_before_backward
+        recorder.after_node = [partial(see, checked) for see in self.session.subscribers.of(Events.after_node)]
+        call, result = replace(paused.user_call, keep_graph=paused.user_call.keep_graph or self.plan.keep_graph), None
+        try:
+            if users_call:
+                checked.seen.asked = [built.index_of(tensor) for tensor in call.inputs] or None
+                run = partial(self.session.run_backward, call, paused.where)
+                result = held.measure(recorder, run, replace(call, seeds=paused.call.seeds))
+            elif held.has_graph:
+                held.measure_alone(recorder)
+        except Exception as error:
+            self._backward_failed(checked, held, error)
+        else:
+            checked.seen.ran = held.has_graph
+            self._judge(checked)
+        return result
+
+    def _backward_failed(self, checked: CheckedCall, held: HeldGraph, error: Exception) -> None:
+        is_explained = self._judge(checked, error if checked.is_users else error.__cause__ or error)
+        if self.plan.stops_before_backward and isinstance(error, TargetError):
+            held.trace.remarks.append(f"{str(error).splitlines()[0]} The gradients past that point are missing.")
+            return
+        if is_explained:
+            self._finish()
+        if checked.is_users:
+            raise UsersError from error
+        if not is_explained:
+            raise error
+
+    def _begin(self, paused: PausedProgram, built: TraceBuilder) -> CheckedCall:
+        checked = CheckedCall(Backward(built.trace, scale=paused.scale), built, paused.user_call, paused.where)
+        for evidence in self.session.subscribers.tell(Events.before_backward, checked):
+            checked.seen.evidence += evidence
+        return checked
+
+    def _judge(self, checked: CheckedCall, error: BaseException | None = None) -> bool:
+        """Gives whether the rules have explained a crash."""
+        seen, checker, why = checked.seen, self.plan.checker, self.plan.why
+        assert checker is not None
+        seen.error = None if error is None else describe_error(error)
+        for evidence in self.session.subscribers.tell(Events.after_backward, checked):
+            seen.evidence += evidence
+        checker.add_backward(seen)
+        if why is not None:
+            why.observe(seen, Resolver(seen.trace, self.remarks, checked.built.snapshot.look_up))
+        for remark in seen.trace.remarks:
+            self.remarks.add(remark)
+        return checker.crash_explained
