@@ -60,6 +60,15 @@ MENDS = {
     "vessel_resnet.py": [("y += x", "y = y + x")],
     "char_language_model.py": [("embed(x), hidden)", "embed(x), hidden.detach())")],
     "ring_sampler.py": [("netD(samples).pow", "netD(samples.detach()).pow")],
+    "pixel_offsets.py": [("self.bias.round()", "self.bias + (self.bias.round() - self.bias).detach()")],
+    "sparse_codes.py": [("code.detach()", "code")],
+    "assay_multitask.py": [("- assays)", "- assays.nan_to_num())")],
+    "cold_start_recommender.py": [
+        (
+            "model.load_state_dict(fast)\n    return model(query_x)",
+            "return torch.func.functional_call(model, fast, query_x)",
+        )
+    ],
     "wine_quality.py": [("loss * len(xb)", "loss.item() * len(xb)")],
 }
 
@@ -78,8 +87,8 @@ def test_check_blames_a_right_line_and_nothing_else(gradtrace, case):
     if case["kind"] == "healthy":
         assert (blamed(result), result.code) == ([], 0)
     else:
-        assert blamed(result) in [[(case["kind"], line)] for line in case["lines"]]
-        assert result.code == 1
+        assert set(blamed(result)) <= {(case["kind"], line) for line in case["lines"]}
+        assert (len(blamed(result)), result.code) == (case.get("findings", 1), 1)
 
 
 @pytest.mark.parametrize("case", [case for case in FAULTY if case["tensor"]], ids=file_of)
@@ -89,7 +98,8 @@ def test_why_gives_the_same_line_for_the_tensor_that_a_user_would_ask_about(grad
     assert result.code == 1
 
 
-@pytest.mark.parametrize("case", FAULTY, ids=file_of)
+# The others have a corrected twin among the healthy cases.
+@pytest.mark.parametrize("case", [case for case in FAULTY if case["file"] in MENDS], ids=file_of)
 def test_the_suggested_fix_makes_the_script_clean(gradtrace, write, case):
     source = (FOLDER / case["file"]).read_text()
     for faulty, mended in MENDS[case["file"]]:

@@ -8,7 +8,7 @@ from gradtrace_cli.capture.gradients.recorder import Recorder
 from gradtrace_cli.capture.gradients.statistics import Meter
 from gradtrace_cli.capture.live_graph import LiveGraph
 from gradtrace_cli.capture.session import Session
-from gradtrace_cli.targets.devices import Placement
+from gradtrace_cli.targets.devices import Steering
 from gradtrace_cli.torch_compat.engine import BackwardCall
 
 FOR_A_GPU = """
@@ -33,8 +33,7 @@ def test_a_script_for_a_gpu_runs_on_the_cpu(write, gradtrace):
 def test_tensors_follow_the_model_to_an_accelerator():
     """The meta device stands in for one: it, too, refuses to be mixed with the CPU."""
     model, data = torch.nn.Linear(3, 2, device="meta"), torch.ones(8, 3)
-    with Session(lambda *_: None) as session:
-        session.observer.adapt = Placement(torch.device("meta")).adapt
+    with Session([lambda session: Steering(session, torch.device("meta"), None)], lambda *_: None):
         batch = data[:4] * 2
         loss = torch.cat([model(batch), torch.ones(1, 2)]).mul(torch.ones(5, 2)).sum()
         sent = [batch.cuda(), batch.to("cuda:1"), torch.ones(2, device="cuda")]

@@ -100,7 +100,7 @@ def test_a_modules_share_is_that_of_the_paths_via_it(kind, write, gradtrace):
         via = gradtrace(f"paths train.py --from x --via {module} --top 0 --json")
         assert "Warning" not in via.err
         assert shares[module] == pytest.approx(via.json["selected"]["share"], abs=1e-4)
-    assert ("extra backward passes" in result.err) == (kind in WITHOUT_DOUBLE_BACKWARD) or kind == "lstm"
+    assert ("extra backward passes" in result.err) == (kind in WITHOUT_DOUBLE_BACKWARD)
 
 
 @pytest.mark.parametrize("kind", ["attention", "lstm", "transposed", "batch_norm", "reentrant", "numpy"])

@@ -5,11 +5,12 @@ from contextlib import suppress
 
 import pytest
 
+from gradtrace_cli.model.edits import parse_edit
 from gradtrace_cli.model.errors import GradtraceError
-from gradtrace_cli.model.resolve import Resolver
 from gradtrace_cli.model.spelling import fold_numbered, parse_name, unfold_numbered
 from gradtrace_cli.model.storage import load_trace
-from gradtrace_cli.queries.common.edits import parse_edit, plan_edits
+from gradtrace_cli.queries.common.edit_plan import plan_edits
+from gradtrace_cli.queries.inquiry import Inquiry
 from gradtrace_cli.targets.input_specs import parse_input
 
 PIECES = [
@@ -42,7 +43,7 @@ def count_accepted(parse, texts):
 def resolver(sample, gradtrace, folder):
     sample("residual_mlp.py")
     assert gradtrace("record residual_mlp.py -o run.gtrace").code == 0
-    return Resolver(load_trace(folder / "run.gtrace"))
+    return Inquiry(load_trace(folder / "run.gtrace")).resolver
 
 
 @pytest.mark.filterwarnings("error")

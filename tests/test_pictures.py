@@ -179,7 +179,7 @@ def test_a_fault_deep_in_a_repeat_stays_in_sight(write, render, fault, words):
         seen = render(f"train.py {arguments}")
         assert words in seen.text
         assert "train.py:16" in seen.text
-        assert "blocks.23.down" in seen.titles or arguments
+        assert "blocks.23.down" in seen.titles
     assert words in render("train.py --depth 1").text
 
 

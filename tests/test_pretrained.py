@@ -26,4 +26,4 @@ def test_gpt2_adds_up():
     via = traced.paths("embedded", via=["transformer.h.5.mlp"], top=0)
     assert shares["transformer.h.5.mlp"] == pytest.approx(via.selected.share, abs=1e-3)
     assert shares["lm_head"] == pytest.approx(1, abs=1e-3)
-    assert loss.requires_grad and not [note for note in via.trace.remarks if note.startswith("Warning")]
+    assert loss.requires_grad and not [note for note in via.remarks if note.startswith("Warning")]

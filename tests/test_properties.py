@@ -4,11 +4,14 @@ import os
 import random
 from collections import defaultdict
 from functools import cache
+from types import SimpleNamespace
 
 import programs
 import pytest
 import torch
 from oracle import Oracle
+
+from gradtrace_cli.replay.memory import WIDEST_SEARCH
 
 KINDS = {
     "plain": {},
@@ -176,3 +179,29 @@ def test_what_is_not_linear_still_adds_up_to_autograd(seed, write, gradtrace):
         assert_adds_up(result.json)
         assert_same(values(result.json["total"]), oracle.total(oracle.scope["v0"]))
         assert result.json["path_count"] == str(len(oracle.routes(oracle.scope["v0"])))
+
+
+def wide_programs(count):
+    """Those with more paths than the search keeps at a tensor, and few enough for brute force."""
+    for seed in range(7000, 8000):
+        oracle = Oracle(program := programs.random_program(seed, steps=10))
+        if 2 * WIDEST_SEARCH < len(oracle.routes(oracle.scope["v1"])) < 4 * WIDEST_SEARCH:
+            yield program, oracle
+            if not (count := count - 1):
+                return
+
+
+def test_with_more_paths_than_the_search_is_wide_every_row_is_still_exact(write, gradtrace):
+    searched = 0
+    for program, oracle in wide_programs(SEEDS):
+        write(program.source)
+        paths = oracle.paths(oracle.scope["v0"])
+        answer = gradtrace("paths train.py --from v0 --top 5 --json").json
+        assert int(answer["path_count"]) == len(paths)
+        assert_rows_are_paths(SimpleNamespace(program=program, oracle=oracle), answer["rows"], paths)
+        assert_adds_up(answer)
+        assert_same(values(answer["total"]), summed(paths))
+        largest = sorted((path.gradient.norm().item() for path in paths), reverse=True)[:5]
+        assert [values(row["grad"]).norm().item() for row in answer["rows"]] == pytest.approx(largest)
+        searched += not answer["exhaustive"]
+    assert searched

@@ -292,9 +292,9 @@ NONFINITE = {
         train(step, enc, head)
     """,
     "NaN targets masked after the loss": """
-        y[3] = float("nan")  # <- # fix:
+        y[3] = float("nan")
         def step():
-            errors = (head(enc(x)) - y) ** 2
+            errors = (head(enc(x)) - y) ** 2  # <- # fix: errors = (head(enc(x)) - y.nan_to_num()) ** 2
             return errors[~y.isnan()].mean()
         train(step, enc, head)
     """,
