@@ -1,8 +1,9 @@
 """Builds evidence by hand, for testing rules without torch. Line numbers are all that a site needs."""
 
 from gradtrace_cli.findings.checker import Checker
-from gradtrace_cli.model.evidence import Backward, GradEvent, Group, LeafState, OptimizerFacts
+from gradtrace_cli.model.evidence import Backward, Group, LeafState, OptimizerFacts
 from gradtrace_cli.model.trace import Cut, Edge, Grad, Location, Node, Site, Tensor, TensorFacts, Trace
+from gradtrace_cli.model.updates import GradEvent
 
 
 def line(number):

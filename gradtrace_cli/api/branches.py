@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from gradtrace_cli.api.plain import listed, retained_tensors, unwatched
+from gradtrace_cli.capture.guard import program_kept
 from gradtrace_cli.capture.live_graph import edge_of, walk_back
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.trace import Node
-from gradtrace_cli.replay.guard import program_kept
 from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.tensors import AutogradNode, CustomNode, Gradients, creation_order, version_of
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gradtrace_cli.capture.probes.promotions import Promotions
-from gradtrace_cli.findings.checker import Checker
+from gradtrace_cli.findings.checker import Checker, describe_coverage
 from gradtrace_cli.findings.ignoring import apply_ignores, parse_ignore
 from gradtrace_cli.model.edits import parse_edit
 from gradtrace_cli.model.errors import GradtraceError
@@ -97,7 +97,13 @@ class Recording:
         findings = apply_ignores(self._checker.findings(), ignores)
         watched = describe_watch(timeline.calls, timeline.steps)
         return FindingsReport(
-            Verdict(held.trace if held else Trace(), list(self._controller.remarks), findings, watched)
+            Verdict(
+                held.trace if held else Trace(),
+                list(self._controller.remarks),
+                findings,
+                watched,
+                unchecked=self._checker.unchecked(),
+            )
         )
 
     def _inquiry(self) -> LiveInquiry:
@@ -112,6 +118,7 @@ class Recording:
             held = replace(held, unusable=_STEPPED)
         inquiry = held.inquiry()
         inquiry.trace.findings = self._checker.findings()
+        inquiry.trace.about = {**inquiry.trace.about, **describe_coverage(self._checker.unchecked())}
         if timeline.calls > 1:
             inquiry.remarks.add(f"The block made {timeline.calls} backward calls. This is the last.")
         return inquiry

@@ -99,8 +99,9 @@ class Traced(Recording):
     def why(self, of: Name) -> FindingsReport:
         with self._asking() as inquiry:
             why, report = Why(_names(inquiry, of)[0]), self.check()
-            report.answer.judged = explain_recorded(why, inquiry, inquiry.trace.findings)
+            report.answer.judged = explain_recorded(why, inquiry, inquiry.trace.findings, self._checker.timeline)
         report.answer.fine = None if report.findings else why.descent
+        report.answer.comparisons = why.comparisons
         return report
 
     def render(

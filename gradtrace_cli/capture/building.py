@@ -17,6 +17,7 @@ from gradtrace_cli.capture.names import Binding
 from gradtrace_cli.capture.records import (
     INDEX_KEY,
     NAMES_KEY,
+    Identity,
     ModuleCall,
     NodeMetadata,
     Origin,
@@ -73,6 +74,12 @@ class TraceBuilder:
         assert found is not None
         return found
 
+    def node_of(self, identity: Identity) -> int | None:
+        """The node that made a tensor, if that is in the graph."""
+        holder = identity[0]
+        node = holder.get(INDEX_KEY, sys.maxsize) if isinstance(holder, dict) else sys.maxsize
+        return node if node < len(self.graph.nodes) and self.graph.nodes[node].metadata is holder else None
+
     def _add_integer_sources(self) -> None:
         for index, record in list(self.records.items()):
             for identity in self._forward.made_from_integers.get(record, ()):
@@ -82,12 +89,11 @@ class TraceBuilder:
                     break
 
     def index_of_holder(self, holder: NodeMetadata | TensorRecord, slot: int) -> int:
-        nodes = self.graph.nodes
         if isinstance(holder, TensorRecord):
             tensor = holder.tensor
             if tensor is not None and id(tensor) in self.graph.leaves:
                 return self.graph.leaves[id(tensor)]
-        elif (node := holder.get(INDEX_KEY, sys.maxsize)) < len(nodes) and nodes[node].metadata is holder:
+        elif (node := self.node_of((holder, slot))) is not None:
             return self.graph.first_tensor[node] + slot
         index = self._outside.get((id(holder), slot))
         if index is None:

@@ -40,10 +40,7 @@ class OperationCall:
 
     @property
     def writes(self) -> bool:
-        kwargs = self.kwargs
-        return self.operation.in_place or (
-            bool(kwargs) and (kwargs.get("inplace") is True or kwargs.get("out") is not None)
-        )
+        return self.operation.writes(self.kwargs)
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -53,9 +50,7 @@ class OperationCall:
 
     @property
     def outputs(self) -> list[Tensor]:
-        if type(self.result) is Tensor:
-            return [self.result]
-        return self.operation.written_to(self.args, self.kwargs) if self.writes else list(tensors_in(self.result))
+        return self.operation.outputs_of(self.args, self.kwargs, self.result)
 
 
 @dataclass

@@ -68,12 +68,23 @@ class Operation:
     risky: bool = False  # it can make NaN or inf out of ordinary numbers
     custom: type | None = None  # the autograd.Function that it applies
 
+    def writes(self, kwargs: Mapping[str, object]) -> bool:
+        """Whether a call's result goes into a tensor that exists already."""
+        return self.in_place or (bool(kwargs) and (kwargs.get("inplace") is True or kwargs.get("out") is not None))
+
+    def outputs_of(self, args: Sequence[object], kwargs: Mapping[str, object], result: object) -> list[Tensor]:
+        if type(result) is Tensor:
+            return [result]
+        return self.written_to(args, kwargs) if self.writes(kwargs) else list(tensors_in(result))
+
     def written_to(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
         """The tensors that a call changes in place."""
         if self.in_place or kwargs.get("inplace") is True:
             return list(tensors_in(args[0] if args else next(iter(kwargs.values()), None)))
         if self.name in ("batch_norm", "instance_norm"):  # the running statistics are the operands without history
             return [tensor for tensor in tensors_in((args[1:], kwargs)) if not tensor.requires_grad]
+        if self.name in operations.LOOKUPS and kwargs.get("max_norm") is not None:
+            return list(tensors_in(args[1:2]))
         return list(tensors_in(kwargs.get("out")))
 
 

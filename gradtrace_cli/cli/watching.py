@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from gradtrace_cli.cli.options import Shared
 from gradtrace_cli.cli.request import Request
-from gradtrace_cli.findings.checker import Checker
+from gradtrace_cli.findings.checker import Checker, recorded_unchecked
 from gradtrace_cli.findings.ignoring import apply_ignores, parse_ignore
+from gradtrace_cli.findings.timeline import Timeline
 from gradtrace_cli.findings.why import Why, explain_recorded
 from gradtrace_cli.model.spelling import parse_name
 from gradtrace_cli.report.findings import FindingsReport, Verdict
@@ -18,37 +19,66 @@ if TYPE_CHECKING:
     from gradtrace_cli.run.target_run import TargetRun
 
 
-def watch(shared: Shared, name: str | None, calls: int | None, ignore: Sequence[str]) -> int:
-    """With no limit of `calls`, it goes on until something is not finite."""
+_USUAL_CALLS = 10
+_FEWEST_STEPS = 3
+_MOST_CALLS = 400  # three steps of 128 micro-batches
+
+
+def _has_seen_some_steps(timeline: Timeline) -> bool:
+    waits = (
+        any(map(timeline.is_fed, timeline.optimizers.values()))
+        and max(timeline.stepped.values(), default=0) < _FEWEST_STEPS
+    )
+    return timeline.calls >= (_MOST_CALLS if waits else _USUAL_CALLS)
+
+
+def watch(
+    shared: Shared, name: str | None, calls: int | None, ignore: Sequence[str], until_nonfinite: bool = False
+) -> int:
     ignores = [parse_ignore(text) for text in ignore]
     why = None if name is None else Why(parse_name(name).text)
     request, checker = Request(shared), Checker()
 
     def show(verdict: Verdict) -> int:
         if why is not None and all(finding.severity == "note" for finding in verdict.judged):
-            verdict.fine = why.descent
+            verdict.fine, verdict.comparisons = why.descent, why.comparisons
         verdict.judged = apply_ignores(verdict.judged, ignores)
         return request.show(FindingsReport(verdict))
 
     if request.is_saved:
         inquiry = request.saved_inquiry()
-        if calls is None:
+        if until_nonfinite:
             raise inquiry.needs_graph("--until-nonfinite")
         inquiry.remarks.add(
             "A trace holds one backward call. Faults that show only over several steps need a live run."
         )
         findings = inquiry.trace.findings if why is None else explain_recorded(why, inquiry, inquiry.trace.findings)
-        return show(Verdict(inquiry.trace, inquiry.remarks, findings, "the recorded backward call"))
+        return show(
+            Verdict(
+                inquiry.trace,
+                inquiry.remarks,
+                findings,
+                "the recorded backward call",
+                unchecked=recorded_unchecked(inquiry.trace),
+            )
+        )
 
     def has_seen_enough(checker: Checker) -> bool:
-        return checker.saw_nonfinite or checker.timeline.calls == calls
+        if checker.saw_nonfinite or until_nonfinite:
+            return checker.saw_nonfinite
+        return checker.timeline.calls == calls if calls else _has_seen_some_steps(checker.timeline)
+
+    def is_in_overtime(checker: Checker) -> bool:
+        return not (calls or until_nonfinite) and checker.timeline.calls >= _USUAL_CALLS
 
     def respond(run: TargetRun) -> int:
         from gradtrace_cli.run.answers import verdict_of
 
         verdict = verdict_of(run)
-        if calls is None and not checker.saw_nonfinite:
+        if until_nonfinite and not checker.saw_nonfinite:
             verdict.remarks.append("The script stopped before anything became NaN or inf.")
         return show(verdict)
 
-    return request.run(Plan(request.options, (), checker, why, has_seen_enough=has_seen_enough), respond)
+    return request.run(
+        Plan(request.options, (), checker, why, has_seen_enough=has_seen_enough, is_in_overtime=is_in_overtime), respond
+    )

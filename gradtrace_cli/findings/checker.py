@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from gradtrace_cli.findings.common import merged
 from gradtrace_cli.findings.rule import Rule
-from gradtrace_cli.findings.rules import RULES
+from gradtrace_cli.findings.rules import KINDS, KINDS_OF_LOSS, RULES
 from gradtrace_cli.findings.timeline import Miss, Timeline
-from gradtrace_cli.model.evidence import Backward, GradEvent, OptimizerFacts
-from gradtrace_cli.model.trace import Finding
+from gradtrace_cli.model.evidence import Backward, OptimizerFacts
+from gradtrace_cli.model.experiments import Unchecked
+from gradtrace_cli.model.trace import Finding, Trace
+from gradtrace_cli.model.updates import GradEvent, UpdateOutcome, WeightUpdate
 
 
 class Checker:
@@ -19,17 +22,21 @@ class Checker:
         self.timeline = Timeline()
         self.saw_nonfinite = False  # after the first NaN, everything else is its echo
         self.crash_explained = False
+        self.missing: set[type] = set()  # the evidence that no probe of this run gives
         self._found: list[Finding] = []
+        self._obstacles: dict[str, list[str]] = defaultdict(list)  # by kind: why an experiment could not run
 
     @property
     def needs(self) -> set[type]:
-        return {kind for rule in self.rules for kind in rule.needs}
+        return {kind for rule in self.rules for kind in (*rule.needs, *rule.helped_by)}
 
     def add_backward(self, seen: Backward) -> None:
         timeline = self.timeline
         if self.saw_nonfinite:
             return
         timeline.optimizers.update((optimizer.key, optimizer) for optimizer in seen.all(OptimizerFacts))
+        for obstacle in seen.all(Unchecked):
+            self._obstacles[obstacle.kind].append(obstacle.reason)
         crashes = [finding for rule in self.rules for finding in rule.explain_crash(seen, timeline)]
         if seen.trace.roots:
             timeline.calls += 1
@@ -44,10 +51,26 @@ class Checker:
         self._found = merged([*self._found, *crashes, *found])
 
     def add_event(self, event: object) -> None:
-        if isinstance(event, GradEvent) and not self.saw_nonfinite:
-            step = self.timeline.ledger.add(event)
-            if step is not None:
-                self.timeline.add_step(step)
+        if self.saw_nonfinite:
+            return
+        if isinstance(event, WeightUpdate):
+            self.timeline.updates[event.key].append(event)
+        elif isinstance(event, UpdateOutcome):
+            self.timeline.outcomes[event.key].append(event)
+        elif isinstance(event, GradEvent) and (step := self.timeline.ledger.add(event)) is not None:
+            self.timeline.add_step(step)
+
+    def unchecked(self) -> dict[str, str]:
+        """For each kind that could not be looked for, the reason."""
+        reasons = {rule.kind: self._why_unchecked(rule) for rule in self.rules}
+        return {kind: reason for kind, reason in reasons.items() if reason is not None}
+
+    def _why_unchecked(self, rule: Rule) -> str | None:
+        if not self.timeline.calls:
+            return "no backward call was seen"
+        if not self.missing.isdisjoint(rule.needs):
+            return "gt.trace runs no experiments; assert_gradients_ok and the command do"
+        return "; ".join(dict.fromkeys(self._obstacles[rule.kind])) or rule.unchecked(self.timeline)
 
     def explain_miss(self, seen: Backward, tensor: int) -> Miss | None:
         return next(filter(None, (rule.explain_miss(seen, tensor) for rule in self.rules)), None)
@@ -63,3 +86,13 @@ class Checker:
             return any(rules[own.kind].accounts_for(own, finding) for own in faults if own.kind != finding.kind)
 
         return [finding for finding in found if not is_consequence(finding)]
+
+
+def describe_coverage(unchecked: Mapping[str, str]) -> dict[str, str]:
+    """For a trace's `about`, so that a saved trace can say what was looked for when it was recorded."""
+    return {"checked": " ".join(kind for kind in KINDS if kind not in unchecked)}
+
+
+def recorded_unchecked(trace: Trace) -> dict[str, str]:
+    checked = trace.about["checked"].split() if "checked" in trace.about else KINDS_OF_LOSS
+    return {kind: "it was not checked when the trace was recorded" for kind in KINDS if kind not in checked}

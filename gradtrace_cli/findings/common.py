@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from gradtrace_cli.findings.timeline import Timeline
+from gradtrace_cli.model.corridor import upstream
 from gradtrace_cli.model.evidence import Backward, Carried, Misuse, ModuleSites, OptimizerFacts
 from gradtrace_cli.model.naming import every_name
 from gradtrace_cli.model.trace import Finding, Location, Site, Trace
@@ -85,6 +87,22 @@ def in_frozen_optimizers(seen: Backward) -> list[int]:
     frozen = {state.facts.key: index for index, state in seen.leaves.items() if not state.facts.requires_grad}
     optimizers = [found for found in seen.all(OptimizerFacts) if all(key in frozen for key in found.keys)]
     return [frozen[key] for optimizer in optimizers for key in optimizer.keys]
+
+
+def parameters_behind(trace: Trace, tensors: Iterable[int]) -> list[str]:
+    """The names of the leaves whose gradient comes through some tensors."""
+    behind = upstream(trace, tensors)
+    return [trace.name_of(leaf) for leaf in trace.leaves if leaf in behind and trace.tensors[leaf].name]
+
+
+def no_step_seen(timeline: Timeline) -> str | None:
+    return None if timeline.steps else "no optimizer step was seen"
+
+
+def library_line(site: Site) -> tuple[str, Location | None]:
+    """For `related`. torch's own line is left out: everyone knows where Linear multiplies."""
+    is_telling = site.frames and site.library is not None and not site.library.in_torch
+    return "inside the library", site.library if is_telling else None
 
 
 def line_with(site: Site, name: str, assigned: bool = False) -> Location | None:

@@ -1,64 +1,164 @@
-"""Keeps account of what is in each leaf's `.grad`, and of what each optimizer step used."""
+"""Keeps account of which backward calls are in each leaf's `.grad`, and of what each optimizer step used.
+
+A call that is in two steps, or in none, is the symptom of a fault between backward and the step.
+"""
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from gradtrace_cli.model.evidence import GradEvent, OptimizerFacts
+from gradtrace_cli.model.evidence import OptimizerFacts
 from gradtrace_cli.model.trace import Site
+from gradtrace_cli.model.updates import GradEvent
 
-_MOST_KEPT = 512  # steps; a run until the first NaN has no limit
+_MOST_KEPT = 512  # a run until the first NaN has no limit
+
+
+@dataclass(eq=False)
+class Deposit:
+    """What one backward call added to `.grad`."""
+
+    site: Site
+    scale: float
+    is_watched: bool
+    cleared_before: Site | None = None  # a clearing of other leaves that came right before it
+    used_by: set[int] = field(default_factory=set)  # optimizers
+    was_read: bool = False
+
+
+@dataclass(eq=False)
+class Clip:
+    site: Site
+    limit: float
+    state: str  # of the gradients that it met: "no parameters", "empty", "used" by a step already, or "fresh"
+    scale: float = 1.0  # the factor that they still had
+    took_effect: bool = False
+    was_added_to: bool = False  # another backward call came after it
+
+
+@dataclass
+class Account:
+    """One leaf's `.grad`."""
+
+    norm: float = 0.0
+    deposits: list[Deposit] = field(default_factory=list)  # since it was last stepped or cleared
+    left_over: float = 0.0  # the norm of what a step had used, and nothing has cleared since
+    left_by: Step | None = None
+    scale: float = 1.0  # GradScaler's factor, until that is divided out
+    clips: list[Clip] = field(default_factory=list)
+    read_at: Site | None = None
+    set_by_hand: bool = False
+    discarded: list[tuple[Deposit, Site]] = field(default_factory=list)  # cleared since the last step, and where
+    needless_unscale: Site | None = None
 
 
 @dataclass
 class Step:
     optimizer: OptimizerFacts
     site: Site
-    norms: dict[int, float]  # of the gradients that it used, by key
-    set_by_hand: set[int]  # the leaves whose gradient the script itself put there
-    wiped_at: dict[int, Site]  # those whose gradient from backward was cleared before the step
-
-
-@dataclass
-class _Account:
-    norm: float = 0.0
-    from_backward: bool = False
-    set_by_hand: bool = False
-    wiped_at: Site | None = None
-    wipes: int = 0  # since the last step
+    accounts: dict[int, Account]  # as it found them, by key
+    calls_before: int = 0
 
 
 class Ledger:
     def __init__(self) -> None:
         self.steps: deque[Step] = deque(maxlen=_MOST_KEPT)
-        self._accounts: dict[int, _Account] = defaultdict(_Account)
-
-    def wipes_of(self, key: int) -> int:
-        """How often a gradient from backward was cleared unused, since the leaf's last step."""
-        return self._accounts[key].wipes
+        self.clips: deque[Clip] = deque(maxlen=_MOST_KEPT)
+        self.accounts: dict[int, Account] = defaultdict(Account)
+        self.calls = 0
+        self._last_clear: Site | None = None
 
     def add(self, event: GradEvent) -> Step | None:
         if event.optimizer is not None:
             return self._step(event, event.optimizer)
+        accounts = [self.accounts[key] for key in event.norms]
+        if event.action == "backward":
+            self._backward(event, accounts)
+        elif event.action == "clear":
+            self._clear(event)
+        elif event.action == "clip":
+            self._clip(event, accounts)
+        elif event.action == "unscale":
+            self._unscale(event, accounts)
+        else:
+            self._by_hand(event)
         for key, norm in event.norms.items():
-            account = self._accounts[key]
-            account.norm = norm
-            if norm == 0 and event.action != "backward":
-                if account.from_backward:
-                    account.wiped_at = event.site
-                    account.wipes += 1
-                account.from_backward = account.set_by_hand = False
-            elif event.action == "backward":
-                account.from_backward = norm != 0
-            else:
-                account.set_by_hand |= not account.from_backward
+            self.accounts[key].norm = norm
         return None
 
+    def _backward(self, event: GradEvent, accounts: list[Account]) -> None:
+        self.calls += 1
+        deposit = Deposit(event.site, event.amount, event.is_watched, self._last_clear)
+        for account in accounts:
+            account.deposits = [*account.deposits[-_MOST_KEPT:], deposit]
+            account.scale, account.read_at = event.amount, None
+            for clip in account.clips:
+                clip.was_added_to = True
+            account.clips = []
+        self._last_clear = None
+
+    def _clear(self, event: GradEvent) -> None:
+        for key, norm in event.norms.items():
+            account = self.accounts[key]
+            if norm == 0:
+                lost = [(deposit, event.site) for deposit in account.deposits if account.norm]
+                self.accounts[key] = Account(discarded=[*account.discarded[-_MOST_KEPT:], *lost])
+        self._last_clear = event.site
+
+    def _clip(self, event: GradEvent, accounts: list[Account]) -> None:
+        fresh = [account for account in accounts if account.deposits or account.set_by_hand]
+        if fresh:
+            state = "fresh"
+        elif any(account.norm for account in accounts):
+            state = "used"
+        else:
+            state = "empty" if accounts else "no parameters"
+        clip = Clip(event.site, event.amount, state, max((account.scale for account in fresh), default=1.0))
+        self.clips.append(clip)
+        for account in fresh:
+            account.clips.append(clip)
+            _mark_read(account)  # the norm that it returns may decide that the step is skipped
+
+    def _unscale(self, event: GradEvent, accounts: list[Account]) -> None:
+        for account in accounts:
+            if account.deposits and all(deposit.scale == 1 for deposit in account.deposits) and event.amount != 1:
+                account.needless_unscale = event.site
+            account.left_over /= account.scale
+            account.scale = 1.0
+            _mark_read(account)
+
+    def _by_hand(self, event: GradEvent) -> None:
+        for key, norm in event.norms.items():
+            account = self.accounts[key]
+            account.read_at = event.site
+            _mark_read(account)
+            for clip in account.clips:
+                clip.took_effect = True
+            if event.action == "read":
+                continue
+            if event.action == "replaced" or not account.deposits:  # whatever was left over is now the script's choice
+                account.left_over, account.left_by = 0.0, None
+            account.set_by_hand |= not account.deposits
+            if norm * math.sqrt(account.scale) < account.norm:  # it has divided the factor out itself
+                account.scale = 1.0
+
     def _step(self, event: GradEvent, optimizer: OptimizerFacts) -> Step:
-        accounts = {key: self._accounts[key] for key in event.norms}
-        by_hand = {key for key, account in accounts.items() if account.set_by_hand}
-        wiped = {key: account.wiped_at for key, account in accounts.items() if account.wiped_at and not account.norm}
-        self._accounts.update({key: _Account(account.norm) for key, account in accounts.items()})
-        self.steps.append(Step(optimizer, event.site, event.norms, by_hand, wiped))
-        return self.steps[-1]
+        step = Step(optimizer, event.site, {key: self.accounts[key] for key in event.norms}, self.calls)
+        summary = replace(step, accounts={})  # or each step would keep all the earlier ones alive
+        for key, account in step.accounts.items():
+            account.norm = event.norms[key]
+            for deposit in account.deposits:
+                deposit.used_by.add(optimizer.key)
+            for clip in account.clips:
+                clip.took_effect = True
+            self.accounts[key] = Account(account.norm, left_over=account.norm, left_by=summary)
+        self.steps.append(step)
+        self._last_clear = None
+        return step
+
+
+def _mark_read(account: Account) -> None:
+    for deposit in account.deposits:
+        deposit.was_read = True

@@ -15,6 +15,7 @@ class Rule:
 
     kind: ClassVar[str]
     needs: ClassVar[tuple[type, ...]] = ()  # the kinds of evidence; the probes that give them are installed
+    helped_by: ClassVar[tuple[type, ...]] = ()  # evidence that it can do without
 
     def at_backward(self, seen: Backward, timeline: Timeline) -> Iterable[Finding]:
         """What one backward call shows by itself."""
@@ -31,6 +32,10 @@ class Rule:
     def at_end(self, timeline: Timeline) -> Iterable[Finding]:
         """What the whole run shows. It may be asked more than once."""
         return ()
+
+    def unchecked(self, timeline: Timeline) -> str | None:
+        """Why this kind of fault could not be looked for, if so."""
+        return None
 
     def accounts_for(self, own: Finding, other: Finding) -> bool:
         """Whether a finding of another kind is only a consequence of this rule's."""

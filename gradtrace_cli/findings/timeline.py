@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from gradtrace_cli.findings.common import about
 from gradtrace_cli.findings.ledger import Ledger, Step
 from gradtrace_cli.model.evidence import Backward, LeafState, OptimizerFacts
 from gradtrace_cli.model.trace import Finding, TensorFacts
+from gradtrace_cli.model.updates import UpdateOutcome, WeightUpdate
 
 # A leaf can miss several losses between two steps. A zero says most about why, and mere absence least.
 _INFORMATIVE = {"unused": 0, "frozen": 1, "cut": 2, "zero": 3}
@@ -94,11 +97,20 @@ class Timeline:
     ledger: Ledger = field(default_factory=Ledger)
     calls: int = 0
     steps: int = 0
-    stepped: set[int] = field(default_factory=set)  # optimizers
+    stepped: Counter[int] = field(default_factory=Counter)  # how often each optimizer has
+    updates: dict[int, deque[WeightUpdate]] = field(default_factory=lambda: defaultdict(partial(deque, maxlen=64)))
+    outcomes: dict[int, deque[UpdateOutcome]] = field(default_factory=lambda: defaultdict(partial(deque, maxlen=64)))
     stepped_since_call: set[int] = field(default_factory=set)  # leaves
     scaled: bool = False
     ended: bool = False  # the script ran to its end
     cut_short: bool = False  # by a crash or a NaN
+
+    def name_of(self, key: int) -> str:
+        return (self.leaves[key].name if key in self.leaves else None) or "(unnamed)"
+
+    def update_ratio(self, key: int) -> float | None:
+        """The largest change that a step made to a parameter, relative to its size."""
+        return max((update.ratio for update in self.updates.get(key, ())), default=None)
 
     def members(self, optimizer: OptimizerFacts) -> list[LeafHistory]:
         return [self.leaves[key] for key in optimizer.keys if key in self.leaves]
@@ -136,10 +148,10 @@ class Timeline:
     def add_step(self, step: Step) -> None:
         self.steps += 1
         self.optimizers[step.optimizer.key] = step.optimizer
-        self.stepped.add(step.optimizer.key)
+        self.stepped[step.optimizer.key] += 1
         self.stepped_since_call.update(step.optimizer.keys)
         for key in set(step.optimizer.keys).intersection(self.leaves):
-            self.leaves[key].live |= key in step.set_by_hand
+            self.leaves[key].live |= step.accounts[key].set_by_hand
             self.leaves[key].close_step()
 
     def concluded(self, ended: bool) -> Timeline:

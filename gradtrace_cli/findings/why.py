@@ -2,17 +2,40 @@
 
 from __future__ import annotations
 
+import math
+import statistics
+from dataclasses import dataclass, replace
+
 from gradtrace_cli.findings.checker import Checker
-from gradtrace_cli.findings.common import about
+from gradtrace_cli.findings.common import about, parameters_behind
 from gradtrace_cli.findings.rules.nonfinite import is_bad, nonfinite_finding
+from gradtrace_cli.findings.timeline import Timeline
+from gradtrace_cli.model.corridor import downstream, layer_outputs
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.evidence import Backward, Error, ForwardValues, Misuse
 from gradtrace_cli.model.resolve import Resolver
-from gradtrace_cli.model.trace import Finding
+from gradtrace_cli.model.trace import Finding, Location, Trace
 from gradtrace_cli.queries.ancestry import Descent, describe_descent
 from gradtrace_cli.queries.inquiry import Inquiry
 
 _FATAL = ("inplace", "freed_graph")
+
+
+# These spoil the gradient of whatever lies before them, and list only the parameters.
+_ON_THE_WAY = ("wrong_backward", "loss_misuse", "sample_leak", "future_leak")
+_NEIGHBOURS = 8
+_TINY = 1e-6  # of the neighbours' gradient
+
+
+@dataclass
+class Comparisons:
+    size: float | None = None  # the gradient's RMS, over the median of its neighbours'
+    update: float | None = None  # the largest change in a step, over the size of the weight
+    is_leaf: bool = False
+
+    @property
+    def is_complete(self) -> bool:
+        return self.size is not None and (self.update is not None or not self.is_leaf)
 
 
 class Why:
@@ -24,6 +47,10 @@ class Why:
         self._names: set[str] = set()
         self._cause: Finding | None = None
         self._crashed = False
+        self.comparisons = Comparisons()
+        self._key: int | None = None
+        self._parameters: set[str] = set()  # those behind it
+        self._made_at: Location | None = None
 
     @property
     def was_found(self) -> bool:
@@ -44,6 +71,10 @@ class Why:
         cause = self._explain(seen, tensor)
         if cause is None and seen.ran and trace.tensors[tensor].grad is not None:
             self.descent = describe_descent(trace, self.name, tensor)
+            facts = trace.tensors[tensor].facts
+            self._key = facts.key if facts and facts.is_leaf else None
+            self.comparisons = Comparisons(_relative_size(trace, tensor), is_leaf=self._key is not None)
+            self._parameters, self._made_at = set(parameters_behind(trace, [tensor])), trace.site_of(tensor).location
         elif cause is not None and self._says_more(cause):
             self._cause = cause
 
@@ -59,9 +90,11 @@ class Why:
         miss = self._checker.explain_miss(seen, tensor)
         return None if miss is None else miss.finding
 
-    def conclude(self, findings: list[Finding]) -> list[Finding]:
+    def conclude(self, findings: list[Finding], timeline: Timeline) -> list[Finding]:
         """`findings` are those of the whole run, which knows more: it has seen the optimizer's steps."""
-        own = [finding for finding in findings if not self._names.isdisjoint(finding.tensors)]
+        if self._key is not None:
+            self.comparisons.update = timeline.update_ratio(self._key)
+        own = [finding for finding in findings if self._is_affected_by(finding)]
         faults = [finding for finding in own if finding.severity != "note"]
         cause = self._cause
         if not faults and self._crashed:
@@ -72,13 +105,51 @@ class Why:
             return [
                 about((same or [cause])[0], self.name, severity="warning" if own or cause.severity == "note" else None)
             ]
+        size = self.comparisons.size
+        if not faults and size is not None and size < _TINY:
+            return [self._too_small(size, own)]
         return faults or own
 
+    def _is_affected_by(self, finding: Finding) -> bool:
+        lies_before = (
+            finding.kind in _ON_THE_WAY and bool(self._parameters) and self._parameters <= set(finding.tensors)
+        )
+        return lies_before or not self._names.isdisjoint(finding.tensors)
 
-def explain_recorded(why: Why, inquiry: Inquiry, findings: list[Finding]) -> list[Finding]:
+    def _too_small(self, size: float, notes: list[Finding]) -> Finding:
+        evidence = [
+            f"Element for element, the gradient of {self.name} is {size:.1g} times the median of its neighbours'."
+        ]
+        for note in notes:
+            if note.kind == "vanishing":
+                return replace(note, severity="warning", evidence=[*note.evidence, *evidence])
+        message = f"The gradient of {self.name} arrives, and is vanishingly small."
+        fix = f"`gradtrace paths --from {self.name}` shows its route, and `gradtrace grads` where it shrinks."
+        return Finding("vanishing", "warning", message, self._made_at, [self.name], fix, evidence)
+
+
+def _relative_size(trace: Trace, tensor: int) -> float | None:
+    """The neighbours are the last layers on its way to the loss, or for a parameter, the other parameters of those."""
+
+    def rms(index: int) -> float:
+        grad = trace.tensors[index].grad
+        return grad.norm / math.sqrt(grad.size) if grad and grad.finite and grad.size else 0.0
+
+    later = downstream(trace, [tensor])
+    neighbours = sorted(later.difference(trace.roots, [tensor]))
+    if tensor in trace.leaves:
+        uses = {leaf: layer_outputs(trace, leaf) for leaf in trace.leaves if leaf != tensor}
+        neighbours = sorted((leaf for leaf in uses if uses[leaf]), key=lambda leaf: uses[leaf][-1]) or neighbours
+    sizes = [size for size in map(rms, neighbours[-_NEIGHBOURS:]) if size]
+    return rms(tensor) / statistics.median(sizes) if sizes else None
+
+
+def explain_recorded(
+    why: Why, inquiry: Inquiry, findings: list[Finding], timeline: Timeline | None = None
+) -> list[Finding]:
     """For a trace that already has its gradients and findings."""
     trace = inquiry.trace
     inquiry.resolver.tensor(why.name)  # a bad name is an error at once
     died = any(finding.kind in _FATAL for finding in findings)
     why.observe(Backward(trace, ran=not died, error=Error("died") if died else None), inquiry.resolver)
-    return why.conclude(findings)
+    return why.conclude(findings, timeline or Timeline())

@@ -119,3 +119,14 @@ def loss_terms(trace: Trace) -> set[int]:
         return op in operations.SUMS or (op in operations.SCALINGS and len(trace.inputs[edge.consumer]) == 1)
 
     return upstream(trace, trace.roots, is_linear)
+
+
+def layer_outputs(trace: Trace, leaf: int) -> list[int]:
+    """What each use of a parameter made. The transposes and casts on the way are looked through."""
+
+    def is_on_the_way(edge: Edge) -> bool:
+        op = trace.nodes[edge.consumer].op
+        return len(trace.inputs[edge.consumer]) == 1 and (op in operations.VIEWS or op == "to")
+
+    uses = (trace.edges[edge] for tensor in downstream(trace, [leaf], is_on_the_way) for edge in trace.uses[tensor])
+    return sorted({trace.outputs[edge.consumer][0] for edge in uses if not is_on_the_way(edge)})

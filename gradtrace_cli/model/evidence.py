@@ -64,6 +64,7 @@ class LeafState:
     made_in_forward: bool = False
     freezing_default: tuple[str, str] | None = None  # the function that froze it unasked, and the flag that decides
     unfreeze_attempt: Site | None = None  # `module.requires_grad = True`, which does nothing
+    ever_unfrozen: bool = False  # it was frozen, and then set to require grad again
     written_at: Site | None = None  # the last in-place write to it, other than an optimizer's
 
 
@@ -94,16 +95,6 @@ class OptimizerFacts:
         return [key for group in self.groups for key in group.keys]
 
 
-@dataclass(slots=True)
-class GradEvent:
-    """Something that happened to the `.grad` of some leaves."""
-
-    action: str  # backward, clear, by hand or step
-    site: Site
-    norms: dict[int, float]  # afterwards, by key; 0 for None
-    optimizer: OptimizerFacts | None = None
-
-
 @dataclass(frozen=True, slots=True)
 class NonFinite:
     """The first operation to make a NaN or inf in the forward pass."""
@@ -119,6 +110,7 @@ class NonFinite:
     # "made" by the operation, written on purpose as a "mask", or already there in the "data" or after a "step"
     source: str = "made"
     masked_at: Site | None = None  # where an inf among its inputs was put in on purpose
+    module: str | None = None
 
 
 @dataclass(slots=True)

@@ -44,6 +44,10 @@ NORM_LAYERS = BATCH_NORMS | _names("layer_norm group_norm instance_norm")
 NORMALISATIONS = SOFTMAXES | NORM_LAYERS | {"attention"}
 MASKS = _names("where masked_fill index index_select gather slice select copy_slices index_put embedding")
 LOOKUPS = _names("embedding embedding_bag")
+CASTS = _names("to type type_as float double half bfloat16 long int cuda cpu pin_memory clone contiguous detach data")
+# They give a tensor new values, whatever it held.
+FILLS = _names("normal uniform fill zero kaiming_uniform constant")
+ATTENTION_LAYERS = _names("multi_head_attention_forward scaled_dot_product_attention")
 DISTANCE_LOSSES = _names("mse_loss l1_loss smooth_l1_loss huber_loss")
 
 # Which input of a node is only added to its result.

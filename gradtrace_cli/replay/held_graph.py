@@ -14,13 +14,13 @@ from torch import Tensor
 
 from gradtrace_cli.capture.gradients.nested import NestedCalls
 from gradtrace_cli.capture.gradients.recorder import Recorder
+from gradtrace_cli.capture.guard import program_kept
 from gradtrace_cli.capture.snapshot import Snapshot
 from gradtrace_cli.model.edits import EditPlan
 from gradtrace_cli.model.errors import GradtraceError, TargetError
 from gradtrace_cli.model.reporting import Progress, no_progress
 from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.queries.inquiry import EdgeShares, Inquiry, Split, SplitRequest, WholeGradient, WholeGradients
-from gradtrace_cli.replay.guard import program_kept
 from gradtrace_cli.replay.passes import Passes
 from gradtrace_cli.replay.saving import save_gradients
 from gradtrace_cli.replay.shares import Shares

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import itertools
 import os
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from gradtrace_cli.findings.rules import KINDS, KINDS_OF_LOSS
+from gradtrace_cli.findings.why import Comparisons
 from gradtrace_cli.model.trace import Finding, Location
 from gradtrace_cli.queries.ancestry import Descent
 from gradtrace_cli.queries.question import Answer
@@ -53,6 +56,8 @@ class Verdict(Answer):
     judged: list[Finding]
     watched: str  # such as "10 backward calls and 9 optimizer steps"
     fine: Descent | None = None  # for `why`, when there is nothing wrong
+    comparisons: Comparisons | None = None  # what `why` held that gradient against
+    unchecked: dict[str, str] = field(default_factory=dict)  # by kind, the reason
 
 
 class FindingsReport(Report[Verdict]):
@@ -67,11 +72,17 @@ class FindingsReport(Report[Verdict]):
         return [finding for finding in self.answer.judged if finding.severity == "note"]
 
     @property
+    def checked(self) -> list[str]:
+        return [kind for kind in KINDS if kind not in self.answer.unchecked]
+
+    @property
     def exit_code(self) -> int:
         return int(bool(self.findings))
 
     def fields(self) -> Row:
         found: Row = {"findings": list(map(finding_json, self.findings)), "notes": list(map(finding_json, self.notes))}
+        found["checked"] = self.checked
+        found["unchecked"] = [{"kind": kind, "reason": reason} for kind, reason in self.answer.unchecked.items()]
         if self.answer.fine is not None:
             found["grad"], found["path_count"] = (
                 base.grad_json(self.answer.fine.grad),
@@ -89,17 +100,39 @@ class FindingsReport(Report[Verdict]):
         for note in self.notes:
             details = "; ".join(filter(None, (_where(note.location) if note.location else "", self._names(note))))
             yield Text.assemble((f"note[{note.kind}]: ", "bold"), plain(f"{note.message} ({details})"))
-        yield from [""] * bool(self.notes)
+        if self.notes:
+            yield ""
         if self.answer.fine is not None:
-            yield plain(
-                f"The gradient of {self.answer.fine.name} is fine: {grad_text(self.answer.fine.grad)}.", "bold green"
-            )
-            yield plain(
-                f"It arrives by {plural(self.answer.fine.path_count, 'path')}. The shortest: {self.answer.fine.route}"
-            )
-        else:
-            count = plural(len(self.findings), "finding") if self.findings else "No findings"
-            yield plain(f"{count} in {self.answer.watched}.", "bold" if self.findings else "bold green")
+            yield from self._sound_gradient(self.answer.fine, self.answer.comparisons or Comparisons())
+            return
+        count = plural(len(self.findings), "finding") if self.findings else "No findings"
+        yield plain(f"{count} in {self.answer.watched}.", "bold" if self.findings else "bold green")
+        if not self.findings:
+            yield from self._coverage()
+
+    def _coverage(self) -> Iterator[RenderableType]:
+        lost = [kind for kind in self.checked if kind in KINDS_OF_LOSS]
+        kinds = ["lost gradients"] if lost == KINDS_OF_LOSS else lost
+        yield plain(
+            f"Checked: {', '.join([*kinds, *(kind for kind in self.checked if kind not in lost)]) or 'nothing'}.", "dim"
+        )
+        by_reason: dict[str, list[str]] = defaultdict(list)
+        for kind, reason in self.answer.unchecked.items():
+            by_reason[reason].append(kind)
+        if by_reason:
+            parts = "; ".join(f"{', '.join(kinds)} ({reason})" for reason, kinds in by_reason.items())
+            yield plain(f"Not checked: {parts}.", "dim")
+
+    def _sound_gradient(self, descent: Descent, compared: Comparisons) -> Iterator[RenderableType]:
+        verdict = "is fine" if compared.is_complete else "arrives"
+        yield plain(f"The gradient of {descent.name} {verdict}: {grad_text(descent.grad)}.", "bold green")
+        yield plain(f"It comes by {plural(descent.path_count, 'path')}. The shortest: {descent.route}")
+        if compared.size is not None:
+            yield plain(f"Element for element, it is {compared.size:.2g} times the median of its neighbours'.")
+        if compared.update is not None:
+            yield plain(f"A step changes it by up to {compared.update:.2g} of its size.")
+        elif compared.is_leaf:
+            yield plain("No optimizer step was seen for it, so its update was not checked.", "dim")
 
     def _names(self, finding: Finding) -> str:
         fitting = sum(

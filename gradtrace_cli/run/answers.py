@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import msgspec
 
+from gradtrace_cli.findings.checker import describe_coverage
 from gradtrace_cli.findings.common import merged
 from gradtrace_cli.model.errors import GradtraceError, TargetError, UnknownNameError
 from gradtrace_cli.model.reporting import Remarks
@@ -29,7 +30,9 @@ def inquiry_of(run: TargetRun, needs_graph: bool, one_pass: bool) -> Inquiry:
     command = command_line(options.invocation, f"--step {options.step}" if options.step > 1 else "")
     trace.about.update(target=str(options.invocation), command=command, step=str(options.step))
     trace.remarks += [remark for remark in run.controller.remarks if remark not in trace.remarks]
-    trace.findings = checker.findings() if checker else []
+    if checker is not None:
+        trace.findings = checker.findings()
+        trace.about.update(describe_coverage(checker.unchecked()))
     held.progress = run.host.progress
     return held.inquiry(one_pass)
 
@@ -49,9 +52,9 @@ def verdict_of(run: TargetRun) -> Verdict:
     if why is not None:
         if not why.was_found and not checker.crash_explained:
             raise why.unresolved or UnknownNameError(f"Nothing is called '{why.name}'.")
-        findings = why.conclude(findings)
+        findings = why.conclude(findings, checker.timeline)
     watched = describe_watch(checker.timeline.calls, checker.timeline.steps)
-    return Verdict(controller.edited or Trace(), remarks, findings, watched)
+    return Verdict(controller.edited or Trace(), remarks, findings, watched, unchecked=checker.unchecked())
 
 
 def _with_other_ranks(ranks: Ranks, findings: list[Finding], remarks: Remarks) -> list[Finding]:

@@ -21,6 +21,10 @@ class Children:
         self._trained = mmap.mmap(-1, 1)  # one byte that forked children share
 
     @property
+    def is_parent(self) -> bool:
+        return os.getpid() == self._parent
+
+    @property
     def refusal(self) -> GradtraceError | None:
         if not self._trained[0]:
             return None
@@ -39,7 +43,7 @@ class Children:
 
     def in_data_worker(self) -> bool:
         """Ask at a backward call. A data set may run one; any other forked child is ended, and so is its parent."""
-        if os.getpid() == self._parent:
+        if self.is_parent:
             return False
         if torch.utils.data.get_worker_info() is not None:
             return True

@@ -50,6 +50,8 @@ class Controller:
         self.plan, self._gate, self._finish = plan, gate, finish
         checker, names = plan.checker, plan.requested_names()
         probes = [*probes_for(checker.needs if checker else (), plan.thorough), *probes]
+        if checker is not None:
+            checker.missing = checker.needs.difference(*(getattr(probe, "provides", ()) for probe in probes))
         if names:
             probes.insert(0, partial(RequestedNames, names=names))
         self.session = Session(probes, self._on_backward, checker.add_event if checker else lambda _: None)

@@ -19,6 +19,7 @@ class Plan:
     why: Why | None = None
     stops_before_backward: bool = False  # at call number `options.step`, to answer a question
     has_seen_enough: Callable[[Checker], bool] = lambda checker: False  # asked after each call
+    is_in_overtime: Callable[[Checker], bool] = lambda checker: False  # then it stops rather than let the script save
     in_users_program: bool = False  # the API: there is no --to, and nothing can be stopped
     keep_graph: bool = False
     thorough: bool = True  # the costly probes are installed too

@@ -34,6 +34,28 @@ class Stopper:
         self.arm()
         raise Stop
 
+    def before_saving(self, patches: Patches, notice: Callable[[], None]) -> None:
+        """Call `notice` whenever the script is about to save a model, or to write over a file that exists."""
+        is_active = True
+
+        def save(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            notice()
+            return original(*args, **kwargs)
+
+        def audit(event: str, args: tuple[Any, ...]) -> None:
+            if is_active and not self._armed and _overwrites(event, args):
+                notice()
+
+        def deactivate() -> None:
+            nonlocal is_active
+            is_active = False
+
+        for owner, name in [(torch, "save"), *native_writers()]:
+            patches.wrap(owner, name, save)
+        if self._leave is not None:  # an audit hook can never be removed, so it is only for a process of our own
+            sys.addaudithook(audit)
+            patches.callback(deactivate)
+
     def arm(self) -> None:
         """A bare `except:` swallows Stop, and a `finally:` may save an untrained model over a good one."""
         if self._armed:
@@ -64,6 +86,17 @@ class Stopper:
             self._insist()
 
     def _watch_for_writes(self, event: str, args: tuple[Any, ...]) -> None:
-        writes = self._armed and event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)
-        if writes and "__pycache__" not in str(args[0]) and args[0] != os.devnull:
+        if self._armed and _opens_to_write(event, args):
             self._insist()
+
+
+def _opens_to_write(event: str, args: tuple[Any, ...]) -> bool:
+    if event != "open" or not args[2] & (os.O_WRONLY | os.O_RDWR):
+        return False
+    return "__pycache__" not in str(args[0]) and args[0] != os.devnull
+
+
+def _overwrites(event: str, args: tuple[Any, ...]) -> bool:
+    if not _opens_to_write(event, args) or not args[2] & os.O_TRUNC or isinstance(args[0], int):
+        return False
+    return os.path.isfile(args[0]) and os.path.getsize(args[0]) > 0

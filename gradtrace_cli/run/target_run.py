@@ -105,6 +105,7 @@ class TargetRun:
                 model = _OPENERS[target.kind](target.where, self._device)
             return self._run_model(model)
         self._children.refuse_spawning(patches, self._stopper.stop)
+        self._stopper.before_saving(patches, self._before_saving)
         if target.kind is Kind.OBJECT:
             namespace = self._guarded(self._import)
         else:
@@ -210,6 +211,19 @@ class TargetRun:
         if not plan.checker.crash_explained:
             self.failure = failure_of(error, self.options)
         self._finish()
+
+    def _before_saving(self) -> None:
+        """A script that runs on only because gradtrace is waiting for something must not save what it has trained."""
+        controller, checker = self.controller, self.controller.plan.checker
+        if self.session.thread.in_own_work or not self._children.is_parent:
+            return
+        if controller.unbound is not None and not controller.calls:
+            self._outcome = UnknownNameError(f"{controller.unbound} The script was stopped as it was about to save.")
+            self._stopper.stop()
+        if checker is not None and controller.plan.is_in_overtime(checker):
+            controller.remarks.add("The script was stopped as it was about to save. --steps N lets it go on.")
+            with self.session.own_work():
+                self._finish()
 
     def _without_call(self, frames: list[FrameType], scope: Scope) -> PausedProgram:
         return PausedProgram(self.session, BackwardCall((), ()), self.session.forward.positions.top, scope, frames)

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, ExitStack
 from types import FrameType
 from typing import Any
 
+import torch
 from torch.autograd.profiler import record_function
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -40,3 +41,15 @@ def around_steps(patches: Patches, around: AroundStep) -> None:
     patches.enter_context(register_optimizer_step_pre_hook(before))
     patches.enter_context(register_optimizer_step_post_hook(after))
     patches.wrap(record_function, "__exit__", end_range)
+
+
+def clipping_functions() -> list[tuple[object, str]]:
+    """Each under every name that scripts call it by."""
+    owners = (torch.nn.utils, torch.nn.utils.clip_grad)
+    names = ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_")
+    return [(owner, name) for owner in owners for name in names if hasattr(owner, name)]
+
+
+def unscales_by_itself(optimizer: Optimizer) -> bool:
+    """GradScaler hands a fused optimizer its factor for the length of the step."""
+    return getattr(optimizer, "grad_scale", None) is not None

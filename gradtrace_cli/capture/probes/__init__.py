@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from gradtrace_cli.capture.probes.backward_returns import BackwardReturns
+from gradtrace_cli.capture.probes.all_pairs import PairBroadcasts
 from gradtrace_cli.capture.probes.build_sites import BuildSites
 from gradtrace_cli.capture.probes.checkpoints import Checkpoints
+from gradtrace_cli.capture.probes.custom_functions import BackwardReturns, BackwardTrials
 from gradtrace_cli.capture.probes.cuts import Cuts
 from gradtrace_cli.capture.probes.eager import EagerCode
 from gradtrace_cli.capture.probes.exported import ExportInsides
 from gradtrace_cli.capture.probes.flags import TensorFlags
 from gradtrace_cli.capture.probes.grad_account import GradAccount
+from gradtrace_cli.capture.probes.idle_units import UnitActivity
+from gradtrace_cli.capture.probes.leaks import Leaks
 from gradtrace_cli.capture.probes.leaves import LeafStates
+from gradtrace_cli.capture.probes.loss_forms import LossForms
 from gradtrace_cli.capture.probes.loss_scaling import LossScaling
 from gradtrace_cli.capture.probes.misuses import Misuses
 from gradtrace_cli.capture.probes.modules import ModuleCalls
@@ -20,6 +24,7 @@ from gradtrace_cli.capture.probes.nonfinite import AllValues, RiskyValues
 from gradtrace_cli.capture.probes.old_graphs import OldGraphs
 from gradtrace_cli.capture.probes.optimizers import Optimizers
 from gradtrace_cli.capture.probes.torchscript import TorchScriptInsides
+from gradtrace_cli.capture.probes.updates import Updates
 from gradtrace_cli.capture.probes.wrapped_calls import WrappedCalls
 from gradtrace_cli.capture.probes.writes import Writes
 from gradtrace_cli.capture.session import Probe
@@ -47,6 +52,12 @@ EVIDENCE_PROBES: list[type[Probe]] = [
     BackwardReturns,
     Misuses,
     OldGraphs,
+    Updates,
+    UnitActivity,
+    PairBroadcasts,
+    LossForms,
+    BackwardTrials,
+    Leaks,
 ]
 
 

@@ -25,6 +25,8 @@ class TensorFlags(Probe):
             turns_on = call.args[1] if len(call.args) > 1 else call.kwargs.get("requires_grad", True)
             if not turns_on and tensor.requires_grad:
                 record.frozen_at = where
+            elif turns_on and record.frozen_at is not None:
+                record.ever_unfrozen = True
             elif turns_on and not isinstance(tensor, nn.Parameter) and tensor.is_leaf and record.cuts:
                 record.where = where  # the line that made a new leaf of a value with a past
         elif role is Role.NEEDS_HISTORY and isinstance(tensor, Tensor) and (node := grad_fn_of(tensor)) is not None:

@@ -5,12 +5,16 @@ The values decide, since a script can change a gradient in ways that no call sho
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -18,12 +22,12 @@ from gradtrace_cli.capture.events import CheckedCall, OperationCall
 from gradtrace_cli.capture.forward import parameters_of
 from gradtrace_cli.capture.gradients.arithmetic import rough_norms
 from gradtrace_cli.capture.operations import Role
-from gradtrace_cli.capture.records import TensorRecord
+from gradtrace_cli.capture.records import TensorRecord, tensors_in
 from gradtrace_cli.capture.session import Probe, Session
-from gradtrace_cli.model.evidence import GradEvent
-from gradtrace_cli.model.trace import Site
+from gradtrace_cli.model.updates import GradEvent
 from gradtrace_cli.source.positions import CodePosition
 from gradtrace_cli.torch_compat.patches import Patches
+from gradtrace_cli.torch_compat.steps import clipping_functions, unscales_by_itself
 from gradtrace_cli.torch_compat.tensors import version_of
 
 
@@ -31,7 +35,7 @@ from gradtrace_cli.torch_compat.tensors import version_of
 class _Entry:
     leaf: TensorRecord
     norm: float = 0.0
-    stamp: tuple[int, int] | None = None  # the id and version of the gradient that was measured
+    stamp: tuple[int, int] | None = None  # the key and version of the gradient that was measured
     touched_at: CodePosition | None = None  # where the script has since had the gradient in hand
 
 
@@ -41,11 +45,14 @@ class GradAccount(Probe):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._entries: dict[int, _Entry] = {}  # by key
-        self._unmeasured: tuple[Site, list[_Entry]] | None = None  # the last backward call
+        self._unmeasured: tuple[GradEvent, list[_Entry]] | None = None  # the last backward call
 
     def install(self, patches: Patches) -> None:
         patches.wrap(Optimizer, "zero_grad", self._clear)
         patches.wrap(nn.Module, "zero_grad", self._clear)
+        patches.wrap(torch.amp.GradScaler, "unscale_", self._unscale)
+        for owner, name in clipping_functions():
+            patches.wrap(owner, name, self._clip)
 
     def before_special(self, call: OperationCall) -> None:
         if call.operation.role in (Role.READ_GRAD, Role.SET_GRAD) and call.args[0].is_leaf:
@@ -63,7 +70,9 @@ class GradAccount(Probe):
         if checked.seen.ran and checked.is_users and checked.call.accumulate_grad:
             stored = {id(parameter.tensor): parameter.stored for parameter in snapshot.models.parameters}
             reached = [snapshot.objects[leaf] for leaf in snapshot.trace.leaves if snapshot.trace.tensors[leaf].grad]
-            self._unmeasured = (checked.where.site, [self._entry(stored.get(id(leaf), leaf)) for leaf in reached])
+            event = GradEvent("backward", checked.where.site, {}, amount=checked.seen.scale)
+            event.is_watched = snapshot.may_have_hooks
+            self._unmeasured = (event, [self._entry(stored.get(id(leaf), leaf)) for leaf in reached])
         return ()
 
     def before_step(self, optimizer: Optimizer, where: CodePosition) -> None:
@@ -72,61 +81,99 @@ class GradAccount(Probe):
         self._catch_up(where)
 
     def after_closure(self, optimizer: Optimizer) -> None:
-        self._catch_up(self.session.here())
+        """The optimizer takes the gradient of each call, as in a line search."""
+        where = self.session.here()
+        self._catch_up(where)
+        self.session.emit(GradEvent("read", where.site, self._norms(parameters_of(optimizer))))
 
     def after_step(self, optimizer: Optimizer, where: CodePosition) -> None:
-        entries = [self._entry(parameter) for parameter in parameters_of(optimizer)]
-        used = {entry.leaf.key: entry.norm for entry in entries}
+        parameters = parameters_of(optimizer)
+        used = self._norms(parameters)
+        if unscales_by_itself(optimizer):
+            self.session.emit(GradEvent("unscale", where.site, used))
         self.session.emit(GradEvent("step", where.site, used, self.forward.describe_optimizer(optimizer)))
+        # Some optimizers use the gradient as scratch space.
+        self._measure([entry for entry in map(self._entry, parameters) if entry.stamp != self._stamp(entry)])
 
     def _clear(self, original: Callable[..., None], owner: Any, *args: Any, **kwargs: Any) -> None:
+        def leaves() -> Iterable[Tensor]:
+            return parameters_of(owner) if isinstance(owner, Optimizer) else owner.parameters()
+
+        with self._event("clear", leaves):
+            original(owner, *args, **kwargs)
+
+    def _unscale(self, original: Callable[..., None], scaler: torch.amp.GradScaler, optimizer: Optimizer) -> None:
+        if not scaler.is_enabled():
+            return original(scaler, optimizer)
+        with self._event("unscale", partial(parameters_of, optimizer), scaler.get_scale()):
+            return original(scaler, optimizer)
+
+    def _clip(self, original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        leaves = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        if inspect.isgenerator(parameters):  # torch warns of an empty one, so it gets one again
+            parameters = (leaf for leaf in leaves)
+        elif isinstance(parameters, Iterator):
+            parameters = leaves
+        limit = args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value", math.inf))
+        with self._event("clip", lambda: leaves, float(limit)):
+            return original(parameters, *args, **kwargs)
+
+    @contextmanager
+    def _event(self, action: str, leaves: Callable[[], Iterable[Tensor]], amount: float = 1.0) -> Iterator[None]:
         if not self.session.listening:
-            return original(owner, *args, **kwargs)
+            yield
+            return
         where = self.session.here()
         with self.session.aside():
             self._catch_up(where)
-            original(owner, *args, **kwargs)
-            parameters = parameters_of(owner) if isinstance(owner, Optimizer) else owner.parameters()
-            self.session.emit(
-                GradEvent("clear", where.site, _measure([self._entry(p) for p in parameters if p.is_leaf]))
-            )
-        return None
+            yield
+            entries = [self._entry(leaf) for leaf in tensors_in(list(leaves())) if leaf.is_leaf]
+            self.session.emit(GradEvent(action, where.site, self._measure(entries), amount=amount))
 
     def _entry(self, leaf: Tensor) -> _Entry:
         record = self.records.of(leaf)
         return self._entries.get(record.key) or self._entries.setdefault(record.key, _Entry(record))
 
+    def _norms(self, leaves: Iterable[Tensor]) -> dict[int, float]:
+        return {entry.leaf.key: entry.norm for entry in map(self._entry, leaves)}
+
     def _measure_backward(self) -> None:
         if self._unmeasured is not None:
-            (site, entries), self._unmeasured = self._unmeasured, None
-            self.session.emit(GradEvent("backward", site, _measure(entries)))
+            (event, entries), self._unmeasured = self._unmeasured, None
+            self.session.emit(replace(event, norms=self._measure(entries)))
 
     def _catch_up(self, where: CodePosition) -> None:
-        """Report what has changed since the last event."""
+        """Report what the script has done by hand since the last event."""
         self._measure_backward()
         self._entries = {key: entry for key, entry in self._entries.items() if entry.leaf.tensor is not None}
-        suspects = [e for e in self._entries.values() if e.touched_at or e.stamp != _stamp(_gradient(e))]
-        before = {entry.leaf.key: (entry.norm, entry.touched_at or where) for entry in suspects}
-        changes: dict[CodePosition, dict[int, float]] = defaultdict(dict)
-        for key, norm in _measure(suspects).items():
-            old_norm, place = before[key]
-            if not math.isclose(norm, old_norm, rel_tol=1e-6):
-                changes[place][key] = norm
-        for place, norms in changes.items():
-            self.session.emit(GradEvent("by hand", place.site, norms))
+        suspects = [entry for entry in self._entries.values() if entry.touched_at or entry.stamp != self._stamp(entry)]
+        before = [replace(entry) for entry in suspects]
+        self._measure(suspects)
+        events: dict[tuple[str, CodePosition], dict[int, float]] = defaultdict(dict)
+        for old, new in zip(before, suspects, strict=True):
+            if old.norm or new.norm:
+                events[_action_between(old, new), old.touched_at or where][new.leaf.key] = new.norm
+        for (action, place), norms in events.items():
+            self.session.emit(GradEvent(action, place.site, norms))
+
+    def _stamp(self, entry: _Entry) -> tuple[int, int] | None:
+        gradient = _gradient(entry)
+        return None if gradient is None else (self.records.of(gradient).key, version_of(gradient))
+
+    def _measure(self, entries: list[_Entry]) -> dict[int, float]:
+        for entry, norm in zip(entries, rough_norms([_gradient(entry) for entry in entries]), strict=True):
+            entry.norm, entry.stamp, entry.touched_at = norm, self._stamp(entry), None
+        return {entry.leaf.key: entry.norm for entry in entries}
+
+
+def _action_between(old: _Entry, new: _Entry) -> str:
+    if new.norm == 0:
+        return "clear"
+    if old.stamp is None or new.stamp is None or old.stamp[0] != new.stamp[0]:
+        return "replaced"
+    return "read" if old.stamp == new.stamp and math.isclose(old.norm, new.norm, rel_tol=1e-6) else "changed"
 
 
 def _gradient(entry: _Entry) -> Tensor | None:
     leaf = entry.leaf.tensor
     return leaf.grad if leaf is not None and leaf.is_leaf else None
-
-
-def _stamp(gradient: Tensor | None) -> tuple[int, int] | None:
-    return None if gradient is None else (id(gradient), version_of(gradient))
-
-
-def _measure(entries: list[_Entry]) -> dict[int, float]:
-    gradients = [_gradient(entry) for entry in entries]
-    for entry, gradient, norm in zip(entries, gradients, rough_norms(gradients), strict=True):
-        entry.norm, entry.stamp, entry.touched_at = norm, _stamp(gradient), None
-    return {entry.leaf.key: entry.norm for entry in entries}

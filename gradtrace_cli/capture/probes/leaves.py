@@ -58,6 +58,7 @@ class LeafStates(Probe):
             ):
                 continue
             state, owner = LeafState(index, facts), owners.get(id(tensor))
+            state.ever_unfrozen = record.ever_unfrozen
             state.made_in_forward = record.key in self._made_in_forward
             state.freezing_default = self._freezing_defaults.get(record.key)
             state.unfreeze_attempt = attempts.get(id(tensor))

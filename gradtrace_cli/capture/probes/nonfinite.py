@@ -10,11 +10,12 @@ from typing import ClassVar
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradtrace_cli.capture.building import TraceBuilder
 from gradtrace_cli.capture.events import CheckedCall, OperationCall
 from gradtrace_cli.capture.forward import parameters_of
 from gradtrace_cli.capture.gradients.arithmetic import is_plain
 from gradtrace_cli.capture.operations import Operation
-from gradtrace_cli.capture.records import origin_of, tensors_in
+from gradtrace_cli.capture.records import ModuleCall, origin_of, tensors_in
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.model import operations
 from gradtrace_cli.model.evidence import ForwardValues, NonFinite, SingularValue
@@ -43,6 +44,7 @@ class RiskyValues(Probe):
         super().__init__(session)
         self._last_step: dict[int, CodePosition] = {}  # by the key of a parameter
         self._found_any = False
+        self._calls: dict[int, tuple[NonFinite, ModuleCall | None]] = {}  # by id: the module that each was made in
 
     def after_step(self, optimizer: Optimizer, where: CodePosition) -> None:
         self._last_step.update((self.records.of(parameter).key, where) for parameter in parameters_of(optimizer))
@@ -71,6 +73,7 @@ class RiskyValues(Probe):
             else:
                 found = self._first(operation, [*call.args, *call.kwargs.values()], inputs, output, origin.where)
                 found = replace(found, masked_at=known[0].site) if known else found
+                self._calls[id(found)] = (found, origin.call)
             self.records.of(output, origin.where).nonfinite = origin.nonfinite = found
             self._found_any = True
 
@@ -88,7 +91,14 @@ class RiskyValues(Probe):
         if not roots and checked.seen.raised("bad_value"):
             found = [record.nonfinite for record in list(self.records.by_id.values()) if record.nonfinite]
             values.root = next((bad for bad in found if bad.nans and bad.source != "data"), None)
+        values.root = values.root and self._with_module(values.root, built)
+        values.nodes = {node: self._with_module(found, built) for node, found in values.nodes.items()}
+        self._calls.clear()
         return [values]
+
+    def _with_module(self, found: NonFinite, built: TraceBuilder) -> NonFinite:
+        call = self._calls.get(id(found), (found, None))[1]
+        return replace(found, module=built.trace.calls[built.calls[call]].module) if call in built.calls else found
 
     def _first(
         self,

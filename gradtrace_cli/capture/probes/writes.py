@@ -43,8 +43,13 @@ class Writes(Probe):
         self._log: dict[int | None, dict[int, _Write]] = {}
 
     def before_special(self, call: OperationCall) -> None:
-        if call.operation.role is Role.SET_DATA:
-            self.records.of(call.args[0]).last_write = ("data", call.origin.where)
+        if call.operation.role is not Role.SET_DATA or not isinstance(call.args[1], Tensor):
+            return
+        record, where = self.records.of(call.args[0]), call.origin.where
+        if call.args[0].dtype != call.args[1].dtype:
+            record.cast_at = where
+        elif call.args[0].device == call.args[1].device and storage_key(call.args[0]) != storage_key(call.args[1]):
+            record.last_write = ("data", where)
 
     def after_operation(self, call: OperationCall) -> None:
         name, origin = call.operation.name, call.origin

@@ -1,12 +1,13 @@
 from typing import Annotated
 
-from gradtrace_cli.cli.options import Formats, Ignore, Running, Shared, Steps, command, option
+from gradtrace_cli.cli.commands.judging import Steps
+from gradtrace_cli.cli.options import Formats, Ignore, Running, Shared, command, option
 
 
 @command(Running, Formats, without=("step",))
 def check(
     shared: Shared,
-    steps: Steps = 10,
+    steps: Steps = None,
     until_nonfinite: Annotated[bool, option("--until-nonfinite", None, "Go on until the first NaN or inf.")] = False,
     ignore: Ignore = None,
 ) -> int:
@@ -16,4 +17,4 @@ def check(
     """
     from gradtrace_cli.cli.watching import watch
 
-    return watch(shared, None, None if until_nonfinite else steps, ignore or ())
+    return watch(shared, None, steps, ignore or (), until_nonfinite)

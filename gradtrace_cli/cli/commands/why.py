@@ -1,11 +1,15 @@
 from typing import Annotated
 
-from gradtrace_cli.cli.options import Formats, Ignore, Running, Shared, Steps, command, option
+from gradtrace_cli.cli.commands.judging import Steps
+from gradtrace_cli.cli.options import Formats, Ignore, Running, Shared, command, option
 
 
 @command(Running, Formats, without=("step",))
 def why(
-    shared: Shared, of: Annotated[str, option("--of", "NAME", "The tensor.")], steps: Steps = 10, ignore: Ignore = None
+    shared: Shared,
+    of: Annotated[str, option("--of", "NAME", "The tensor.")],
+    steps: Steps = None,
+    ignore: Ignore = None,
 ) -> int:
     """Explain why one tensor's gradient is missing, zero or NaN.
 

@@ -9,7 +9,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from gradtrace_cli.findings.common import about, in_frozen_optimizers, lacking_history, related, unreached_inputs
+from gradtrace_cli.findings.common import (
+    about,
+    in_frozen_optimizers,
+    lacking_history,
+    library_line,
+    related,
+    unreached_inputs,
+)
 from gradtrace_cli.findings.coverage import Coverage
 from gradtrace_cli.findings.rule import Rule
 from gradtrace_cli.findings.timeline import Miss, Timeline
@@ -128,7 +135,7 @@ def _finding(trace: Trace, cut: Cut, others: Collection[Cut] = ()) -> Finding:
             "A view made while grad mode is off (a slice, expand, view or transpose) reports requires_grad=True, but "
             "has no history. Whatever is computed from it reports False, though that operation is not at fault."
         )
-    lines = [("computed here", cut.op_site.location)]
+    lines = [library_line(cut.site), ("computed here", cut.op_site.location)]
     if cut.consumers:
         lines.append(("used as a constant here", trace.nodes[cut.consumers[0]].site.location))
     for index in trace.leaves:

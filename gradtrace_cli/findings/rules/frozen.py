@@ -6,15 +6,16 @@ encoder.requires_grad = True    # only adds an attribute
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
 from gradtrace_cli.findings.common import about, in_frozen_optimizers, lacking_history, related
 from gradtrace_cli.findings.coverage import Coverage
 from gradtrace_cli.findings.rule import Rule
-from gradtrace_cli.findings.timeline import Miss, Timeline
+from gradtrace_cli.findings.timeline import LeafHistory, Miss, Timeline
 from gradtrace_cli.model.evidence import Backward, LeafState
-from gradtrace_cli.model.trace import Finding
+from gradtrace_cli.model.trace import Finding, Site
 from gradtrace_cli.queries.common.absence import cuts_after, cuts_behind
 from gradtrace_cli.queries.common.describe import label_of
 
@@ -53,7 +54,7 @@ class Frozen(Rule):
 
     def at_end(self, timeline: Timeline) -> Iterator[Finding]:
         coverage = Coverage(timeline)
-        singled_out = _singled_out(timeline)
+        singled_out = _singled_out(timeline) | _handpicked(timeline)
         for leaf, miss in coverage.starved(self.kind):
             slip = leaf.state.freezing_default is not None or leaf.state.unfreeze_attempt is not None
             # A plain tensor in an optimizer has no other reason to be there.
@@ -69,13 +70,35 @@ def _singled_out(timeline: Timeline) -> set[int]:
         misses = [leaves[key].last_miss for key in keys if key in leaves]
         return all(miss is not None and miss.rule == Frozen.kind for miss in misses)
 
-    found = set()
+    found: set[int] = set()
     for optimizer in timeline.optimizers.values():
         if all_frozen(optimizer.keys):
             found.update(optimizer.keys)
         for group in optimizer.groups:
             if group.own_rate and all_frozen(group.keys):
                 found.update(key for key in group.keys if key in leaves and not leaves[key].good_steps)
+    return found
+
+
+def _handpicked(timeline: Timeline) -> set[int]:
+    """One line froze a whole model, and the optimizer was then given only some of those parameters. So they were chosen
+    to learn. If the script has unfrozen any, though, that shows its choice better."""
+    held_by = {key: optimizer for optimizer in timeline.optimizers.values() for key in optimizer.keys}
+    by_line: dict[Site, list[LeafHistory]] = defaultdict(list)
+    for leaf in timeline.leaves.values():
+        if leaf.facts.frozen_at is not None and leaf.facts.frozen_at != leaf.facts.site:
+            by_line[leaf.facts.frozen_at].append(leaf)
+    found: set[int] = set()
+    for leaves in by_line.values():
+        chosen = [leaf for leaf in leaves if leaf.facts.key in held_by]
+        passed_over = [leaf.facts.module or "" for leaf in leaves if leaf.facts.key not in held_by]
+        parents = {(leaf.facts.module or "").rpartition(".")[0] for leaf in chosen}
+        # To hand over a whole submodule, whatever is frozen in it, is no choice of single parameters.
+        mingled = any(
+            not parent or f"{module}.".startswith(f"{parent}.") for module in passed_over for parent in parents
+        )
+        if mingled and not any(leaf.state.ever_unfrozen for leaf in leaves):
+            found.update(leaf.facts.key for leaf in chosen if not leaf.good_steps)
     return found
 
 

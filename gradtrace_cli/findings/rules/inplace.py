@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradtrace_cli.findings.common import plain_names, related
+from gradtrace_cli.findings.common import library_line, plain_names, related
 from gradtrace_cli.findings.rule import Rule
 from gradtrace_cli.findings.timeline import Timeline
 from gradtrace_cli.model.evidence import Backward, Misuse, Overwrite
@@ -46,4 +46,5 @@ def _finding(trace: Trace, found: Overwrite) -> Finding:
         fix = "Run every backward that uses these weights before the step, or run the forward pass again after it."
     saver = None if found.node is None else trace.nodes[found.node]
     lines = related((f"saved here, by {saver.op}", saver.site.location)) if saver else []
+    lines += related(library_line(found.site))
     return Finding(InPlace.kind, "error", message, found.site.location, names, fix, [], lines)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from gradtrace_cli.findings.common import about, line_of_node, related
+from gradtrace_cli.findings.common import about, library_line, line_of_node, related
 from gradtrace_cli.findings.rule import Rule
 from gradtrace_cli.findings.timeline import Timeline
 from gradtrace_cli.model.corridor import downstream
@@ -88,6 +88,10 @@ def nonfinite_finding(seen: Backward, tensors: Sequence[int]) -> Finding | None:
     return about(finding, *names)
 
 
+def _inside(module: str | None) -> str:
+    return f" in {module}" if module else ""
+
+
 def _forward(origin: NonFinite) -> Finding:
     count = f"{origin.nans or origin.infs:,} of {origin.size:,} elements"
     location, fix = origin.site.location, _FIX_BY_OP.get(origin.op, _OVERFLOW)
@@ -105,14 +109,16 @@ def _forward(origin: NonFinite) -> Finding:
             "Use a large finite number, or leave those elements out.",
         )
     else:
-        message = f"{origin.op} makes {origin.value} in the forward pass ({count}, {origin.dtype})."
+        message = (
+            f"{origin.op}{_inside(origin.module)} makes {origin.value} in the forward pass ({count}, {origin.dtype})."
+        )
     evidence = (
         [f"At the first of them: {origin.op}({', '.join(origin.operands)}) = {origin.value}."]
         if origin.operands
         else []
     )
     masked = origin.masked_at.location if origin.masked_at else None
-    lines = related(("the mask is applied here", masked), besides=location)
+    lines = related(library_line(origin.site), ("the mask is applied here", masked), besides=location)
     return Finding("nonfinite", "error", message, location, [], fix, evidence, lines)
 
 
@@ -155,13 +161,14 @@ def _backward(seen: Backward, index: int) -> Finding:
     ]
     lines = related(
         ("called here", node.site.location),
+        library_line(node.site),
         ("the infinite value is put in here", origin.site.location if origin else None),
         besides=location,
     )
     return Finding(
         "nonfinite",
         "error",
-        f"The derivative of {node.op} is {what}.",
+        f"The derivative of {node.op}{_inside(trace.module_of(edge.consumer))} is {what}.",
         location,
         [],
         _FIX_BY_OP.get(node.op, _OVERFLOW),

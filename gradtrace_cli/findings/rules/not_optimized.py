@@ -11,8 +11,9 @@ from gradtrace_cli.findings.common import related
 from gradtrace_cli.findings.coverage import Coverage, is_passing_copy
 from gradtrace_cli.findings.rule import Rule
 from gradtrace_cli.findings.timeline import LeafHistory, Timeline
-from gradtrace_cli.model.evidence import GradEvent, LeafState
+from gradtrace_cli.model.evidence import LeafState
 from gradtrace_cli.model.trace import Finding
+from gradtrace_cli.model.updates import GradEvent
 
 _IDLE = (
     "This optimizer holds other parameters than those that the loss depends on.",
@@ -84,10 +85,11 @@ def _never_stepped(timeline: Timeline) -> Iterator[Finding]:
     none_will_step = timeline.ended and not timeline.stepped and not timeline.scaled
     for optimizer in timeline.optimizers.values():
         waiting = [leaf for leaf in timeline.members(optimizer) if leaf.facts.key not in updated and not leaf.changed]
-        wipes = max((timeline.ledger.wipes_of(leaf.facts.key) for leaf in waiting), default=0)
+        wipes = max((len(timeline.ledger.accounts[leaf.facts.key].discarded) for leaf in waiting), default=0)
         names = [leaf.name or "(unnamed)" for leaf in waiting if leaf.live_calls > 1]
         wasted = wipes >= _WIPES_TO_GIVE_UP and (bool(timeline.stepped) or not timeline.scaled)
         if names and (none_will_step or wasted):
-            message, fix = "This optimizer's step() is never called.", "Call optimizer.step() after backward."
+            message = f"This optimizer's step() is never called in {timeline.calls} backward calls."
+            fix = "Call optimizer.step() after backward."
             evidence = [f"Its gradients were cleared unused {wipes} times."] if wipes else []
             yield Finding(NotOptimized.kind, "error", message, optimizer.site.location, names, fix, evidence)

@@ -5,18 +5,21 @@ weight = torch.round(self.weight / step)    # flat everywhere
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import replace
 
-from gradtrace_cli.findings.common import line_of_node, related
+from gradtrace_cli.findings.common import library_line, line_of_node, parameters_behind, related
 from gradtrace_cli.findings.coverage import Coverage
 from gradtrace_cli.findings.rule import Rule
 from gradtrace_cli.findings.timeline import CALLS_TO_BE_SURE, Miss, Timeline
+from gradtrace_cli.findings.zero_factors import dead_factor, has_learning_zero_factor, other_factors, zero_operand
 from gradtrace_cli.findings.zero_origins import ZeroOrigin, find_zero_origins, is_one_wide
 from gradtrace_cli.model import operations
-from gradtrace_cli.model.corridor import carries_gradient, downstream, upstream
-from gradtrace_cli.model.evidence import Backward, BackwardReturn, ForwardValues, GradEvent, LeafState, ModuleSites
+from gradtrace_cli.model.corridor import downstream, upstream
+from gradtrace_cli.model.evidence import Backward, BackwardReturn, ForwardValues, LeafState, ModuleSites
+from gradtrace_cli.model.experiments import IdleUnits
 from gradtrace_cli.model.trace import Edge, Finding, Trace, norm_or_zero
+from gradtrace_cli.model.updates import GradEvent
 from gradtrace_cli.queries.common.describe import label_of
 
 _REASONS = {
@@ -56,21 +59,27 @@ _REASONS = {
     operations.MASKS: ("{op} keeps none of the elements that have a gradient", "Check the mask or the index."),
 }
 _OTHERWISE = ("The derivative of {op} is zero for every value that it gets here", "Check its inputs.")
+_NEARLY_ALL = 0.9
+_FEWEST_UNITS = 8
+_FEWEST_SAMPLES = 32
 _STEPS_FOR_A_ZERO_FACTOR_TO_MOVE = 3  # the first may have a learning rate of 0
 
 
 class Zero(Rule):
     kind = "zero"
     needs = (LeafState, ModuleSites, ForwardValues, BackwardReturn, GradEvent)
+    helped_by = (IdleUnits,)
 
     def __init__(self) -> None:
         self._seen: Backward | None = None
         self._origins: dict[int, ZeroOrigin] = {}
         self._misses: dict[ZeroOrigin, Miss] = {}
         self._has_learned = False
+        self._idle_layers: dict[Hashable, Finding | None] = {}  # as each was last seen
 
     def at_backward(self, seen: Backward, timeline: Timeline) -> Iterable[Finding]:
         self._has_learned = any(leaf.good_steps for leaf in timeline.leaves.values())
+        self._idle_layers.update((units.place, _idle_layer(seen, units)) for units in seen.all(IdleUnits))
         return ()
 
     def explain_miss(self, seen: Backward, tensor: int) -> Miss | None:
@@ -105,18 +114,42 @@ class Zero(Rule):
                 finding.severity = "note"
             yield finding
         yield from _wiped_before_the_step(timeline)
+        yield from filter(None, self._idle_layers.values())
+
+
+def _idle_layer(seen: Backward, units: IdleUnits) -> Finding | None:
+    """A hidden layer that passes nearly nothing. At an output, or in a hinge loss, that is what success looks like."""
+    trace, op = seen.trace, seen.trace.nodes[units.node].op
+    if units.fraction < _NEARLY_ALL or units.units < _FEWEST_UNITS or units.samples < _FEWEST_SAMPLES:
+        return None
+    later = downstream(trace, trace.outputs[units.node])
+    if not any(trace.nodes[trace.tensors[tensor].node or 0].op in operations.MATRIX_PRODUCTS for tensor in later):
+        return None
+    if op in operations.RECTIFIERS:
+        message = f"{units.fraction:.0%} of the {units.units} units of this {op} are dead."
+        evidence = f"They were zero for all of the last {units.samples:,} samples."
+        fix = "Check the bias and the scale of its input, lower the learning rate, or use leaky_relu or gelu."
+    else:
+        message = f"This {op} is saturated for {units.fraction:.0%} of its values."
+        evidence = f"Over the last {units.samples:,} samples, its slope there was under a hundredth of its largest."
+        fix = "Normalise its input, or start the weights before it smaller."
+    behind = upstream(trace, trace.outputs[units.node]).intersection(seen.leaves)
+    # Trained networks are sparse, and a few batches do not wake every unit.
+    severity = "note" if any(seen.leaves[leaf].loaded for leaf in behind) else "warning"
+    names = parameters_behind(trace, trace.outputs[units.node])
+    return Finding(Zero.kind, severity, message, line_of_node(seen, units.node), names, fix, [evidence])
 
 
 def _wiped_before_the_step(timeline: Timeline) -> Iterator[Finding]:
-    fed = {key for step in timeline.ledger.steps for key, norm in step.norms.items() if norm}
-    for step in timeline.ledger.steps:
-        for key, site in step.wiped_at.items():
-            leaf = timeline.leaves.get(key)
-            if key not in fed and leaf is not None and leaf.live_calls:
+    steps = timeline.ledger.steps
+    fed = {key for step in steps for key, account in step.accounts.items() if account.norm}
+    for step in steps:
+        for key, account in step.accounts.items():
+            if account.discarded and key not in fed and key in timeline.leaves and timeline.leaves[key].live_calls:
                 message = "This wipes the gradients after backward and before the step."
                 fix = "Clear them before backward, or after the step."
-                lines = related(("the step", step.site.location))
-                yield Finding(Zero.kind, "error", message, site.location, [leaf.name or "(unnamed)"], fix, [], lines)
+                location, lines = account.discarded[-1][1].location, related(("the step", step.site.location))
+                yield Finding(Zero.kind, "error", message, location, [timeline.name_of(key)], fix, [], lines)
 
 
 def _is_idle_offset(trace: Trace, leaf: int, origins: Collection[int]) -> bool:
@@ -143,16 +176,16 @@ def _miss(seen: Backward, origin: ZeroOrigin) -> Miss:
     trace = seen.trace
     if origin.edge < 0:
         return Miss(Zero.kind, _wiped_out(trace, origin.tensor))
-    origin = _dead_factor(trace, origin) or origin
+    origin = dead_factor(trace, origin) or origin
     node, made = trace.nodes[origin.node], trace.tensors[trace.outputs[origin.node][0]]
     if 0 in (made.shape or ()) or 0 in (trace.tensors[origin.tensor].shape or ()):
         message, fix = "This gets no samples: its input is empty.", "Check the routing, the mask or the index."
         return Miss(
             Zero.kind, Finding(Zero.kind, "warning", message, node.site.location, [], fix), takes_turns=True, idle=True
         )
-    temporary = _has_learning_zero_factor(seen, origin)
+    temporary = has_learning_zero_factor(seen, origin)
     # A mask or a factor that comes from the data is different at the next step.
-    passed_over = node.op in operations.MASKS or (node.op in operations.PRODUCTS and not _other_factors(trace, origin))
+    passed_over = node.op in operations.MASKS or (node.op in operations.PRODUCTS and not other_factors(trace, origin))
     return Miss(Zero.kind, _finding(seen, origin, temporary), takes_turns=passed_over, temporary=temporary)
 
 
@@ -175,13 +208,20 @@ def _finding(seen: Backward, origin: ZeroOrigin, temporary: bool) -> Finding:
     elif node.op in operations.NORMALISATIONS and is_one_wide(trace, trace.outputs[origin.node][0]):
         what = "{op} runs over a dimension of size 1, so its result is a constant"
         fix = "Remove it, or use another dimension. One logit needs a sigmoid, or binary_cross_entropy_with_logits."
-    elif (state := _zero_operand(seen, origin, temporary)) is not None:
+    elif (state := zero_operand(seen, origin, temporary)) is not None:
         location = (state.written_at or state.facts.site).location
         what = f"{trace.name_of(state.tensor)} is set to zeros here, so nothing gets back through it"
     message = what.replace("{op}", "The matrix product" if node.op.endswith("mm") else node.op) + "."
     severity = "error" if norm_or_zero(edge.grad) == 0 else "warning"
     return Finding(
-        kind, severity, message, location, [], fix, evidence, related(("used here", called), besides=location)
+        kind,
+        severity,
+        message,
+        location,
+        [],
+        fix,
+        evidence,
+        related(("used here", called), library_line(node.site), besides=location),
     )
 
 
@@ -206,48 +246,3 @@ def _wiped_out(trace: Trace, tensor: int) -> Finding:
         [f"Branches of norm {norms} sum to {norm_or_zero(found.grad):.3g}."],
         related(*(("also used here", line) for line in others), ("made here", made), besides=first),
     )
-
-
-def _other_factors(trace: Trace, origin: ZeroOrigin) -> list[Edge]:
-    """The operands that a product multiplies the gradient by."""
-    op = trace.nodes[origin.node].op
-    if op not in operations.PRODUCTS | operations.NORM_LAYERS:
-        return []
-    others = [trace.edges[edge] for edge in trace.inputs[origin.node] if edge != origin.edge]
-    return [edge for edge in others if edge.slot != operations.BIAS_SLOTS.get(op)]
-
-
-def _chain_behind(trace: Trace, tensor: int) -> Iterator[tuple[int, int]]:
-    """The nodes of one input that lead up to a tensor, latest first, each with that edge."""
-    while (node := trace.tensors[tensor].node) is not None and len(trace.inputs[node]) == 1:
-        yield node, trace.inputs[node][0]
-        tensor = trace.edges[trace.inputs[node][0]].tensor
-
-
-def _dead_factor(trace: Trace, origin: ZeroOrigin) -> ZeroOrigin | None:
-    """A weight gets zeros if its input comes from dead units, and then those are the cause."""
-    for factor in _other_factors(trace, origin):
-        for node, edge in _chain_behind(trace, factor.tensor):
-            passes_nothing = carries_gradient(factor) and not carries_gradient(trace.edges[edge])
-            if passes_nothing and trace.nodes[node].op in operations.RECTIFIERS:
-                return ZeroOrigin(node, trace.edges[edge].tensor, edge)
-    return None
-
-
-def _has_learning_zero_factor(seen: Backward, origin: ZeroOrigin) -> bool:
-    """Whether the zero comes from a parameter that is all zeros and has a gradient itself, as LoRA's does at first."""
-    factors = [edge.tensor for edge in _other_factors(seen.trace, origin) if carries_gradient(edge)]
-    learning = upstream(seen.trace, factors, carries_gradient).intersection(seen.leaves)
-    return any(seen.leaves[leaf].all_zero for leaf in learning)
-
-
-def _zero_operand(seen: Backward, origin: ZeroOrigin, temporary: bool) -> LeafState | None:
-    """The parameter of zeros that is to blame. Two zero factors hold each other there, so then either will do."""
-    trace, factors = seen.trace, _other_factors(seen.trace, origin)
-    if factors and not temporary:
-        factors.append(trace.edges[origin.edge])
-    for factor in factors:
-        chain = [factor.tensor, *(trace.edges[edge].tensor for _, edge in _chain_behind(trace, factor.tensor))]
-        if chain[-1] in seen.leaves and seen.leaves[chain[-1]].all_zero:
-            return seen.leaves[chain[-1]]
-    return None

@@ -31,7 +31,7 @@ def program_kept(retained: Sequence[Tensor] = ()) -> Iterator[None]:
     with Patches() as undo, random_state_kept():
         for tensor in retained:
             undo.callback(setattr, tensor, "grad", tensor.grad)
-        around_recomputation(undo, lambda: _WritesUndone(undo))
+        around_recomputation(undo, lambda: WritesUndone(undo))
         undo.wrap(nn.Module, MODULE_CALL, partial(_call_module, undo))
         yield
 
@@ -55,7 +55,7 @@ def _call_module(undo: Patches, original: Callable[..., Any], module: nn.Module,
     return original(module, *args, **kwargs)
 
 
-class _WritesUndone(TorchFunctionMode):
+class WritesUndone(TorchFunctionMode):
     """Arranges for older tensors that are written to in place to get their values back."""
 
     def __init__(self, undo: Patches) -> None:

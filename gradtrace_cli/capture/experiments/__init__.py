@@ -1,0 +1,1 @@
+"""Experiments that run parts of the forward pass again, on copies."""

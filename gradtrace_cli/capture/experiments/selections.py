@@ -1,0 +1,85 @@
+"""Remembers how each batch and target was picked out of the data: by which slices, views and casts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from gradtrace_cli.capture.events import OperationCall
+from gradtrace_cli.capture.records import TensorRecords, tensors_in
+from gradtrace_cli.model import operations
+from gradtrace_cli.torch_compat.tensors import base_of
+
+_PICKING = operations.VIEWS | operations.CASTS | {"getitem", "pad", "masked_fill", "index_select"}
+_MOST_LINKS = 8
+_MOST_HELD = 1 << 22  # elements of a source that a copy keeps alive
+
+
+@dataclass
+class Selection:
+    """A tensor without history that holds only elements of `source`."""
+
+    source: Tensor
+    earlier: Selection | None  # how that was picked
+    call: OperationCall
+    output: int
+    depth: int
+
+    def applied_to(self, tensor: Tensor) -> Tensor:
+        """The same picking, from another tensor of the source's shape."""
+        call = self.call
+        if call.operation.name in operations.CASTS | {"masked_fill"}:
+            return tensor
+        return list(tensors_in(call.function(tensor, *call.args[1:], **call.kwargs)))[self.output]
+
+    def chain(self) -> Iterator[Selection]:
+        """This one, and those before it."""
+        link: Selection | None = self
+        while link is not None:
+            yield link
+            link = link.earlier
+
+
+class Selections:
+    """The links hang from the tensors' records, and so go when the tensors do."""
+
+    def __init__(self, records: TensorRecords) -> None:
+        self._records = records
+
+    def add(self, call: OperationCall) -> None:
+        name, source, outputs = call.operation.name, next(iter(call.args), None), call.outputs
+        if name == "stack" and outputs:
+            self._records.of(outputs[0], call.origin.where).rows_are_samples = (
+                call.kwargs.get("dim", call.args[1] if len(call.args) > 1 else 0) == 0
+            )
+        if name not in _PICKING or not isinstance(source, Tensor) or call.writes or len(outputs) > _MOST_LINKS:
+            return
+        earlier = self.of(source)
+        depth = 1 if earlier is None else earlier.depth + 1
+        if name == "getitem" and isinstance(call.args[1], Tensor) and call.args[1].dim() == 1 and outputs:
+            self._records.of(outputs[0], call.origin.where).rows_are_samples = True
+        for at, output in enumerate(outputs):
+            is_cheap = base_of(output) is not None or source.numel() <= _MOST_HELD
+            if output is not source and is_cheap and depth <= _MOST_LINKS:
+                self._records.of(output, call.origin.where).selection = Selection(
+                    source, earlier, replace(call, result=None, frame=None), at, depth
+                )
+
+    def of(self, tensor: Tensor) -> Selection | None:
+        record = self._records.get(tensor)
+        return record.selection if record and isinstance(record.selection, Selection) else None
+
+    def starts_with_samples(self, tensor: Tensor) -> bool:
+        """Whether its first axis was made by stacking examples, as a DataLoader does, or by drawing rows."""
+        link, record = self.of(tensor), self._records.get(tensor)
+        if record is not None and record.rows_are_samples:
+            return True
+        if link is None or link.call.operation.name not in operations.CASTS | {"getitem"}:
+            return False
+        return link.source.shape[:1] == tensor.shape[:1] and self.starts_with_samples(link.source)
+
+    def forget(self) -> None:
+        for record in list(self._records.by_id.values()):
+            record.selection = None

@@ -1,0 +1,77 @@
+"""Finds out whether a loss's targets are copies of the model's inputs, and from which positions."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gradtrace_cli.capture.experiments.selections import Selection
+
+_SHORTEST = 4
+_LONGEST_SHIFT = 32
+_FEWEST_MATCHES = 8
+
+
+@dataclass
+class Alignment:
+    axis: int  # the input's axis of time
+    times: Tensor  # in the target's shape: the position of the input that each element is; -1 where it is ignored
+    is_shifted: bool
+
+
+def align(inputs: Tensor, target: Tensor, selection: Selection | None) -> Alignment | None:
+    """The target may have been flattened or thinned out since, so what it was picked from is tried too."""
+    links = list(selection.chain()) if selection else []
+    unshifted = None
+    for depth, source in enumerate([target, *(link.source for link in links)]):
+        for axis, source_axis, shift in _matches(inputs, source):
+            shape = [length if at == source_axis else 1 for at, length in enumerate(source.shape)]
+            times = torch.arange(shift, shift + source.shape[source_axis], device=source.device).view(shape)
+            times = times.expand(source.shape).contiguous()
+            for link in reversed(links[:depth]):
+                times = link.applied_to(times)
+            first, last, length = int(times.min()), int(times.max()), inputs.shape[axis]
+            known = times.to(target.device).masked_fill(_is_ignored(target), -1)
+            if first >= 1 and last >= length - 2:  # a crop from the middle is no prediction of what comes next
+                return Alignment(axis, known, True)
+            if first == 0 and not target.is_floating_point():
+                unshifted = Alignment(axis, known, False)
+    return unshifted
+
+
+def _is_ignored(target: Tensor) -> Tensor:
+    return target.isnan() if target.is_floating_point() else target < 0
+
+
+def _matches(inputs: Tensor, source: Tensor) -> Iterator[tuple[int, int, int]]:
+    """Each pair of axes along which the source is the input, shifted by some positions."""
+    for axis, source_axis in itertools.product(range(min(inputs.dim(), 3)), range(min(source.dim(), 3))):
+        length = inputs.shape[axis]
+        if length < _SHORTEST or not _SHORTEST <= source.shape[source_axis] <= length + _LONGEST_SHIFT:
+            continue
+        ours, theirs = _by_time(inputs, axis), _by_time(source, source_axis)[:, :, :1].to(inputs.device)
+        if ours.shape[1] != theirs.shape[1]:
+            continue
+        for shift in range(min(length // 2, _LONGEST_SHIFT) + 1):
+            overlap = min(length - shift, len(theirs))
+            wanted, ignored = theirs[:overlap], _is_ignored(theirs[:overlap])
+            same = (ours[shift : shift + overlap] == wanted) | ignored
+            if same.flatten(0, 1).all(0).any() and _is_telling(wanted, ignored):
+                yield axis, source_axis, shift
+                break
+
+
+def _is_telling(values: Tensor, ignored: Tensor) -> bool:
+    """A few values, or ones that stay the same over time, would match by chance."""
+    changes = (values[1:] != values[:-1]) & ~ignored[1:] & ~ignored[:-1]
+    return int((~ignored).sum()) >= _FEWEST_MATCHES and int(changes.sum()) >= _SHORTEST
+
+
+def _by_time(tensor: Tensor, axis: int) -> Tensor:
+    """As (time, batch, features), where the batch is the first of the other axes."""
+    moved = tensor.detach().movedim(axis, 0)
+    return moved.reshape(len(moved), moved.shape[1] if moved.dim() > 1 else 1, -1)

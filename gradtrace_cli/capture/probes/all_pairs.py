@@ -1,0 +1,102 @@
+"""Notices two per-sample tensors that are broadcast into all pairs, and follows the result into the loss.
+
+A loss that is meant to compare samples does something with the pairs: it masks them, or picks among them. So a result
+is followed only through elementwise functions, sums and means.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from gradtrace_cli.capture.events import CheckedCall, OperationCall
+from gradtrace_cli.capture.gradients.arithmetic import is_plain
+from gradtrace_cli.capture.records import Identity
+from gradtrace_cli.capture.session import Probe, Session
+from gradtrace_cli.model import operations
+from gradtrace_cli.model.experiments import AllPairs
+from gradtrace_cli.model.trace import Location
+
+_BINARY = frozenset({"add", "sub", "rsub", "subtract", "mul", "multiply", "div", "divide", "truediv", "where"})
+_ELEMENTWISE = _BINARY | {
+    *("radd", "rmul", "rdiv", "rtruediv", "neg", "abs", "pow", "square", "sqrt", "exp", "log", "log1p", "cosh"),
+    *("clamp", "clamp_min", "clamp_max", "clip", "relu", "softplus", "sigmoid", "logsigmoid", "min", "max"),
+    *("minimum", "maximum", "lt", "le", "gt", "ge", "detach", "float", "to", "squeeze", "view", "reshape", "flatten"),
+}
+_BROADCASTING_LOSSES = ("kl_div", "poisson_nll_loss", "gaussian_nll_loss")
+
+
+@dataclass
+class _Pairs:
+    evidence: AllPairs
+    size: int  # in elements
+
+
+class PairBroadcasts(Probe):
+    provides = (AllPairs,)
+    costly = True
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._pairs: dict[int, _Pairs] = {}  # by the key of a tensor, since the last backward call
+        self._reduced: list[tuple[AllPairs, Identity]] = []
+        self._last_widened: tuple[int, Location | None] = (0, None)  # the id of the last `a[:, None]`, and its line
+
+    def after_operation(self, call: OperationCall) -> None:
+        name, result = call.operation.name, call.result
+        if not isinstance(result, Tensor) or not is_plain(result):
+            return
+        if name in ("unsqueeze", "getitem") and result.shape[-1:] == (1,):
+            self._last_widened = (id(result), call.origin.where.site.location)
+        is_loss = operations.is_loss(name)
+        if not (is_loss or name in _ELEMENTWISE or name in ("sum", "mean")):
+            return
+        inputs = call.inputs
+        carried = [pairs for tensor in inputs if (pairs := self._pairs_in(tensor))]
+        pairs = carried[0] if carried else self._new_pairs(call, inputs, is_loss)
+        if pairs is None:
+            return
+        if any(tensor.numel() >= pairs.size and self._pairs_in(tensor) is None for tensor in inputs):
+            return  # a mask or a weight for each pair
+        if is_loss or result.numel() == 1:
+            if name not in ("min", "max") and result.grad_fn is not None:
+                self._reduced.append((pairs.evidence, self.records.identify(result)))
+        elif result.numel() >= pairs.size or name in ("sum", "mean"):
+            self._pairs[self.records.of(result).key] = pairs
+
+    def before_backward(self, checked: CheckedCall) -> Iterator[AllPairs]:
+        reduced, self._reduced, self._pairs = self._reduced, [], {}
+        for evidence, identity in reduced:
+            if (node := checked.built.node_of(identity)) is not None:
+                yield replace(evidence, node=node)
+
+    def _pairs_in(self, tensor: Tensor) -> _Pairs | None:
+        record = self.records.get(tensor) if self._pairs else None
+        return None if record is None else self._pairs.get(record.key)
+
+    def _new_pairs(self, call: OperationCall, inputs: list[Tensor], is_loss: bool) -> _Pairs | None:
+        name, where = call.operation.name, call.origin.where
+        if len(inputs) < 2 or not (
+            name in _BINARY or name in operations.DISTANCE_LOSSES or name in _BROADCASTING_LOSSES
+        ):
+            return None
+        first, second = inputs[:2]
+        # Whoever writes out both axes, as in `a[:, None] - b[None, :]`, means it.
+        if (
+            first.numel() != second.numel()
+            or first.shape == second.shape
+            or (first.dim() == second.dim() and not is_loss)
+        ):
+            return None
+        shape = tuple(torch.broadcast_shapes(first.shape, second.shape))
+        if math.prod(shape) <= first.numel() or torch.equal(
+            first.detach().flatten(), second.detach().flatten().to(first)
+        ):
+            return None  # a tensor that is compared with itself
+        spelled_out = not is_loss and self._last_widened in ((id(tensor), where.site.location) for tensor in inputs)
+        evidence = AllPairs(name, where.site, (tuple(first.shape), tuple(second.shape)), shape, spelled_out=spelled_out)
+        return _Pairs(evidence, math.prod(shape))

@@ -1,0 +1,141 @@
+"""Notices a function that gets probabilities, logits or log-probabilities, and wants another of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch import Tensor
+
+from gradtrace_cli.capture.events import CheckedCall, OperationCall
+from gradtrace_cli.capture.gradients.arithmetic import is_plain
+from gradtrace_cli.capture.live_graph import walk_back
+from gradtrace_cli.capture.records import Identity
+from gradtrace_cli.capture.session import Probe, Session
+from gradtrace_cli.model import operations
+from gradtrace_cli.model.experiments import WrongForm
+from gradtrace_cli.model.operations import operation_of
+from gradtrace_cli.source.positions import TORCH
+from gradtrace_cli.torch_compat.nodes import grad_fn_name
+from gradtrace_cli.torch_compat.tensors import AutogradNode, grad_fn_of
+
+_PROBABILITIES, _LOGITS, _LOGS = "probabilities", "logits", "log-probabilities"
+# What each function wants, and the activations whose result is a slip as its input.
+_EXPECTS = {
+    "cross_entropy": (_LOGITS, ("softmax", "sigmoid")),
+    "log_softmax": (_LOGITS, ("softmax", "sigmoid")),
+    "softmax": (_LOGITS, ("softmax",)),
+    "gumbel_softmax": (_LOGITS, ("softmax",)),
+    "logsumexp": (_LOGITS, ("softmax",)),  # how Categorical(logits=...) normalises
+    "binary_cross_entropy_with_logits": (_LOGITS, ("softmax", "sigmoid")),
+    "multilabel_soft_margin_loss": (_LOGITS, ("softmax", "sigmoid")),
+    "log_sigmoid": (_LOGITS, ("sigmoid",)),
+    "sigmoid": (_LOGITS, ("sigmoid",)),
+    "nll_loss": (_LOGS, ("softmax", "sigmoid", "layer")),
+    "ctc_loss": (_LOGS, ("softmax", "sigmoid", "layer")),
+    "kl_div": (_LOGS, ("softmax", "sigmoid", "layer")),
+}
+_NORMALISES_AN_AXIS = ("softmax", "log_softmax", "gumbel_softmax", "logsumexp")
+# A probability is still one after these.
+_LOOKED_THROUGH = operations.VIEWS | {
+    "to",
+    "cat",
+    "stack",
+    "mean",
+    "index",
+    "clamp",
+    "clamp_min",
+    "native_dropout",
+    "dropout",
+}
+_MOST_NODES = 40
+
+
+class LossForms(Probe):
+    provides = (WrongForm,)
+    costly = True
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._found: list[tuple[WrongForm, Identity, Identity | None]] = []
+
+    def after_operation(self, call: OperationCall) -> None:
+        name, where = call.operation.name, call.origin.where
+        if name not in _EXPECTS or not isinstance(call.result, Tensor) or call.result.grad_fn is None or call.writes:
+            return
+        if name == "logsumexp" and (where.library is None or where.library.kind != TORCH):
+            return
+        given, *others = call.inputs
+        if name == "kl_div" and is_plain(others[0]):
+            self._check_target(call, others[0].detach())
+        wants, slips = _EXPECTS[name]
+        makers = _makers(given)
+        kinds = {kind for kind, _ in makers}
+        if len(kinds) != 1 or not kinds.issubset(slips) or not is_plain(given) or not given.numel():
+            return
+        values = given.detach().float()
+        if "layer" in kinds:
+            self._add(call, values, _LOGITS, wants, None)
+        elif values.min() >= 0 and (values.max() <= 1 or "softmax" in kinds) and _is_same_axis(call, values, kinds):
+            self._add(call, values, _PROBABILITIES, wants, (makers[0][1].metadata, 0))
+
+    def before_backward(self, checked: CheckedCall) -> Iterator[WrongForm]:
+        found, self._found = self._found, []
+        for form, result, maker in found:
+            if (node := checked.built.node_of(result)) is not None:
+                yield replace(form, node=node, made_by=maker and checked.built.node_of(maker))
+
+    def _check_target(self, call: OperationCall, target: Tensor) -> None:
+        takes_logs = call.kwargs.get("log_target") is True
+        if takes_logs and target.min() >= 0 and _sums_to_one(target):
+            self._add(call, target, _PROBABILITIES, _LOGS, None, "target")
+        elif not takes_logs and target.min() < 0:
+            self._add(call, target, _LOGS if _sums_to_one(target.exp()) else _LOGITS, _PROBABILITIES, None, "target")
+
+    def _add(
+        self, call: OperationCall, values: Tensor, got: str, wants: str, maker: Identity | None, operand: str = "input"
+    ) -> None:
+        lowest, highest = values.min().item(), values.max().item()
+        form = WrongForm(call.operation.name, call.origin.where.site, got, wants, lowest, highest, operand)
+        self._found.append((form, self.records.identify(call.result), maker))
+
+
+def _makers(tensor: Tensor) -> list[tuple[str, AutogradNode]]:
+    """The operations that a tensor's values come from, past views, averages and constant factors."""
+
+    def op_of(node: AutogradNode) -> str:
+        return operation_of(grad_fn_name(node))
+
+    def is_looked_through(node: AutogradNode) -> bool:
+        inputs = sum(child is not None for child, _ in node.next_functions)
+        return (
+            op_of(node) in _LOOKED_THROUGH
+            or op_of(node) == "add"
+            or (op_of(node) in operations.SCALINGS and inputs == 1)
+        )
+
+    found = []
+    for count, (node, _) in enumerate(walk_back([grad_fn_of(tensor)], is_looked_through)):
+        if count == _MOST_NODES:
+            return []
+        if is_looked_through(node):
+            continue
+        op = op_of(node)
+        if op == "exp" and op_of(node.next_functions[0][0]) == "log_softmax":
+            op = "softmax"
+        found.append(("layer" if op in operations.MATRIX_PRODUCTS | operations.RECTIFIERS else op, node))
+    return found
+
+
+def _sums_to_one(values: Tensor) -> bool:
+    sums = (values.float().sum(axis) for axis in range(values.dim()))
+    return any(bool((total - 1).abs().max() < 0.02) for total in sums)
+
+
+def _is_same_axis(call: OperationCall, values: Tensor, kinds: set[str]) -> bool:
+    """A second softmax over another axis, or over a selection, does something new."""
+    if call.operation.name not in _NORMALISES_AN_AXIS or "softmax" not in kinds:
+        return True
+    axis = call.kwargs.get("dim", call.args[1] if len(call.args) > 1 else -1)
+    sums = values.sum(axis if isinstance(axis, int) else -1)
+    return bool(sums.max() - sums.min() < 0.02 * sums.max())

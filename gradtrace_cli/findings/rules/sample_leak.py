@@ -1,0 +1,42 @@
+"""sample_leak: the prediction for one sample depends on the input of another.
+
+summary = state.reshape(batch, 2 * hidden)    # state has shape (2, batch, hidden)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradtrace_cli.findings.leaks import leak_finding
+from gradtrace_cli.findings.rule import Rule
+from gradtrace_cli.findings.timeline import Timeline
+from gradtrace_cli.model import operations
+from gradtrace_cli.model.evidence import Backward, ModuleSites
+from gradtrace_cli.model.experiments import SampleTrial
+from gradtrace_cli.model.trace import Finding
+
+
+class SampleLeak(Rule):
+    kind = "sample_leak"
+    needs = (SampleTrial, ModuleSites)
+
+    def at_backward(self, seen: Backward, timeline: Timeline) -> Iterator[Finding]:
+        for leak in filter(None, (trial.leak for trial in seen.all(SampleTrial))):
+            message = (
+                f"This {leak.op} mixes the samples of a batch, so each prediction depends on other samples' inputs."
+            )
+            evidence = (
+                f"When sample {leak.position} of {leak.size} (axis {leak.axis} of the input) is replaced, its own "
+                f"prediction changes by {leak.own_change:.2g}, and another's by {leak.change:.2g}."
+            )
+            yield leak_finding(seen.trace, self.kind, leak, message, evidence, _fix_for(leak.op))
+
+
+def _fix_for(op: str) -> str:
+    if op in operations.RESHAPES:
+        return "A reshape does not swap axes. Use transpose or permute first, to put the batch in its place."
+    if op in operations.RECURRENT_LAYERS | operations.ATTENTION_LAYERS:
+        return "It runs along the batch. Set batch_first to match its input, or transpose the input."
+    if op in operations.ADDITIONS | operations.SCALINGS | {"cat"}:
+        return "Its operands have the samples in different orders. Check repeat against repeat_interleave."
+    return "It works along the batch. Give it the dim of the features or classes."

@@ -1,0 +1,128 @@
+"""vanishing: the gradient shrinks by many orders across depth or time, so that part of the model cannot learn.
+
+nn.Sequential(*[layer for _ in range(12) for layer in (nn.Linear(64, 64), nn.Sigmoid())])
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from gradtrace_cli.findings.common import line_of_node, parameters_behind, related
+from gradtrace_cli.findings.depth import (
+    Layer,
+    Slope,
+    describe_slope,
+    layers_of,
+    saturating_node,
+    slope_to,
+    weights_line,
+)
+from gradtrace_cli.findings.rule import Rule
+from gradtrace_cli.findings.timeline import Timeline
+from gradtrace_cli.model.corridor import layer_outputs
+from gradtrace_cli.model.evidence import Backward, LeafState, ModuleSites
+from gradtrace_cli.model.trace import Finding, Site
+
+_WORTH_A_NOTE = 1e4
+_HOPELESS = 1e7  # even Adam, which rescales each gradient, is down at its epsilon
+_WITHOUT_STEPS = 1e6
+_LEFT_BEHIND = 1e-3  # a layer's update, relative to that of the layer that moves most
+_FEWEST_STEPS_IN_TIME = 20
+_FORGETS = 0.75  # the part of a sequence that a plain recurrence must miss; with less, the recent past may do
+
+
+@dataclass
+class _Case:
+    finding: Finding
+    total: float
+    far_key: int | None  # None for a fall across time
+
+
+class Vanishing(Rule):
+    kind = "vanishing"
+    needs = (LeafState, ModuleSites)
+
+    def __init__(self) -> None:
+        self._latest: dict[Site, _Case | None] = {}  # by backward call: a start near zero soon cures itself
+
+    def at_backward(self, seen: Backward, timeline: Timeline) -> Iterable[Finding]:
+        if seen.ran and seen.asked is None:
+            layers = layers_of(seen)
+            self._latest[seen.trace.site] = _across_depth(seen, layers) or _across_time(seen, layers)
+        return ()
+
+    def at_end(self, timeline: Timeline) -> Iterator[Finding]:
+        for case in filter(None, self._latest.values()):
+            if case.far_key is None:
+                yield case.finding
+                continue
+            ratio = timeline.update_ratio(case.far_key)
+            ratios = [timeline.update_ratio(key) or 0.0 for key in timeline.updates]
+            best = max((found for found in ratios if found < math.inf), default=0.0)
+            if ratio is None:
+                is_fault, evidence = case.total > _WITHOUT_STEPS, []
+            else:
+                is_fault = case.total > _HOPELESS or ratio <= _LEFT_BEHIND * best
+                evidence = [f"A step changes that weight by {ratio:.1g} of its size, and another by {best:.1g}."]
+            severity = "warning" if is_fault else "note"
+            yield replace(case.finding, severity=severity, evidence=[*case.finding.evidence, *evidence])
+
+    def accounts_for(self, own: Finding, other: Finding) -> bool:
+        """What has vanished goes on to underflow, or to leave the weights as they were."""
+        return other.kind in ("zero", "lost_update") and bool(other.tensors) and set(other.tensors) <= set(own.tensors)
+
+
+def _across_depth(seen: Backward, layers: list[Layer]) -> _Case | None:
+    trace = seen.trace
+    best_uses = {layer.leaf: layer for layer in sorted(layers, key=lambda layer: layer.norm)}
+    weakest = [
+        layer for layer in sorted(best_uses.values(), key=lambda layer: layer.norm) if layer.leaf in seen.learning
+    ]
+    if not weakest or max(layer.norm for layer in layers) < _WORTH_A_NOTE * weakest[0].norm:
+        return None
+    slope = slope_to(trace, weakest[0], layers, grows=False)
+    if slope is None or slope.total < _WORTH_A_NOTE:
+        return None
+    starved = [layer.output for layer in best_uses.values() if layer.norm * 1e3 < slope.layers[-1].norm]
+    message = f"The gradient vanishes on its way back: the first layers get {1 / slope.total:.1g} of it."
+    finding = _finding(seen, slope, message, parameters_behind(trace, starved))
+    return _Case(finding, slope.total, seen.leaves[weakest[0].leaf].facts.key)
+
+
+def _across_time(seen: Backward, layers: list[Layer]) -> _Case | None:
+    """The weights still learn from the last steps, so it is a fault only if nearly all of the sequence is lost, and
+    the cell has no gate that could learn to keep it."""
+    trace = seen.trace
+    leaf, count = max(Counter(layer.leaf for layer in layers).items(), key=lambda pair: pair[1], default=(0, 0))
+    if count < _FEWEST_STEPS_IN_TIME:
+        return None
+    uses = [layer for layer in layers if layer.leaf == leaf]
+    slope = slope_to(trace, uses[0], uses, grows=False)
+    if slope is None or slope.total < _HOPELESS**2:
+        return None
+    length = len(layer_outputs(trace, leaf))
+    reached = sum(use.norm * _HOPELESS > slope.layers[-1].norm for use in uses)
+    first, last = (trace.tensors[use.output].node or 0 for use in (uses[0], uses[-1]))
+    is_gated = any(trace.nodes[node].op == "mul" and len(trace.inputs[node]) == 2 for node in range(first, last))
+    message = f"The gradient vanishes across time: only the last {reached} of {length} steps get any to speak of."
+    finding = _finding(seen, slope, message, [trace.name_of(leaf)])
+    finding.fix = "Use an LSTM or GRU, start the recurrent weight orthogonal, or shorten the sequence."
+    finding.severity = "note" if is_gated or reached > (1 - _FORGETS) * length else "warning"
+    return _Case(finding, slope.total, None)
+
+
+def _finding(seen: Backward, slope: Slope, message: str, names: list[str]) -> Finding:
+    trace, weights = seen.trace, weights_line(seen, slope)
+    activation = saturating_node(trace, slope)
+    location = weights
+    fix = "Start the weights larger (nn.init.kaiming_normal_), or add normalisation or residual connections."
+    if activation is not None:
+        location = line_of_node(seen, activation)
+        fix = (
+            f"Use ReLU or GELU in place of {trace.nodes[activation].op}, or add normalisation or residual connections."
+        )
+    lines = related(("the weights start here", weights), besides=location)
+    return Finding(Vanishing.kind, "warning", message, location, names, fix, describe_slope(trace, slope, False), lines)

@@ -1,0 +1,117 @@
+"""Evidence from experiments on copies, and from the values that went into the loss."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from gradtrace_cli.model.trace import Location, Shape, Site
+
+
+@dataclass(slots=True)
+class Unchecked:
+    """An experiment that could not run."""
+
+    kind: str
+    reason: str
+
+
+@dataclass(slots=True)
+class Mismatch:
+    """How a custom backward differs from the finite differences of its forward, for one input."""
+
+    argument: str
+    location: Location | None  # the line that computes that input's gradient
+    error: float  # relative
+    factor: float | None = None  # if the backward is just that multiple of the derivative
+    ignores_incoming: bool = False
+    forward_is_flat: bool = False
+    forward_is_identity: bool = False
+    passes_through: bool = False  # the backward returns the incoming gradient as it is
+    right_when_small: bool = False  # it is right for a small, positive incoming gradient, as one that clips is
+    has_own_input: bool = False  # it uses an input that forward ignores, as feedback alignment does
+
+
+@dataclass(slots=True)
+class Damage:
+    """A custom backward writes to memory that is not its own."""
+
+    location: Location | None
+    argument: str | None  # None for the incoming gradient
+    also_saved_by: int | None = None  # a node that runs later and needs the old values
+
+
+@dataclass(slots=True)
+class BackwardTrial:
+    node: int
+    mismatches: list[Mismatch] = field(default_factory=list)
+    damage: list[Damage] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Leak:
+    """An operation through which a change of the input reached predictions that it should not have."""
+
+    op: str
+    site: Site
+    built_at: Site | None  # of its layer, if that is one of torch's
+    change: float  # the largest among those predictions
+    own_change: float  # the largest among the predictions that may depend on it
+    axis: int  # of the input
+    size: int
+    position: int  # the index that was changed; for time, the first of them
+    mask_at: Site | None = None
+    looks_meant: str | None = None  # why it may be a method
+
+
+@dataclass(slots=True)
+class SampleTrial:
+    """One sample of the batch was changed."""
+
+    leak: Leak | None
+
+
+@dataclass(slots=True)
+class FutureTrial:
+    """The later inputs were changed, in a task whose targets are the inputs that follow."""
+
+    leak: Leak | None
+    unshifted: bool = False  # the model is causal, and each target is the input at its own position
+
+
+@dataclass(slots=True)
+class AllPairs:
+    """Two tensors with one value for each sample were broadcast against each other, and the result was averaged."""
+
+    op: str
+    site: Site
+    shapes: tuple[Shape, Shape]
+    result: Shape
+    node: int = -1  # of the reduction or loss
+    spelled_out: bool = False  # the line itself adds the axis, as in `a[:, None] - b`
+
+
+@dataclass(slots=True)
+class WrongForm:
+    """A function got probabilities, logits or log-probabilities, and wants another of them."""
+
+    op: str
+    site: Site
+    got: str
+    wants: str
+    lowest: float
+    highest: float
+    operand: str = "input"
+    node: int = -1
+    made_by: int | None = None  # the node of the activation
+
+
+@dataclass(slots=True)
+class IdleUnits:
+    """How much of an activation passes no gradient, over the last few calls."""
+
+    node: int
+    place: Hashable  # the same for the same layer at every call
+    fraction: float
+    units: int
+    samples: int
