@@ -33,7 +33,7 @@ class SplitRequest:
     top: int = 10
     via: Sequence[Region] = ()
     avoid: Sequence[Region] = ()
-    counted: Sequence[bool] = ()  # by call
+    counted: Sequence[bool] = ()  # for each module call: whether it adds to a path's length
 
 
 @dataclass
@@ -43,6 +43,11 @@ class Part:
     path_count: int
     grad: Grad | None
     share: float | None
+
+    @staticmethod
+    def whole(path_count: int, grad: Grad | None) -> Part:
+        """All of a gradient. One that is zero or not finite has no shares, not even 100%."""
+        return Part(path_count, grad, 1.0 if grad and grad.finite and grad.norm else None)
 
 
 @dataclass

@@ -8,10 +8,10 @@ from rich.console import RenderableType
 from gradtrace_cli.queries.ancestry import Ancestry, Descent
 from gradtrace_cli.queries.common.describe import names_of_roots
 from gradtrace_cli.report import base
-from gradtrace_cli.report.base import Report, Row, places, plain
+from gradtrace_cli.report.base import Report, Row, Table, places, plain
 from gradtrace_cli.report.text import exact_count, grad_text, plural
 
-_STEPS_AT_EACH_END = 6
+_ROWS_AT_EACH_END = 6
 
 
 def _descent_json(source: Descent) -> Row:
@@ -19,7 +19,7 @@ def _descent_json(source: Descent) -> Row:
         "name": source.name,
         "is_ancestor": source.is_ancestor,
         "path_count": exact_count(source.path_count),
-        "witness": [base.info_json(step) for step in source.witness],
+        "witness": list(map(base.info_json, source.witness)),
         "grad": base.grad_json(source.grad),
         "reason": source.why_not,
     }
@@ -46,13 +46,12 @@ class AncestryReport(Report[Ancestry]):
     def blocks(self) -> Iterator[RenderableType]:
         answer = self.answer
         for position, source in enumerate(answer.sources):
-            yield from [""] * bool(position)
+            if position:
+                yield ""
             yield from self._answer(source)
         for earlier, later in answer.overlaps:
-            yield ""
-            yield plain(
-                f"{earlier} is in the history of {later}, so adding their gradients counts some paths twice.", "yellow"
-            )
+            warning = f"{earlier} is in the history of {later}, so adding their gradients counts some paths twice."
+            yield from ("", plain(warning, "yellow"))
             command = shlex.join(["gradtrace", "paths", "--from", earlier, "--avoid", later])
             yield plain(f"The part that {later} does not account for: {command}")
         if len(answer.sources) > 1 and not answer.overlaps:
@@ -65,26 +64,27 @@ class AncestryReport(Report[Ancestry]):
             yield plain(source.why_not or "")
             return
         yield plain(f"Yes: {source.name} is in the history of {roots}, by {plural(source.path_count, 'path')}.", "bold")
-        grad, ask = source.grad, f"`{shlex.join(['gradtrace', 'why', '--of', source.name])}` names the line."
-        if grad is None or grad.norm == 0:
-            yield plain(
-                f"But {'no gradient arrives' if grad is None else 'the gradient that arrives is zero'}. {ask}", "yellow"
-            )
+        grad = source.grad
+        advice = f"`{shlex.join(['gradtrace', 'why', '--of', source.name])}` names the line."
+        if grad is None:
+            yield plain(f"But no gradient arrives. {advice}", "yellow")
+        elif grad.norm == 0:
+            yield plain(f"But the gradient that arrives is zero. {advice}", "yellow")
         else:
-            yield plain(f"The gradient that arrives is {grad_text(grad)}." + ("" if grad.finite else f" {ask}"))
+            yield plain(f"The gradient that arrives is {grad_text(grad)}." + ("" if grad.finite else f" {advice}"))
         if len(self.answer.sources) > 1:
             yield plain(f"One route: {source.route}")
             return
-        steps = source.witness
-        hidden = (
-            0 if self.limit is None or len(steps) <= 3 * _STEPS_AT_EACH_END else len(steps) - 2 * _STEPS_AT_EACH_END
-        )
-        table = base.table("one route", "op", "module", "where")
-        for position, (step, place) in enumerate(zip(steps, places(steps), strict=True)):
-            if hidden and position == _STEPS_AT_EACH_END:
-                table.add_row(plain("...", "dim"))
-            if not (hidden and _STEPS_AT_EACH_END <= position < _STEPS_AT_EACH_END + hidden):
-                module = "" if step.module == step.label else step.module
-                table.add_row(plain(step.label), plain(step.op or ""), plain(module or ""), place)
+        rows: list[tuple[RenderableType | None, ...]] = [
+            (info.label, info.op, None if info.module == info.label else info.module, place)
+            for info, place in zip(source.witness, places(source.witness), strict=True)
+        ]
+        hidden = 0
+        if self.limit is not None and len(rows) > 3 * _ROWS_AT_EACH_END:
+            hidden = len(rows) - 2 * _ROWS_AT_EACH_END
+            rows[_ROWS_AT_EACH_END:-_ROWS_AT_EACH_END] = [(plain("...", "dim"),)]
+        table = Table("one route", "op", "module", "where")
+        for row in rows:
+            table.add_row(*row)
         yield from ("", table)
         yield from base.left_out(hidden, "steps")

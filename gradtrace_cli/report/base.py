@@ -8,20 +8,21 @@ import io
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any, Generic, TypeVar
 
+import rich.table
 from rich import box
 from rich.console import Console, RenderableType
-from rich.table import Table
 from rich.text import Text
 
 from gradtrace_cli.model.trace import Grad, Location
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_use, label_of
 from gradtrace_cli.queries.question import Answer
-from gradtrace_cli.report.text import grad_text, printable
+from gradtrace_cli.report.text import grad_text, printable, trouble_of
 
 SCHEMA = 1
+_TROUBLE_STYLES = {None: "", "zero": "yellow", "nonfinite": "bold red"}
 
 Row = dict[str, Any]
 T = TypeVar("T")
@@ -55,11 +56,10 @@ class Report(Generic[A]):
 
     def blocks(self) -> Iterator[RenderableType]:
         rows = list(self.csv_rows())
-        listing = table(*next(iter(rows), ()))
+        table = Table(*next(iter(rows), ()))
         for row in self.shown(rows):
-            listing.add_row(*(plain(str(value)) for value in row.values()))
-        yield listing
-        yield from left_out(len(rows) - listing.row_count, "rows")
+            table.add_row(*map(str, row.values()))
+        yield from table.with_left_out(rows, "rows")
 
     def to_dict(self) -> Row:
         trace = self.trace
@@ -89,12 +89,11 @@ class Report(Generic[A]):
     def __rich_console__(self, console: Console, options: object) -> Iterator[RenderableType]:
         yield from self.blocks()
         if self.trace.edits:
-            shown = self.shown(self.trace.edits)
-            edits = table("edit", "at", ">before", ">after")
-            for edit in shown:
+            table = Table("edit", "at", ">before", ">after")
+            for edit in self.shown(self.trace.edits):
                 at = describe_use(self.trace, edit.edge).location
-                edits.add_row(plain(edit.edit), place(at), grad_cell(edit.before), grad_cell(edit.after))
-            yield from section(edits, len(self.trace.edits) - len(shown), "edited edges")
+                table.add_row(edit.edit, place(at), grad_cell(edit.before), grad_cell(edit.after))
+            yield from ("", *table.with_left_out(self.trace.edits, "edited edges"))
 
     def __str__(self) -> str:
         console = Console(file=io.StringIO(), width=80, color_system=None, force_jupyter=False)
@@ -107,7 +106,7 @@ class Report(Generic[A]):
         return f'<pre style="line-height:1.25">{html.escape(str(self))}</pre>'
 
     def shown(self, rows: Sequence[T]) -> Sequence[T]:
-        return rows if self.limit is None else rows[: self.limit]
+        return rows[: self.limit]
 
 
 def _csv_cell(value: object) -> object:
@@ -137,16 +136,16 @@ def location_json(location: Location | None) -> Row:
     return {"file": location.file if location else None, "line": location.line if location else None}
 
 
-def info_json(step: TensorInfo) -> Row:
+def info_json(info: TensorInfo) -> Row:
     return {
-        "op": step.op,
-        "name": step.name,
-        "module": step.module,
-        **location_json(step.location),
-        "id": step.id,
-        "label": step.label,
-        "shape": None if step.shape is None else list(step.shape),
-        "library": step.library and location_json(step.library),
+        "op": info.op,
+        "name": info.name,
+        "module": info.module,
+        **location_json(info.location),
+        "id": info.id,
+        "label": info.label,
+        "shape": None if info.shape is None else list(info.shape),
+        "library": location_json(info.library) if info.library else None,
     }
 
 
@@ -156,29 +155,38 @@ def grad_csv(grad: Grad | None) -> Row:
     return {"norm": grad.norm if grad else None, "value": values[0] if values and len(values) == 1 else None}
 
 
-def info_csv(step: TensorInfo) -> Row:
-    return {**info_json(step), "shape": None if step.shape is None else "x".join(map(str, step.shape))}
+def info_csv(info: TensorInfo) -> Row:
+    return {**info_json(info), "shape": None if info.shape is None else "x".join(map(str, info.shape))}
 
 
-# Tables. Every cell is a Text, so that nothing of the user's is read as markup.
+# Tables
 
 
 def plain(text: str, style: str = "") -> Text:
+    """rich reads markup in a str but not in a Text, so whatever the user wrote must pass through here."""
     return Text(printable(text), style)
 
 
-def table(*headers: str) -> Table:
-    """A header that starts with > is that of a column of numbers."""
-    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for header in headers:
-        numeric = header.startswith(">")
-        made.add_column(header.lstrip(">"), justify="right" if numeric else "left", no_wrap=numeric, overflow="fold")
-    return made
+class Table(rich.table.Table):
+    def __init__(self, *headers: str) -> None:
+        """A header that starts with > is that of a column of numbers."""
+        super().__init__(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        for header in headers:
+            numeric = header.startswith(">")
+            self.add_column(
+                header.lstrip(">"), justify="right" if numeric else "left", no_wrap=numeric, overflow="fold"
+            )
+
+    def add_row(self, *cells: RenderableType | None, **settings: Any) -> None:
+        super().add_row(*(plain(cell) if isinstance(cell, str) else cell for cell in cells), **settings)
+
+    def with_left_out(self, items: Sized, what: str, how: str = "--all shows them") -> list[RenderableType]:
+        """The table, and a line that counts the items that have no row in it."""
+        return [self, *left_out(len(items) - self.row_count, what, how)]
 
 
 def grad_cell(grad: Grad | None) -> Text:
-    style = "yellow" if grad is None or grad.norm == 0 else "" if grad.finite else "bold red"
-    return Text(grad_text(grad), style)
+    return Text(grad_text(grad), _TROUBLE_STYLES[trouble_of(grad)])
 
 
 def place(location: Location | None) -> Text:
@@ -200,8 +208,3 @@ def places(rows: Sequence[TensorInfo]) -> list[Text]:
 
 def left_out(count: int, what: str, how: str = "--all shows them") -> list[Text]:
     return [Text(f"{count:,} more {what} not shown; {how}.", "dim")] if count > 0 else []
-
-
-def section(rows: Table, hidden: int, what: str) -> list[RenderableType]:
-    """A table after a blank line, and what it leaves out."""
-    return ["", rows, *left_out(hidden, what)]

@@ -7,7 +7,7 @@ from rich.console import RenderableType
 
 from gradtrace_cli.queries.diff import Diff, GradChange
 from gradtrace_cli.report import base
-from gradtrace_cli.report.base import Report, Row, plain
+from gradtrace_cli.report.base import Report, Row, Table, plain
 from gradtrace_cli.report.text import percent, plural
 
 _MARKS = {"exact": "", "estimate": "~", "norms": "≥"}
@@ -33,11 +33,9 @@ class DiffReport(Report[Diff]):
             "differs": answer.differs,
             "rtol": answer.rtol,
             "compared": answer.compared,
-            "first": answer.first and base.info_json(answer.first),
+            "first": base.info_json(answer.first) if answer.first else None,
             "leaves": [vars(leaf) for leaf in answer.leaves],
-            "edges": [
-                {"source": e.source, "consumer": base.info_json(e.consumer), "only_in": e.only_in} for e in answer.edges
-            ],
+            "edges": [{**vars(edge), "consumer": base.info_json(edge.consumer)} for edge in answer.edges],
             "grads": [
                 {
                     **base.info_json(row.step),
@@ -54,61 +52,46 @@ class DiffReport(Report[Diff]):
         answer = self.answer
         yield from ({"row": "leaf", **vars(leaf)} for leaf in answer.leaves)
         for edge in answer.edges:
-            yield {
-                **base.info_csv(edge.consumer),
-                "row": "edge",
-                "name": edge.source,
-                "consumer": edge.consumer.label,
-                "only_in": edge.only_in,
-            }
+            values = {"name": edge.source, "consumer": edge.consumer.label, "only_in": edge.only_in}
+            yield {"row": "edge", **base.info_csv(edge.consumer), **values}
         for row in answer.grads:
-            norms = {"norm_a": row.a and row.a.norm, "norm_b": row.b and row.b.norm}
-            yield {
-                **base.info_csv(row.step),
-                **norms,
-                "row": "grad",
-                "name": row.step.label,
-                "change": row.change,
-                "method": row.method,
-            }
+            norms = {"norm_a": row.a.norm if row.a else None, "norm_b": row.b.norm if row.b else None}
+            values = {"name": row.step.label, "method": row.method}
+            yield {"row": "grad", **base.info_csv(row.step), **values, **norms, "change": row.change}
 
     def blocks(self) -> Iterator[RenderableType]:
         answer = self.answer
-        if answer.first is None:
-            yield plain(
-                f"No differences in {plural(answer.compared, 'tensor')}, within --rtol {answer.rtol:g}.", "bold green"
-            )
+        first = answer.first
+        if first is None:
+            compared = plural(answer.compared, "tensor")
+            yield plain(f"No differences in {compared}, within --rtol {answer.rtol:g}.", "bold green")
             return
-        where = ", ".join(
-            str(part)
-            for part in (answer.first.op, answer.first.module and f"in {answer.first.module}", answer.first.location)
-            if part
-        )
-        yield plain(f"Going backward, the runs first part at {answer.first.label} ({where}).", "bold")
+        module = f"in {first.module}" if first.module else None
+        where = ", ".join(str(part) for part in (first.op, module, first.location) if part)
+        yield plain(f"Going backward, the runs first part at {first.label} ({where}).", "bold")
         if answer.leaves:
-            table, leaves = base.table("leaf", "only in", "in the other run"), self.shown(answer.leaves)
-            for leaf in leaves:
-                table.add_row(plain(leaf.name), leaf.only_in.upper(), plain(leaf.reason))
-            yield from base.section(table, len(answer.leaves) - len(leaves), "leaves")
+            table = Table("leaf", "only in", "in the other run")
+            for leaf in self.shown(answer.leaves):
+                table.add_row(leaf.name, leaf.only_in.upper(), leaf.reason)
+            yield from ("", *table.with_left_out(answer.leaves, "leaves"))
         if answer.edges:
-            table, edges = base.table("edge", "only in", "where"), self.shown(answer.edges)
-            for edge in edges:
-                table.add_row(
-                    plain(f"{edge.source} → {edge.consumer.label}"),
-                    edge.only_in.upper(),
-                    base.place(edge.consumer.location),
-                )
-            yield from base.section(table, len(answer.edges) - len(edges), "edges")
+            table = Table("edge", "only in", "where")
+            for edge in self.shown(answer.edges):
+                consumer = edge.consumer
+                table.add_row(f"{edge.source} → {consumer.label}", edge.only_in.upper(), base.place(consumer.location))
+            yield from ("", *table.with_left_out(answer.edges, "edges"))
         if answer.grads:
             yield from self._gradients()
 
     def _gradients(self) -> Iterator[RenderableType]:
         answer = self.answer
-        named = [row for row in answer.grads if row.step.name or row is answer.grads[0] or self.limit is None]
-        table, rows = base.table("gradient, in backward order", ">A", ">B", ">change"), self.shown(named)
+        rows = self.shown(
+            [row for row in answer.grads if row.step.name or row is answer.grads[0] or self.limit is None]
+        )
+        table = Table("gradient, in backward order", ">A", ">B", ">change")
         for row in rows:
-            table.add_row(plain(row.step.label), base.grad_cell(row.a), base.grad_cell(row.b), _change_text(row))
-        yield from base.section(table, len(answer.grads) - len(rows), "changed gradients")
+            table.add_row(row.step.label, base.grad_cell(row.a), base.grad_cell(row.b), _change_text(row))
+        yield from ("", *table.with_left_out(answer.grads, "changed gradients"))
         text = f"{len(answer.grads):,} of {answer.compared:,} changed by more than --rtol {answer.rtol:g}."
         if any(row.method == "estimate" for row in rows):
             text += " A change marked ~ is estimated from random projections, to within about a third."

@@ -8,18 +8,25 @@ from rich.padding import Padding
 
 from gradtrace_cli.queries.fanin import Branch, Fanin, Junction
 from gradtrace_cli.report import base
-from gradtrace_cli.report.base import Report, Row, places, plain
+from gradtrace_cli.report.base import Report, Row, Table, places, plain
 from gradtrace_cli.report.text import grad_text, percent, plural
 
 _MOST_BRANCHES = 8
 
 
 def _branch_json(branch: Branch) -> Row:
+    grad = base.grad_json(branch.grad)
+    return {**base.info_json(branch.step), "grad": grad, "share": branch.share, "cosine": branch.cosine}
+
+
+def _junction_json(junction: Junction) -> Row:
     return {
-        **base.info_json(branch.step),
-        "grad": base.grad_json(branch.grad),
-        "share": branch.share,
-        "cosine": branch.cosine,
+        **base.info_json(junction.step),
+        "name": junction.name,
+        "total": base.grad_json(junction.total),
+        "cancellation": junction.cancellation,
+        "adjustment": base.grad_json(junction.adjustment),
+        "branches": list(map(_branch_json, junction.branches)),
     }
 
 
@@ -46,27 +53,14 @@ class FaninReport(Report[Fanin]):
             self.limit = len(answer.junctions)
 
     def fields(self) -> Row:
-        return {
-            "junctions": [
-                {
-                    **base.info_json(junction.step),
-                    "name": junction.name,
-                    "total": base.grad_json(junction.total),
-                    "cancellation": junction.cancellation,
-                    "adjustment": base.grad_json(junction.adjustment),
-                    "branches": [_branch_json(branch) for branch in junction.branches],
-                }
-                for junction in self.answer.junctions
-            ]
-        }
+        return {"junctions": list(map(_junction_json, self.answer.junctions))}
 
     def csv_rows(self) -> Iterator[Row]:
         for junction in self.answer.junctions:
             total = base.grad_csv(junction.total)["norm"]
             common = {"junction": junction.name, "total_norm": total, "cancellation": junction.cancellation}
-            yield from (
-                {**common, **_branch_json(branch), **base.grad_csv(branch.grad)} for branch in junction.branches
-            )
+            for branch in junction.branches:
+                yield {**common, **_branch_json(branch), **base.grad_csv(branch.grad)}
 
     def blocks(self) -> Iterator[RenderableType]:
         answer = self.answer
@@ -74,7 +68,8 @@ class FaninReport(Report[Fanin]):
             yield plain("No tensor is used twice, so no gradients are summed.")
         shown = self.shown(answer.junctions)
         for position, junction in enumerate(shown):
-            yield from [""] * bool(position)
+            if position:
+                yield ""
             yield from self._junction(junction)
         hidden = len(answer.junctions) - len(shown) + answer.left_out
         if hidden:
@@ -88,14 +83,13 @@ class FaninReport(Report[Fanin]):
             title.append(f", {percent(round(junction.cancellation, 3))} cancels", "not bold")
         yield title
         shown = junction.branches if self.limit is None else junction.branches[:_MOST_BRANCHES]
-        table = base.table("used by", "where", ">gradient", ">share", ">cosine")
+        table = Table("used by", "where", ">gradient", ">share", ">cosine")
         for branch, place in zip(shown, places([branch.step for branch in shown]), strict=True):
-            step = branch.step
-            # The title has already said which module this is.
-            same_module = junction.step.name is None and step.module == junction.step.module
-            label = (replace(step, module=None) if same_module else step).description
+            use = branch.step
+            if junction.step.name is None and use.module == junction.step.module:
+                use = replace(use, module=None)  # the title has already said which module this is
             cosine = "-" if branch.cosine is None else f"{round(branch.cosine, 2) + 0.0:.2f}"
-            table.add_row(plain(label), place, base.grad_cell(branch.grad), percent(branch.share), cosine)
+            table.add_row(use.description, place, base.grad_cell(branch.grad), percent(branch.share), cosine)
         if junction.adjustment is not None:
             table.add_row(plain("changed by a hook", "italic"), "", base.grad_cell(junction.adjustment))
         yield Padding(table, (0, 0, 0, 2), expand=False)

@@ -9,7 +9,7 @@ from gradtrace_cli.queries.common.describe import names_of_roots
 from gradtrace_cli.queries.flow import Flow, ModuleShare
 from gradtrace_cli.report import base
 from gradtrace_cli.report.bars import bar_maker
-from gradtrace_cli.report.base import Report, Row, places, plain
+from gradtrace_cli.report.base import Report, Row, Table, places, plain
 from gradtrace_cli.report.text import number, percent
 
 _BAR_WIDTH = 20
@@ -19,32 +19,23 @@ _MOST_MODULES = 70
 class FlowReport(Report[Flow]):
     columns = ("row", "module", "source", "consumer", "share")
 
-    def __init__(self, answer: Flow) -> None:
-        super().__init__(answer)
-        self.depth = answer.depth  # of module paths; None picks the deepest that fits
-
     def _within(self, depth: int | None) -> list[ModuleShare]:
         return [row for row in self.answer.modules if depth is None or row.module.count(".") < depth]
 
     def fields(self) -> Row:
         answer = self.answer
-        return {
-            "from": answer.source,
-            "norm": base.number_json(answer.norm),
-            "modules": [
-                {"module": m.module, "share": base.number_json(m.share), "class": m.kind}
-                for m in self._within(self.depth)
-            ],
-            "edges": [
-                {"source": e.source, "consumer": e.consumer, "share": base.number_json(e.share)} for e in answer.edges
-            ],
-        }
+        modules = [
+            {"module": row.module, "share": base.number_json(row.share), "class": row.kind}
+            for row in self._within(answer.depth)
+        ]
+        edges = [{"source": e.source, "consumer": e.consumer, "share": base.number_json(e.share)} for e in answer.edges]
+        return {"from": answer.source, "norm": base.number_json(answer.norm), "modules": modules, "edges": edges}
 
     def csv_rows(self) -> Iterator[Row]:
-        yield from ({"row": "module", "module": m.module, "share": m.share} for m in self._within(self.depth))
-        yield from (
-            {"row": "edge", "source": e.source, "consumer": e.consumer, "share": e.share} for e in self.answer.edges
-        )
+        for module in self._within(self.answer.depth):
+            yield {"row": "module", **vars(module)}
+        for edge in self.answer.edges:
+            yield {"row": "edge", **vars(edge)}
 
     def blocks(self) -> Iterator[RenderableType]:
         answer = self.answer
@@ -56,30 +47,26 @@ class FlowReport(Report[Flow]):
             yield from ("", *self._edges())
 
     def _tree(self) -> Iterator[RenderableType]:
-        depth = self.depth
-        if depth is None and self.limit is not None:
+        depth = self.answer.depth
+        if depth is None and self.limit is not None:  # go as deep as fits
             depth = max((d for d in range(1, 12) if len(self._within(d)) <= _MOST_MODULES), default=1)
         rows = self._within(depth)
         listed = {row.module for row in rows}
         bar = bar_maker((row.share for row in rows), _BAR_WIDTH)
-        table = base.table("module", "class", ">share", "")
+        table = Table("module", "class", ">share", "")
         for row in rows:
             parents = [path for path in path_prefixes(row.module)[:-1] if path in listed]
             name = row.module.removeprefix(parents[-1]) if parents else row.module
-            table.add_row(plain("  " * len(parents) + name), plain(row.kind, "dim"), percent(row.share), bar(row.share))
-        yield table
-        yield from base.left_out(
-            len(self.answer.modules) - len(rows), "modules", f"--depth {(depth or 0) + 1} goes deeper"
-        )
+            table.add_row("  " * len(parents) + name, plain(row.kind, "dim"), percent(row.share), bar(row.share))
+        yield from table.with_left_out(self.answer.modules, "modules", f"--depth {(depth or 0) + 1} goes deeper")
         yield plain("A path crosses many modules, so their shares do not add up to 100%.", "dim")
 
     def _edges(self) -> Iterator[RenderableType]:
         answer = self.answer
         largest = self.shown(sorted(answer.edges, key=lambda edge: -abs(edge.share or 0.0)))
         bar = bar_maker((edge.share for edge in largest), _BAR_WIDTH // 2)
-        table = base.table("tensor", "used by", "where", ">share", "")
+        table = Table("tensor", "used by", "where", ">share", "")
         rows = [(*answer.describe(edge), edge.share) for edge in sorted(largest, key=lambda edge: edge.edge)]
         for (tensor, use, share), place in zip(rows, places([use for _, use, _ in rows]), strict=True):
-            table.add_row(plain(tensor), plain(use.description), place, percent(share), bar(share))
-        yield table
-        yield from base.left_out(len(answer.edges) - len(largest), "smaller edges")
+            table.add_row(tensor, use.description, place, percent(share), bar(share))
+        yield from table.with_left_out(answer.edges, "smaller edges")

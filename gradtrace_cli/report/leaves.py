@@ -5,14 +5,19 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 
 from gradtrace_cli.queries.common.describe import names_of_roots
-from gradtrace_cli.queries.leaves import Leaf, Leaves
+from gradtrace_cli.queries.leaves import Leaf, Leaves, Unreached
 from gradtrace_cli.report import base
-from gradtrace_cli.report.base import Report, Row, plain
-from gradtrace_cli.report.text import shape_text
+from gradtrace_cli.report.base import Report, Row, Table, plain
+from gradtrace_cli.report.text import plural, shape_text, trouble_of
 
 
-def _is_suspect(leaf: Leaf) -> bool:
-    return leaf.grad is None or leaf.grad.norm == 0 or not leaf.grad.finite
+def _leaf_values(leaf: Leaf) -> Row:
+    return {"name": leaf.name, "dtype": leaf.dtype, "device": leaf.device}
+
+
+def _unreached_json(missed: Unreached) -> Row:
+    why = missed.absence
+    return {"name": missed.name, "reason": why.reason, "kind": why.kind, **base.location_json(why.location)}
 
 
 class LeavesReport(Report[Leaves]):
@@ -20,60 +25,41 @@ class LeavesReport(Report[Leaves]):
 
     def fields(self) -> Row:
         leaves = [
-            {
-                **base.info_json(leaf.step),
-                "name": leaf.name,
-                "dtype": leaf.dtype,
-                "device": leaf.device,
-                "grad": base.grad_json(leaf.grad),
-            }
+            {**base.info_json(leaf.step), **_leaf_values(leaf), "grad": base.grad_json(leaf.grad)}
             for leaf in self.answer.leaves
         ]
-        return {"leaves": leaves, "unreached": list(self._unreached_rows())}
-
-    def _unreached_rows(self) -> Iterator[Row]:
-        for missed in self.answer.unreached:
-            absence = missed.absence
-            yield {
-                "name": missed.name,
-                "reason": absence.reason,
-                "kind": absence.kind,
-                **base.location_json(absence.location),
-            }
+        return {"leaves": leaves, "unreached": list(map(_unreached_json, self.answer.unreached))}
 
     def csv_rows(self) -> Iterator[Row]:
         for leaf in self.answer.leaves:
-            kind = {"name": leaf.name, "reached": True, "dtype": leaf.dtype, "device": leaf.device}
-            yield {**base.info_csv(leaf.step), **kind, **base.grad_csv(leaf.grad)}
-        yield from ({**row, "reached": False} for row in self._unreached_rows())
+            yield {**base.info_csv(leaf.step), **_leaf_values(leaf), "reached": True, **base.grad_csv(leaf.grad)}
+        for missed in self.answer.unreached:
+            yield {**_unreached_json(missed), "reached": False}
 
     def blocks(self) -> Iterator[RenderableType]:
-        answer = self.answer
-        kinds = {f"{leaf.dtype} on {leaf.device}" for leaf in answer.leaves}
-        count = f"{len(answer.leaves):,} {'leaf' if len(answer.leaves) == 1 else 'leaves'}"
-        yield plain(
-            f"{names_of_roots(self.trace)} depends on {count}" + (f" ({min(kinds)})" if len(kinds) == 1 else ""), "bold"
-        )
-        # A long list keeps its order, and loses only healthy rows while there are any.
-        kept = set(map(id, self.shown(sorted(answer.leaves, key=lambda leaf: not _is_suspect(leaf)))))
-        table = base.table("leaf", "shape", *(["type"] if len(kinds) > 1 else []), ">gradient")
-        for leaf in answer.leaves:
+        leaves, unreached = self.answer.leaves, self.answer.unreached
+        types = {f"{leaf.dtype} on {leaf.device}" for leaf in leaves}
+        common_type = f" ({min(types)})" if len(types) == 1 else ""
+        yield plain(f"{names_of_roots(self.trace)} depends on {plural(len(leaves), 'leaf')}{common_type}", "bold")
+        if leaves:
+            yield from ("", *self._reached(mixed_types=len(types) > 1))
+        if unreached:
+            table = Table("not reached", "why", "where")
+            for missed in self.shown(sorted(unreached, key=lambda missed: missed.absence.kind == "frozen")):
+                table.add_row(plain(missed.name, "yellow"), missed.absence.reason, base.place(missed.absence.location))
+            yield from ("", *table.with_left_out(unreached, "unreached parameters"))
+
+    def _reached(self, mixed_types: bool) -> list[RenderableType]:
+        """A long list keeps its order, and drops its healthy rows first."""
+        leaves = self.answer.leaves
+        kept = set(map(id, self.shown(sorted(leaves, key=lambda leaf: not trouble_of(leaf.grad)))))
+        type_header = ["type"] if mixed_types else []
+        table = Table("leaf", "shape", *type_header, ">gradient")
+        dropped = "leaves, each with a finite gradient that is not zero, are"
+        for leaf in leaves:
             if id(leaf) in kept:
-                kind = [plain(f"{leaf.dtype} {leaf.device}")] if len(kinds) > 1 else []
-                table.add_row(plain(leaf.name), plain(shape_text(leaf.step.shape)), *kind, base.grad_cell(leaf.grad))
-        if answer.leaves:
-            yield from ("", table)
-        healthy = not any(_is_suspect(leaf) for leaf in answer.leaves if id(leaf) not in kept)
-        yield from base.left_out(
-            len(answer.leaves) - len(kept),
-            "leaves, each with a finite gradient that is not zero, are" if healthy else "leaves",
-        )
-        if answer.unreached:
-            shown = self.shown(sorted(answer.unreached, key=lambda missed: missed.absence.kind == "frozen"))
-            table = base.table("not reached", "why", "where")
-            for missed in shown:
-                table.add_row(
-                    plain(missed.name, "yellow"), plain(missed.absence.reason), base.place(missed.absence.location)
-                )
-            yield from ("", table)
-            yield from base.left_out(len(answer.unreached) - len(shown), "unreached parameters")
+                type_cell = [f"{leaf.dtype} {leaf.device}"] if mixed_types else []
+                table.add_row(leaf.name, shape_text(leaf.step.shape), *type_cell, base.grad_cell(leaf.grad))
+            elif trouble_of(leaf.grad):
+                dropped = "leaves"
+        return table.with_left_out(leaves, dropped)

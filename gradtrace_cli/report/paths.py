@@ -4,21 +4,25 @@ import shlex
 from collections.abc import Iterator
 
 from rich.console import RenderableType
-from rich.text import Text
 
 from gradtrace_cli.queries.common.describe import names_of_roots
 from gradtrace_cli.queries.inquiry import Part
-from gradtrace_cli.queries.paths import Paths
+from gradtrace_cli.queries.paths import PathRow, Paths
 from gradtrace_cli.report import base
 from gradtrace_cli.report.bars import bar_maker
-from gradtrace_cli.report.base import Report, Row, plain
+from gradtrace_cli.report.base import Report, Row, Table, plain
 from gradtrace_cli.report.text import exact_count, percent, plural, short_count
 
 _BAR_WIDTH = 28
+_HEADERS = {"path": "path", "edge": "direct use", "length": "length"}
 
 
 def _part_json(part: Part) -> Row:
     return {"path_count": exact_count(part.path_count), "grad": base.grad_json(part.grad), "share": part.share}
+
+
+def _row_json(row: PathRow) -> Row:
+    return {"label": row.label, "steps": list(map(base.info_json, row.steps)), "length": row.length, **_part_json(row)}
 
 
 class PathsReport(Report[Paths]):
@@ -38,30 +42,18 @@ class PathsReport(Report[Paths]):
             "path_count": exact_count(answer.path_count),
             "total": base.grad_json(answer.total),
             "selected": _part_json(answer.selected),
-            "rows": [
-                {
-                    "label": row.label,
-                    "steps": list(map(base.info_json, row.steps)),
-                    "length": row.length,
-                    **_part_json(row),
-                }
-                for row in answer.rows
-            ],
-            "remainder": answer.remainder and _part_json(answer.remainder),
+            "rows": list(map(_row_json, answer.rows)),
+            "remainder": _part_json(answer.remainder) if answer.remainder else None,
             "adjustment": base.grad_json(answer.adjustment),
             "exhaustive": answer.exhaustive,
         }
 
     def csv_rows(self) -> Iterator[Row]:
         for row in self.answer.rows:
-            yield {
-                "row": self.answer.by,
-                "label": row.label,
-                "length": row.length,
-                **_part_json(row),
-                **base.grad_csv(row.grad),
-            }
-        yield from ({"row": name, **_part_json(part), **base.grad_csv(part.grad)} for name, part in self._sums())
+            values = {"label": row.label, "length": row.length}
+            yield {"row": self.answer.by, **values, **_part_json(row), **base.grad_csv(row.grad)}
+        for name, part in self._sums():
+            yield {"row": name, **_part_json(part), **base.grad_csv(part.grad)}
 
     def _sums(self) -> Iterator[tuple[str, Part]]:
         answer = self.answer
@@ -71,8 +63,7 @@ class PathsReport(Report[Paths]):
             yield "adjustment", Part(0, answer.adjustment, answer.adjustment_share)
         if answer.filters:
             yield "selected", answer.selected
-        whole = 1.0 if answer.total and answer.total.finite and answer.total.norm else None
-        yield "total", Part(answer.path_count, answer.total, whole)
+        yield "total", Part.whole(answer.path_count, answer.total)
 
     def blocks(self) -> Iterator[RenderableType]:
         answer = self.answer
@@ -81,33 +72,36 @@ class PathsReport(Report[Paths]):
             yield plain(f"No path leads from {answer.source} to {roots}.", "bold yellow")
             yield plain(answer.why_not or "")
             return
-        chosen = (
-            f"; {short_count(answer.selected.path_count, 18)} {' and '.join(answer.filters)}" if answer.filters else ""
-        )
-        yield from (plain(f"{plural(answer.path_count, 'path')} from {answer.source} to {roots}{chosen}", "bold"), "")
+        title = f"{plural(answer.path_count, 'path')} from {answer.source} to {roots}"
+        if answer.filters:
+            title += f"; {short_count(answer.selected.path_count, 18)} {' and '.join(answer.filters)}"
+        yield from (plain(title, "bold"), "", *self._table())
+        if advice := list(self._advice()):
+            yield from ("", plain("\n".join(advice), "dim"))
+
+    def _table(self) -> list[RenderableType]:
+        answer = self.answer
         rows = answer.rows if answer.by == "path" else self.shown(answer.rows)
-        counts = answer.by != "path" or answer.remainder is not None or bool(answer.filters)
-        first = {"path": "path", "edge": "direct use", "length": "length"}[answer.by]
-        table = base.table(
-            first, *([">paths"] if counts else []), ">gradient", ">share", *([""] if answer.by == "length" else [])
-        )
+        with_counts = answer.by != "path" or answer.remainder is not None or bool(answer.filters)
+        count_header = [">paths"] if with_counts else []
+        bar_header = [""] if answer.by == "length" else []
+        table = Table(_HEADERS[answer.by], *count_header, ">gradient", ">share", *bar_header)
         bar = bar_maker((row.share for row in rows), _BAR_WIDTH)
 
-        def add(label: Text, part: Part, *extra: Text, last: bool = False) -> None:
-            count = [short_count(part.path_count) if part.path_count else ""] if counts else []
-            table.add_row(label, *count, base.grad_cell(part.grad), percent(part.share), *extra, end_section=last)
+        def numbers(part: Part) -> list[RenderableType]:
+            count = short_count(part.path_count) if part.path_count else ""
+            cells: list[RenderableType] = [base.grad_cell(part.grad), percent(part.share)]
+            return [count, *cells] if with_counts else cells
 
         for row in rows:
             if answer.by == "length":
-                add(plain(str(row.length)), row, bar(row.share), last=row is rows[-1])
+                table.add_row(str(row.length), *numbers(row), bar(row.share))
             else:
-                add(plain(row.label), row, last=row is rows[-1])
+                table.add_row(row.label, *numbers(row))
+        table.add_section()
         for name, part in self._sums():
-            add(plain(name, "bold" if name == "total" else "italic"), part)
-        yield table
-        yield from base.left_out(len(answer.rows) - len(rows), "rows")
-        if advice := list(self._advice()):
-            yield from ("", plain("\n".join(advice), "dim"))
+            table.add_row(plain(name, "bold" if name == "total" else "italic"), *numbers(part))
+        return [table, *base.left_out(len(answer.rows) - len(rows), "rows")]
 
     def _advice(self) -> Iterator[str]:
         answer = self.answer

@@ -4,15 +4,28 @@ from __future__ import annotations
 
 import math
 from decimal import Decimal
+from typing import Literal
 
 from gradtrace_cli.model.trace import Grad, Shape
 
 _MOST_INLINE_VALUES = 3
+_PLURALS = {"leaf": "leaves", "box": "boxes", "branch": "branches"}
+
+Trouble = Literal["nonfinite", "zero"]
+
+
+def trouble_of(grad: Grad | None) -> Trouble | None:
+    """What is wrong with a gradient, if anything. One that never arrived counts as zero."""
+    if grad is None or grad.norm == 0:
+        return "zero"
+    return None if grad.finite else "nonfinite"
 
 
 def printable(text: str) -> str:
     """Control characters in a name or a source line must not reach a terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 
 
 def number(value: float) -> str:
@@ -22,11 +35,10 @@ def number(value: float) -> str:
 def percent(share: float | None) -> str:
     if share is None or not math.isfinite(share):
         return "-"
-    return (
-        f"{100 * share + 0.0:.1f}%"
-        if share == 0 or 0.001 <= abs(share) < 100
-        else f"{number(float(f'{100 * share:.2g}'))}%"
-    )
+    if share == 0 or 0.001 <= abs(share) < 100:
+        return f"{100 * share + 0.0:.1f}%"  # adding 0.0 turns -0.0 into 0.0
+    two_digits = float(f"{100 * share:.2g}")
+    return f"{number(two_digits)}%"
 
 
 def exact_count(count: int) -> str:
@@ -38,7 +50,8 @@ def short_count(count: int, digits: int = 9) -> str:
 
 
 def plural(count: int, noun: str, digits: int = 18) -> str:
-    return f"{short_count(count, digits)} {noun if count == 1 else noun + ('es' if noun.endswith('ch') else 's')}"
+    word = noun if count == 1 else _PLURALS.get(noun, f"{noun}s")
+    return f"{short_count(count, digits)} {word}"
 
 
 def shape_text(shape: Shape | None) -> str:

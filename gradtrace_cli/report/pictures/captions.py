@@ -12,9 +12,8 @@ from gradtrace_cli.queries.common.absence import blamed_line, explain_absence
 from gradtrace_cli.queries.fanin import cancellation
 from gradtrace_cli.report.pictures.folding.groups import Group, result_of
 from gradtrace_cli.report.pictures.folding.scene import Box, Link, Scene, summed_gradient
-from gradtrace_cli.report.pictures.folding.selection import trouble_of
 from gradtrace_cli.report.pictures.names import Namer
-from gradtrace_cli.report.text import grad_text, number, percent, plural, shape_text
+from gradtrace_cli.report.text import grad_text, number, percent, plural, shape_text, trouble_of
 
 _MOST_LISTED = 4
 _NOTABLE_CANCELLING = 0.35  # two unrelated branches of equal size already cancel 29%

@@ -7,9 +7,8 @@ import math
 from collections.abc import Iterable, Sequence
 
 from gradtrace_cli.model.trace import Grad
-from gradtrace_cli.report.pictures.folding.selection import trouble_of
 from gradtrace_cli.report.pictures.style import colour
-from gradtrace_cli.report.text import grad_text, printable
+from gradtrace_cli.report.text import grad_text, printable, trouble_of
 
 _MOST_BARS = 24
 _BAR_HEIGHT = 22

@@ -12,10 +12,10 @@ from gradtrace_cli.model.trace import Finding, Trace
 from gradtrace_cli.queries.common.describe import describe_tensor
 from gradtrace_cli.queries.fanin import cancellation, describe_junction, interest
 from gradtrace_cli.report.pictures.folding.depths import depth_profile
-from gradtrace_cli.report.pictures.folding.selection import Selection, trouble_of
+from gradtrace_cli.report.pictures.folding.selection import Selection
 from gradtrace_cli.report.pictures.measuring import Measured
 from gradtrace_cli.report.pictures.names import Namer
-from gradtrace_cli.report.text import grad_text, percent, plural
+from gradtrace_cli.report.text import grad_text, percent, plural, trouble_of
 
 _MOST_JUNCTIONS = 100
 _MOST_BRANCHES = 6

@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.report.pictures.folding.scene import Box, Link, Scene
-from gradtrace_cli.report.pictures.folding.selection import trouble_of
+from gradtrace_cli.report.text import trouble_of
 
 
 @dataclass

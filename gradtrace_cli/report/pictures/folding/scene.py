@@ -12,7 +12,8 @@ from gradtrace_cli.model import operations
 from gradtrace_cli.model.trace import Cut, Grad, Trace
 from gradtrace_cli.report.pictures.folding.groups import Group
 from gradtrace_cli.report.pictures.folding.opening import Unfolding
-from gradtrace_cli.report.pictures.folding.selection import Selection, Trouble, trouble_of
+from gradtrace_cli.report.pictures.folding.selection import Selection
+from gradtrace_cli.report.text import Trouble, trouble_of
 
 _MOST_PARALLEL_LINKS = 3
 _MOST_LEAVES_ALIKE = 4

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Literal
 
 from gradtrace_cli.model.corridor import Corridor
-from gradtrace_cli.model.trace import Cut, Grad, Trace
-
-Trouble = Literal["nonfinite", "zero"]
+from gradtrace_cli.model.trace import Cut, Trace
+from gradtrace_cli.report.text import Trouble, trouble_of
 
 _EVERYDAY_CUTS = ("discrete", "copy", "grad_mode")
 
@@ -30,10 +28,6 @@ class Selection:
 
     def uses(self, tensor: int) -> list[int]:
         return [edge for edge in self.trace.uses[tensor] if edge in self.edges]
-
-
-def trouble_of(grad: Grad | None) -> Trouble | None:
-    return "zero" if grad is None or grad.norm == 0 else None if grad.finite else "nonfinite"
 
 
 def select(trace: Trace, between: Corridor | None = None) -> Selection:
