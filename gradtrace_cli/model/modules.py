@@ -1,6 +1,8 @@
-"""Which modules a node lies inside."""
+"""Which modules and module calls a node lies inside."""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 from gradtrace_cli.model.trace import Trace
 
@@ -9,6 +11,22 @@ def path_prefixes(path: str) -> list[str]:
     """ "a.b.c" gives "a", "a.b" and "a.b.c"."""
     parts = path.split(".")
     return [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
+
+
+def calls_outward(trace: Trace, call: int | None) -> Iterator[int]:
+    """A call, then the call that made it, and so on."""
+    while call is not None:
+        yield call
+        call = trace.calls[call].parent
+
+
+def calls_within(trace: Trace, calls: set[int]) -> set[int]:
+    """Some calls, and all that ran inside them."""
+    within = set(calls)
+    for index, call in enumerate(trace.calls):  # a call is listed after its parent
+        if call.parent in within:
+            within.add(index)
+    return within
 
 
 def enclosing_modules(trace: Trace) -> list[frozenset[str]]:

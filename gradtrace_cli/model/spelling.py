@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -78,7 +79,9 @@ class Spelling:
     def node(self) -> tuple[int, int | None] | None:
         """The node's number and, as in `n17.1`, which of its outputs."""
         match = re.fullmatch(r"n([0-9]{1,12})(?:\.([0-9]{1,9}))?", self.stem)
-        return (int(match[1]), int(match[2]) if match[2] else None) if match else None
+        if match is None:
+            return None
+        return int(match[1]), (int(match[2]) if match[2] else None)
 
 
 class Purpose(Enum):
@@ -111,17 +114,33 @@ def split_at_number(name: str) -> tuple[str, int, str] | None:
     return (match[1], int(match[2]), match[3]) if match else None
 
 
-def fold_numbered(names: Sequence[str]) -> str:
-    """Names that differ only in that number, as one: h.{1-4,7}.mlp."""
-    parts = [part for part in map(split_at_number, names) if part]
-    if len(names) == 1:
-        return names[0]
+def occurrences(items: Iterable[Hashable]) -> list[int]:
+    """Numbers the repeats of each item from 1, as `#` does: a, b, a gives 1, 1, 2."""
+    seen: Counter[Hashable] = Counter()
+    numbers = []
+    for item in items:
+        seen[item] += 1
+        numbers.append(seen[item])
+    return numbers
+
+
+def consecutive_runs(numbers: Iterable[int]) -> list[list[int]]:
+    """The first and last number of each run: 1, 2, 3, 7 gives [1, 3] and [7, 7]."""
     runs: list[list[int]] = []
-    for _, number, _ in parts:
+    for number in numbers:
         if runs and runs[-1][1] == number - 1:
             runs[-1][1] = number
         else:
             runs.append([number, number])
+    return runs
+
+
+def fold_numbered(names: Sequence[str]) -> str:
+    """Names that differ only in the number that `split_at_number` finds, as one: h.{1-4,7}.mlp."""
+    if len(names) == 1:
+        return names[0]
+    parts = [part for part in map(split_at_number, names) if part]
+    runs = consecutive_runs(number for _, number, _ in parts)
     numbers = ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
     return f"{parts[0][0]}{{{numbers}}}{parts[0][2]}"
 

@@ -13,11 +13,13 @@ from gradtrace_cli.queries.fanin import cancellation
 from gradtrace_cli.report.pictures.folding.groups import Group, result_of
 from gradtrace_cli.report.pictures.folding.scene import Box, Link, Scene, summed_gradient
 from gradtrace_cli.report.pictures.names import Namer
-from gradtrace_cli.report.text import grad_text, number, percent, plural, shape_text, trouble_of
+from gradtrace_cli.report.pictures.style import ink_of
+from gradtrace_cli.report.text import Trouble, grad_text, number, percent, plural, shape_text, trouble_of
 
 _MOST_LISTED = 4
 _NOTABLE_CANCELLING = 0.35  # two unrelated branches of equal size already cancel 29%
-_TROUBLE_INK = {None: "ink", "zero": "zero", "nonfinite": "alarm"}
+_LOOKS = {"op": "operation", "views": "operation", "repeat": "repeat"}  # any other group looks like a module
+_TROUBLE_WORDS: dict[Trouble, str] = {"nonfinite": "NaN or inf", "zero": "zero"}  # the worst first
 
 Line = tuple[str, str]  # the text, and the name of its colour
 
@@ -43,7 +45,7 @@ class LinkCaption:
 
 class Captions:
     def __init__(self, scene: Scene, namer: Namer, top_paths: Sequence[set[int]] = ()) -> None:
-        self._scene, self._trace, self._namer, self._top_paths = scene, scene.selection.trace, namer, top_paths
+        self._scene, self._trace, self._namer, self._top_paths = scene, scene.trace, namer, top_paths
         self._branches: dict[int, list[Link]] = defaultdict(list)  # by tensor
         for link in scene.links:
             if len(tensors := {self._trace.edges[edge].tensor for edge in link.edges}) == 1:
@@ -65,8 +67,10 @@ class Captions:
             caption = self._cut(box)
         elif box.kind == "onward":
             caption = BoxCaption("the rest of the graph", "outside")
+        elif box.kind == "absent":
+            caption = self._absent(box)
         else:
-            caption = self._absent(box) if box.kind == "absent" else self._start(box)
+            caption = self._start(box)
         caption.root = box in self._roots
         held = [self._namer.tensor(root) for root in self._roots.get(box, [])[:_MOST_LISTED]]
         if held and not set(held).issubset(caption.title.split(" = ")):
@@ -77,32 +81,39 @@ class Captions:
 
     def _group(self, box: Box, group: Group) -> BoxCaption:
         trace, namer = self._trace, self._namer
-        result, title, contents = result_of(trace, group), namer.title(group), namer.contents(group)
-        look = {"op": "operation", "views": "operation", "repeat": "repeat"}.get(group.kind, "module")
-        if group.call is not None and (variable := namer.variable(result)):
+        title = namer.title(group)
+        if group.call is not None and (variable := namer.variable(result_of(trace, group))):
             title = f"{variable} = {title}"
-        facts = [contents] if contents != title else [trace.nodes[group.nodes[-1]].id] if group.call is None else []
-        results = trace.outputs[group.nodes[0]] if group.kind == "op" else [result]
-        if len(shapes := {trace.tensors[tensor].shape for tensor in results} - {None}) == 1:
-            facts.append(_shape(shapes.pop()))
-        if group.kind != "span" and (group.turns or [group])[0].call is None and (line := self._users_line(group)):
-            facts.append(line)
-        caption = BoxCaption(title, look, [(" · ".join(facts), "faint")])
+        caption = BoxCaption(title, _LOOKS.get(group.kind, "module"), [(self._facts(group, title), "faint")])
         caption.series = [trace.tensors[result_of(trace, turn)].grad for turn in group.turns]
         if box.parameters:
             caption.lines.append(self._parameters(box, group))
-        for kind, words in (("nonfinite", "NaN or inf"), ("zero", "zero")):
-            count = sum(count for found, count in box.troubles.items() if found == kind)
-            if count:
-                caption.lines.append((f"{words} on {plural(count, 'edge')} inside", _TROUBLE_INK[kind]))
-            if kind in group.marks:
-                caption.lines.append((f"{words} starts here", _TROUBLE_INK[kind]))
-            if count or kind in group.marks:
-                caption.trouble = caption.trouble or kind
+        for trouble, words in _TROUBLE_WORDS.items():
+            if count := box.troubles[trouble]:
+                caption.lines.append((f"{words} on {plural(count, 'edge')} inside", ink_of(trouble)))
+            if trouble in group.marks:
+                caption.lines.append((f"{words} starts here", ink_of(trouble)))
+            if count or trouble in group.marks:
+                caption.trouble = caption.trouble or trouble
         return caption
 
+    def _facts(self, group: Group, title: str) -> str:
+        """The line under a group's title: what it holds, the shape of its result, and where it was made."""
+        trace = self._trace
+        facts = []
+        if (contents := self._namer.contents(group)) != title:
+            facts.append(contents)
+        elif group.call is None:
+            facts.append(trace.nodes[group.nodes[-1]].id)
+        results = trace.outputs[group.nodes[0]] if group.kind == "op" else [result_of(trace, group)]
+        if len(shapes := {trace.tensors[tensor].shape for tensor in results} - {None}) == 1:
+            facts.append(_shape(shapes.pop()))
+        if group.kind != "span" and group.first_turn.call is None and (line := self._users_line(group)):
+            facts.append(line)
+        return " · ".join(facts)
+
     def _users_line(self, group: Group) -> str | None:
-        """Inside a library's model, every operation has the same line of the user's: the one that called it."""
+        """Inside a library's model, every operation has the same user line, so the library's line says more."""
         node = self._trace.nodes[group.nodes[-1]]
         outer = 0 if node.call is None else len(self._trace.calls[node.call].site.frames)
         location = node.site.location if len(node.site.frames) > outer else node.site.library
@@ -115,9 +126,9 @@ class Captions:
             names = (trace.name_of(tensor).rpartition(".")[2] for tensor in box.parameters)
             text = ", ".join(f"{name} {grad_text(grad)}" for name, grad in zip(names, grads, strict=True))
         else:
-            text = f"{plural(len(grads), 'parameter')} {joint_text(grads)}"
+            text = f"{plural(len(grads), 'parameter')} {_joint_text(grads)}"
         shared = any(trace.edges[e].consumer not in members for tensor in box.parameters for e in trace.uses[tensor])
-        return text + (" (all calls)" if shared else ""), _TROUBLE_INK[_worst(grads)]
+        return text + (" (all calls)" if shared else ""), ink_of(_worst(grads))
 
     def _start(self, box: Box) -> BoxCaption:
         trace, first = self._trace, self._trace.tensors[box.tensors[0]]
@@ -127,10 +138,10 @@ class Captions:
         caption = BoxCaption(self._namer.tensor(box.tensors[0]), look, trouble=_worst(grads))
         if len(grads) > 1:
             caption.title += f" … {self._namer.tensor(box.tensors[-1])}"
-            text = f"{len(grads):,} {'leaves' if is_leaf else 'tensors'} · grad {joint_text(grads)}"
+            text = f"{plural(len(grads), 'leaf' if is_leaf else 'tensor')} · grad {_joint_text(grads)}"
         else:
             text = _shape(first.shape) + ("" if box in self._junctions else f" · grad {grad_text(first.grad)}")
-        caption.lines.append((text, _TROUBLE_INK[caption.trouble]))
+        caption.lines.append((text, ink_of(caption.trouble)))
         return caption
 
     def _absent(self, box: Box) -> BoxCaption:
@@ -170,7 +181,7 @@ class Captions:
             return f"{text} and the root's own = {grad_text(found.grad)}", "ink"
         cancels = cancellation(trace, tensor) if len(links) == uses else None
         ending = f", {cancels:.0%} cancels" if cancels and cancels > _NOTABLE_CANCELLING else ""
-        return f"{text} = {grad_text(found.grad)}{ending}", _TROUBLE_INK[trouble_of(found.grad)]
+        return f"{text} = {grad_text(found.grad)}{ending}", ink_of(trouble_of(found.grad))
 
     def link(self, link: Link) -> LinkCaption:
         if not link.edges:
@@ -180,9 +191,11 @@ class Captions:
         grad, exact = summed_gradient(trace, link.edges)
         text = grad_text(grad) if exact else f"{len(link.edges):,} edges, largest {grad_text(grad)}"
         caption = LinkCaption(trouble_of(grad) or "plain", [text], grad.norm if grad else None, not exact)
-        share = sum(shares[edge] for edge in link.edges) if shares else self._share_at_junction(link)
-        if shares and share is not None:
-            caption.size = abs(share)
+        if shares:
+            share: float | None = sum(shares[edge] for edge in link.edges)
+            caption.size = abs(share or 0.0)
+        else:
+            share = self._share_at_junction(link)
         if share is not None and caption.look == "plain":
             caption.lines = [f"{percent(share)} · {text}" if shares else f"{text} ({percent(share)})"]
             caption.look = "negative" if share < 0 else "plain"
@@ -198,7 +211,7 @@ class Captions:
         return caption
 
     def _name_on(self, link: Link) -> str | None:
-        """Of a box with several results, such as q, k and v, each line says which it belongs to."""
+        """If a box has several results, such as q, k and v, each link says which one it carries."""
         trace, source = self._trace, link.source
         tensor = trace.edges[link.edges[0]].tensor
         is_one_of_several = len(trace.outputs[trace.tensors[tensor].node or 0]) > 1 and source.tensors != [tensor]
@@ -206,28 +219,29 @@ class Captions:
         return self._namer.tensor(tensor) if alone and (is_one_of_several or len(self._results[source]) > 1) else None
 
     def _share_at_junction(self, link: Link) -> float | None:
-        if self._scene.selection.source is not None:  # there, a percentage would be read as one of the source's
-            return None
-        branches = self._branches.get(self._trace.edges[link.edges[0]].tensor, [])
+        if self._scene.selection.source is not None:
+            return None  # with --from, any percentage would be read as a share of the source's gradient
+        tensor = self._trace.edges[link.edges[0]].tensor
+        branches = self._branches.get(tensor, [])
         if len(branches) < 2 or link not in branches:
             return None
-        if self._trace.tensors[self._trace.edges[link.edges[0]].tensor].summed is not None:
+        if self._trace.tensors[tensor].summed is not None:
             return None  # shares are of the gradient after the hook, and so would not add up to 100%
         shares = [self._trace.share_of(edge) for edge in link.edges]
         return None if None in shares else sum(share or 0.0 for share in shares)
 
 
 def _shape(shape: Shape | None) -> str:
-    """A lone number would be taken for a gradient."""
+    """A shape with one dimension gets a word, because a bare number would be taken for a gradient."""
     return f"shape {shape[0]}" if shape is not None and len(shape) == 1 else shape_text(shape)
 
 
 def _worst(grads: Sequence[Grad | None]) -> str | None:
     troubles = set(map(trouble_of, grads))
-    return "nonfinite" if "nonfinite" in troubles else "zero" if "zero" in troubles else None
+    return next((trouble for trouble in _TROUBLE_WORDS if trouble in troubles), None)
 
 
-def joint_text(grads: Sequence[Grad | None]) -> str:
+def _joint_text(grads: Sequence[Grad | None]) -> str:
     """The norm of several tensors' gradients laid end to end, as gradient clipping takes it."""
     if broken := sum(trouble_of(grad) == "nonfinite" for grad in grads):
         return f"({broken:,} not finite)"

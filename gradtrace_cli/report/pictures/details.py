@@ -16,7 +16,7 @@ Details = list[tuple[str, str]]
 
 
 def box_details(scene: Scene, box: Box) -> Details:
-    trace, group = scene.selection.trace, box.group
+    trace, group = scene.trace, box.group
     if box.kind == "cut":
         return [row for cut in box.cuts for row in [("cut by", cut.how), *_line("line", blamed_line(cut))]]
     if box.kind == "onward":
@@ -25,24 +25,26 @@ def box_details(scene: Scene, box: Box) -> Details:
         return _listed(trace, box.tensors)
     if group is None:
         return _tensor(trace, box.tensors[0]) + _site(trace.site_of(box.tensors[0]))
-    result = result_of(trace, group)
     if group.call is not None:
         call = trace.calls[group.call]
-        rows, site = [("module", f"{call.module or ''} ({call.kind})".strip())], call.site
+        rows = [("module", f"{call.module or ''} ({call.kind})".strip())]
+        site = call.site
     else:
         node = trace.nodes[group.nodes[-1]]
-        rows, site = [("operation" if group.kind == "op" else "ends with", f"{node.op} ({node.id})")], node.site
+        rows = [("operation" if group.kind == "op" else "ends with", f"{node.op} ({node.id})")]
+        site = node.site
     if len(group.nodes) > 1:
         rows.append(("operations", f"{len(group.nodes):,}"))
-    return rows + _tensor(trace, result) + _site(site) + _listed(trace, box.parameters)
+    return rows + _tensor(trace, result_of(trace, group)) + _site(site) + _listed(trace, box.parameters)
 
 
 def link_details(scene: Scene, link: Link) -> Details:
-    trace, shares = scene.selection.trace, scene.selection.shares
+    trace, shares = scene.trace, scene.selection.shares
     if not link.edges:
         return [("gradient", "passes through hidden boxes" if link.kind == "bridge" else "none comes back this way")]
-    first, (grad, exact) = trace.edges[link.edges[0]], summed_gradient(trace, link.edges)
-    tensors = list(dict.fromkeys(trace.edges[edge].tensor for edge in link.edges))
+    first = trace.edges[link.edges[0]]
+    grad, exact = summed_gradient(trace, link.edges)
+    tensors = {trace.edges[edge].tensor for edge in link.edges}
     rows = [("tensor", label_of(trace, first.tensor) + _others(len(tensors)))]
     rows.append(("used by", describe_use(trace, link.edges[0]).description + _others(len(link.edges))))
     if len(tensors) == 1:
@@ -79,16 +81,20 @@ def _gradient(key: str, grad: Grad | None) -> Details:
 
 def _listed(trace: Trace, tensors: list[int]) -> Details:
     rows = [(trace.name_of(tensor), grad_text(trace.tensors[tensor].grad)) for tensor in tensors[:_MOST_LISTED]]
-    return rows + ([("and", f"{len(tensors) - len(rows):,} more")] if len(tensors) > len(rows) else [])
+    if len(tensors) > _MOST_LISTED:
+        rows.append(("and", f"{len(tensors) - _MOST_LISTED:,} more"))
+    return rows
 
 
 def _site(site: Site) -> Details:
-    library = site.library if site.frames else None
-    is_torch = library is not None and "/torch/" in library.file.replace("\\", "/")
-    return _line("line", site.location) + _line("library", None if is_torch else library)
+    rows = _line("line", site.location)
+    if site.frames and site.library and not site.library.in_torch:
+        rows += _line("library", site.library)
+    return rows
 
 
 def _line(key: str, location: Location | None) -> Details:
     if location is None:
         return []
-    return [(key, str(location)), *([("source", location.text)] if location.text else [])]
+    source = [("source", location.text)] if location.text else []
+    return [(key, str(location)), *source]

@@ -9,12 +9,12 @@ import graphviz
 
 from gradtrace_cli.report.pictures import markup
 from gradtrace_cli.report.pictures.captions import BoxCaption, Captions, LinkCaption
-from gradtrace_cli.report.pictures.details import box_details, link_details
+from gradtrace_cli.report.pictures.details import Details, box_details, link_details
 from gradtrace_cli.report.pictures.folding.groups import Group
 from gradtrace_cli.report.pictures.folding.scene import Box, Scene
 from gradtrace_cli.report.pictures.legend import legend
 from gradtrace_cli.report.pictures.names import Namer
-from gradtrace_cli.report.pictures.style import FONT, INK_OF_LINE, LINES, colour
+from gradtrace_cli.report.pictures.style import FONT, LINES, colour, ink_of
 
 MOST_LABELLED_LINKS = 160  # labels make the layout about six times slower
 
@@ -61,7 +61,9 @@ class Drawing:
         looks.update(link.look for link in self.links)
         looks.add("shares" if selection.shares else "sizes")
         if any(box.junction for box in self.boxes):
-            looks.update(["junction", "branch"] if selection.source is None else ["junction"])
+            looks.add("junction")
+            if selection.source is None:
+                looks.add("branch")
         return looks
 
     def bare_dot(self) -> str:
@@ -93,16 +95,16 @@ class Drawing:
             edge_attr={"fontname": FONT, "dir": "back", "arrowsize": "0.5"},
         )  # fmt: skip
         for index, (box, caption) in enumerate(zip(scene.boxes, self.boxes, strict=True)):
-            extra = {"tooltip": markup.tooltip(_lines(box_details(scene, box)))} if tooltips else {}
+            extra = {"tooltip": _tooltip(box_details(scene, box))} if tooltips else {}
             graph.node(f"b{index}", f"<{_box_label(caption)}>", id=f"b{index}", **_box_style(caption), **extra)
         self._add_frames(graph)
         labelled = len(self.links) <= MOST_LABELLED_LINKS
         if not labelled:
             graph.graph_attr["ranksep"] = "0.4"
         for index, (link, words) in enumerate(zip(scene.links, self.links, strict=True)):
-            extra = {"tooltip": markup.tooltip(_lines(link_details(scene, link)))} if tooltips else {}
+            extra = {"tooltip": _tooltip(link_details(scene, link))} if tooltips else {}
             if words.lines and (labelled or words.look in ("zero", "nonfinite", "cut")):
-                ink = INK_OF_LINE.get(words.look, "ink")
+                ink = ink_of(words.look)
                 cells = (f'<TD WIDTH="7"></TD><TD ALIGN="LEFT">{markup.text(line, ink)}</TD>' for line in words.lines)
                 extra["label"] = f"<{markup.table(cells)}>"
             elif labelled:
@@ -113,9 +115,10 @@ class Drawing:
 
     def _add_frames(self, graph: graphviz.Digraph) -> None:
         """Written line by line, as modules can nest deeper than Python can recurse."""
-        unfolding, numbers = self.scene.unfolding, {group: index for index, group in enumerate(self.frames)}
+        unfolding = self.scene.unfolding
+        numbers = {group: index for index, group in enumerate(self.frames)}
         boxes: dict[Group, Box] = {box.group: box for box in self.scene.boxes if box.group}
-        pending: list[Group | None] = [unfolding.top]
+        pending: list[Group | None] = [unfolding.top]  # None closes a frame
         while pending:
             group = pending.pop()
             if group is None:
@@ -145,14 +148,14 @@ class Drawing:
         return f"{_THINNEST + part * (_WIDEST - _THINNEST):.2f}"
 
 
-def _lines(details: Sequence[tuple[str, str]]) -> list[str]:
-    return [f"{key}: {value}" for key, value in details]
+def _tooltip(details: Details) -> str:
+    return markup.tooltip(f"{key}: {value}" for key, value in details)
 
 
 def _box_label(caption: BoxCaption) -> str:
     title = markup.text(caption.title, "alarm" if caption.look == "cut" else "ink", 12, bold=True, most=52)
     lines = [markup.text(words, ink, 9.5) for words, ink in caption.lines]
-    return markup.column([title, *lines, *(markup.bars(caption.series) if caption.series else ())])
+    return markup.column([title, *lines, *markup.bars(caption.series)])
 
 
 def _box_style(caption: BoxCaption) -> dict[str, str]:
@@ -160,7 +163,7 @@ def _box_style(caption: BoxCaption) -> dict[str, str]:
     if caption.junction:
         style.update(fillcolor=colour("junction"), color=colour("ink"), penwidth="1.8")
     if caption.trouble:
-        ink = "zero" if caption.trouble == "zero" else "alarm"
+        ink = ink_of(caption.trouble)
         style.update(fillcolor=colour(f"{ink}_fill"), color=colour(ink), penwidth="2")
     if caption.root:
         style["peripheries"] = "2"

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from gradtrace_cli.model.trace import Grad
-from gradtrace_cli.report.pictures.style import colour
+from gradtrace_cli.report.pictures.style import colour, ink_of
 from gradtrace_cli.report.text import grad_text, printable, trouble_of
 
 _MOST_BARS = 24
@@ -15,20 +15,22 @@ _BAR_HEIGHT = 22
 _LINEAR_RANGE = 100
 
 
-def one_line(words: str, most: int) -> str:
+def _one_line(words: str, most: int) -> str:
     words = printable(words.replace("\n", " ")).strip()
     return words if len(words) <= most else f"{words[: most // 2]}…{words[1 - most // 2 :]}"
 
 
 def text(words: str, ink: str = "ink", size: float = 10, bold: bool = False, most: int = 64) -> str:
     # Even here Graphviz reads \N as the name of the node, and ]]> would end the label's XML early.
-    escaped = html.escape(one_line(words, most)).replace("\\", "\\\\").replace("]", "&#93;") or " "
-    return f'<FONT COLOR="{colour(ink)}" POINT-SIZE="{size}">{f"<B>{escaped}</B>" if bold else escaped}</FONT>'
+    escaped = html.escape(_one_line(words, most)).replace("\\", "\\\\").replace("]", "&#93;") or " "
+    if bold:
+        escaped = f"<B>{escaped}</B>"
+    return f'<FONT COLOR="{colour(ink)}" POINT-SIZE="{size}">{escaped}</FONT>'
 
 
 def tooltip(lines: Iterable[str]) -> str:
     """Graphviz unescapes a tooltip twice, so what could be taken for an escape is swapped for its look-alike."""
-    safe = (one_line(line, 200).replace("\\", "⧵").replace("&", "＆") for line in lines)
+    safe = (_one_line(line, 200).replace("\\", "⧵").replace("&", "＆") for line in lines)
     return " " + "\\n".join(safe) + " "  # with a space, it cannot be taken for a <label>
 
 
@@ -51,10 +53,14 @@ def bars(series: Sequence[Grad | None]) -> list[str]:
     logarithmic = high - low > math.log(_LINEAR_RANGE)
 
     def bar(grad: Grad | None) -> str:
-        if grad is None or trouble_of(grad):
-            part, ink = (0.0, "zero") if trouble_of(grad) == "zero" else (1.0, "alarm")
+        trouble = trouble_of(grad)
+        if grad is None or trouble:
+            part = 0.0 if trouble == "zero" else 1.0
+        elif logarithmic:
+            part = (math.log(grad.norm) - low) / (high - low)
         else:
-            part, ink = (math.log(grad.norm) - low) / (high - low) if logarithmic else grad.norm / max(norms), "line"
+            part = grad.norm / max(norms)
+        ink = ink_of(trouble) if trouble else "line"
         height = 1 + round(part * _BAR_HEIGHT)
         gap = f'<TD WIDTH="5" HEIGHT="{_BAR_HEIGHT + 2 - height}"></TD>'
         filled = f'<TD WIDTH="5" HEIGHT="{height}" BGCOLOR="{colour(ink)}"></TD>'

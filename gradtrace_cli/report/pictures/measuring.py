@@ -36,41 +36,37 @@ def measure(inquiry: Inquiry, options: PictureOptions) -> Measured:
     for flag, globs in (("--focus", options.focus), ("--hide", options.hide)):
         filters.match(trace, globs, flag)  # a mistyped pattern should not wait for the backward passes
     inquiry.measure(all_cosines=True)
-    between = None if source is None else corridor(trace, [source], trace.roots)
-    remarks: list[str] = []
-    if source is not None and between is not None and (trace.tensors[source].node is None or not between.tensors):
-        remarks.append(f"{describe_absence(trace, source, options.source or '')} So the whole graph is drawn.")
-        between = None
-    shares, paths = ({}, []) if between is None else _shares_and_paths(inquiry, between, options.source, remarks)
-    selection = select(trace, between)
-    selection.shares = shares
-    return Measured(
-        selection, inquiry.remarks, remarks, None if between is None else count_paths(trace, between), paths
-    )
+    if source is None:
+        return Measured(select(trace), inquiry.remarks, [])
+    between = corridor(trace, [source], trace.roots)
+    if trace.tensors[source].node is None or not between.tensors:
+        absence = describe_absence(trace, source, options.source or "")
+        return Measured(select(trace), inquiry.remarks, [f"{absence} So the whole graph is drawn."])
+    measured = Measured(select(trace, between), inquiry.remarks, [], count_paths(trace, between))
+    if between.edges and (obstacle := _add_shares_and_paths(measured, inquiry, between, options.source)):
+        measured.remarks.append(f"{obstacle}, so widths show the size of each gradient, and no path is highlighted.")
+    return measured
 
 
-def _shares_and_paths(
-    inquiry: Inquiry, between: Corridor, name: str | None, remarks: list[str]
-) -> tuple[dict[int, float], list[tuple[PathRow, list[int]]]]:
-    instead = "so widths show the size of each gradient, and no path is highlighted."
-    if not between.edges:
-        return {}, []
+def _add_shares_and_paths(measured: Measured, inquiry: Inquiry, between: Corridor, name: str | None) -> str | None:
+    """If there are none to add, gives the reason."""
     if not inquiry.live:
-        remarks.append(f"A saved trace has no shares or paths, {instead}")
-        return {}, []
+        return "A saved trace has no shares or paths"
     request = SplitRequest(between, top=_PATHS_LISTED)
     try:
         found = inquiry.edge_shares(between.sources)
-        split = inquiry.split(request) if found.shares else None
+        if not found.shares:
+            return f"A gradient whose norm is {found.norm:g} has no shares"
+        split = inquiry.split(request)
     except TargetError:
         raise
     except GradtraceError as error:
-        remarks.append(f"{error} There are no shares, {instead}")
-        return {}, []
-    if split is None:
-        remarks.append(f"A gradient whose norm is {found.norm:g} has no shares, {instead}")
-        return {}, []
+        return f"{error} There are no shares"
     if not split.exhaustive:
-        remarks.append("The top paths come from a search: each number is exact, but a larger path may be missing.")
+        measured.remarks.append(
+            "The top paths come from a search: each number is exact, but a larger path may be missing."
+        )
     edges = [key[0] for key, _ in split.rows if not isinstance(key, int)]
-    return found.shares, list(zip(describe_rows(inquiry.trace, request, split, name), edges, strict=True))
+    measured.selection.shares = found.shares
+    measured.paths = list(zip(describe_rows(inquiry.trace, request, split, name), edges, strict=True))
+    return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from gradtrace_cli.model.spelling import occurrences
 from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.queries.common.describe import label_of
 from gradtrace_cli.report.pictures.folding.groups import Group, result_of
@@ -20,11 +21,8 @@ class Namer:
         self._paths = {*names.modules, *names.parameters}
         self._taken = {*self._paths, *names.module_variables, *names.variables}
         self._endings = Counter(ending for path in self._paths for ending in _endings(path))
-        totals, seen = Counter(call.module for call in trace.calls), Counter[str | None]()
-        self._numbers = []
-        for call in trace.calls:
-            seen[call.module] += 1
-            self._numbers.append(f"#{seen[call.module]}" if totals[call.module] > 1 else "")
+        self._call_totals = Counter(call.module for call in trace.calls)
+        self._call_numbers = occurrences(call.module for call in trace.calls)
 
     def short(self, path: str) -> str:
         """A long path loses its first parts, as far as what is left still names it alone."""
@@ -49,7 +47,10 @@ class Namer:
 
     def call(self, call: int) -> str:
         found = self._trace.calls[call]
-        return self.short(found.module) + self._numbers[call] if found.module else found.kind
+        if not found.module:
+            return found.kind
+        number = f"#{self._call_numbers[call]}" if self._call_totals[found.module] > 1 else ""
+        return self.short(found.module) + number
 
     def title(self, group: Group) -> str:
         trace = self._trace
@@ -63,9 +64,11 @@ class Namer:
             return ", ".join(shown) or self.contents(group)
         if group.kind in ("op", "views"):
             result = result_of(trace, group)
-            label = self.variable(result) or (None if trace.tensors[result].name else label_of(trace, result))
-            unnamed = trace.tensors[result].name is None and label == trace.name_of(result)
-            return self.contents(group) if label is None or unnamed else label
+            if trace.tensors[result].name:
+                return self.variable(result) or self.contents(group)
+            label = label_of(trace, result)
+            is_only_an_id = label == trace.name_of(result)
+            return self.contents(group) if is_only_an_id else label
         if group.kind == "turn":
             return f"turn {group.position:,}"
         ends = group.turns or group.children
@@ -79,6 +82,7 @@ class Namer:
         return f"{first} … {member if is_long_list else last}"
 
     def _end(self, group: Group, side: int) -> str:
+        """The name of a group's first part (side 0) or its last (side -1)."""
         if group.kind == "repeat":
             return self._end(group.turns[side], side)
         if group.call is not None:
@@ -104,6 +108,6 @@ class Namer:
 
 
 def _endings(path: str) -> list[str]:
-    """Longest first. Each has a dot, as the rule for names demands."""
+    """Longest first. Each has a dot, because the resolver accepts no other ending as a name."""
     parts = path.split(".")
     return [".".join(parts[start:]) for start in range(1, len(parts) - 1)]

@@ -26,9 +26,6 @@ class PictureOptions:
             raise GradtraceError(f"The depth counts parts of a module's path, so it is at least 1, not {self.depth}.")
         if not 0 < self.layout_seconds <= 86400 or self.layout_megabytes <= 0:
             raise GradtraceError("The layout needs more than 0 seconds, at most a day, and more than 0 megabytes.")
-        for name in ("focus", "hide"):
-            if isinstance(globs := getattr(self, name), str):  # else each letter would be a pattern
-                object.__setattr__(self, name, (globs,))
 
 
 def format_of(path: Path) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from importlib import resources
 from typing import Any
 
+from gradtrace_cli.model.spelling import consecutive_runs
 from gradtrace_cli.queries.common.absence import blamed_line
 from gradtrace_cli.report.pictures import panels
 from gradtrace_cli.report.pictures.details import box_details, link_details
@@ -47,7 +48,8 @@ class Page:
 
     def _draw_insides(self) -> None:
         """From the top down, but first towards a NaN, a zero, a cut, and the first and last turns of a loop."""
-        pending, boxes = deque(self._folding.tree.children), 0
+        pending = deque(self._folding.tree.children)
+        boxes = 0
         while pending and boxes < MOST_BOXES:
             group = pending.popleft()
             if len(group.nodes) > 1:
@@ -56,8 +58,10 @@ class Page:
                 boxes += len(drawing.boxes)
                 for child in group.children:
                     is_end = group.kind == "repeat" and child in (group.children[0], group.children[-1])
-                    at_loops_end = is_end and self._is_outermost_end(child)
-                    (pending.appendleft if child.marks or at_loops_end else pending.append)(child)
+                    if child.marks or (is_end and self._is_outermost_end(child)):
+                        pending.appendleft(child)
+                    else:
+                        pending.append(child)
         if left := sum(len(inner.nodes) > 1 for group in pending for inner in walk(group)):
             self.remarks.append(
                 f"To keep the page small, {left:,} inner parts cannot be opened in it. --focus NAME draws any of them."
@@ -92,9 +96,10 @@ class Page:
         return re.sub(r"\{\{(\w+)\}\}", lambda found: parts[found[1]], _ASSETS["page.html"])
 
     def _describe(self, group: Group, drawing: Drawing, image: bytes) -> dict[str, Any]:
-        scene, items = drawing.scene, dict[str, Any]()
+        scene = drawing.scene
+        items: dict[str, Any] = {}
         for index, (box, caption) in enumerate(zip(scene.boxes, drawing.boxes, strict=True)):
-            shown = box.group and scene.unfolding.stands_for.get(box.group, box.group)
+            shown = scene.unfolding.stands_for.get(box.group, box.group) if box.group else None
             items[f"b{index}"] = {
                 "title": caption.title,
                 "details": box_details(scene, box),
@@ -133,13 +138,7 @@ class Page:
 
 
 def _ranges(numbers: Iterable[int]) -> list[list[int]]:
-    ranges: list[list[int]] = []
-    for number in sorted(numbers):
-        if ranges and ranges[-1][1] + 1 >= number:
-            ranges[-1][1] = number
-        else:
-            ranges.append([number, number])
-    return ranges
+    return consecutive_runs(sorted(set(numbers)))
 
 
 def _slim(svg: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from typing import Any
 
 from gradtrace_cli.model.errors import GradtraceError
@@ -67,33 +68,28 @@ def _fanin(selection: Selection, namer: Namer) -> Json:
     for tensor in junctions[:_MOST_JUNCTIONS]:
         branches = describe_junction(trace, tensor).branches
         more = [f"{percent(b.share)}  {grad_text(b.grad)}  via {b.step.description}" for b in branches[:_MOST_BRANCHES]]
-        more += [f"and {len(branches) - len(more):,} more"] if len(branches) > len(more) else []
+        if len(branches) > _MOST_BRANCHES:
+            more.append(f"and {len(branches) - _MOST_BRANCHES:,} more")
         name = namer.short(describe_tensor(trace, tensor).description)
         cells = [name, grad_text(trace.tensors[tensor].grad), percent(cancellation(trace, tensor))]
-        rows.append({"cells": cells, "more": more, "tensors": [tensor], "edges": trace.uses[tensor]})
-        rows[-1]["stay"] = len(branches) > _MOST_BRANCHES  # no one drawing shows that many apart
-    left = len(junctions) - len(rows)
-    footer = (
-        f"{left:,} more; `gradtrace fanin --all` lists them." if left else "" if rows else "No tensor is used twice."
-    )
+        stay = len(branches) > _MOST_BRANCHES  # no drawing shows that many apart, so the page keeps the one it has
+        rows.append({"cells": cells, "more": more, "tensors": [tensor], "edges": trace.uses[tensor], "stay": stay})
+    footer = "" if rows else "No tensor is used twice."
+    if left := len(junctions) - len(rows):
+        footer = f"{left:,} more; `gradtrace fanin --all` lists them."
     return {"columns": ["junction", "sum", "cancels"], "rows": rows, "footer": footer}
 
 
 def _findings(trace: Trace) -> Json:
-    rows = [
-        {
-            "cells": [finding.message, finding.severity],
-            "more": [
-                *([f"{finding.location}  {finding.location.text}"] if finding.location else []),
-                *([f"Fix: {finding.fix}"] if finding.fix else []),
-            ],
-            "tensors": _tensors_of(trace, finding),
-            "edges": [],
-            "place": str(finding.location or ""),
-            "stay": True,
-        }
-        for finding in trace.findings
-    ]
+    rows = []
+    for finding in trace.findings:
+        more = [f"{finding.location}  {finding.location.text}"] if finding.location else []
+        if finding.fix:
+            more.append(f"Fix: {finding.fix}")
+        cells = [finding.message, finding.severity]
+        tensors = _tensors_of(trace, finding)
+        place = str(finding.location or "")
+        rows.append({"cells": cells, "more": more, "tensors": tensors, "edges": [], "place": place, "stay": True})
     footer = "" if rows else "None are recorded for this backward call. `gradtrace check` watches several steps."
     return {"columns": ["finding", "severity"], "rows": rows, "footer": footer}
 
@@ -108,10 +104,8 @@ def _tensors_of(trace: Trace, finding: Finding) -> list[int]:
         for tensor in trace.outputs[index]
     ][-_MOST_TENSORS_OF_FINDING:]
     for name in finding.tensors[:_MOST_TENSORS_OF_FINDING]:
-        try:
+        with suppress(GradtraceError):  # it may name a tensor of another backward call
             found.extend(resolver.tensors(name))
-        except GradtraceError:  # it may name a tensor of another step
-            continue
     return found
 
 

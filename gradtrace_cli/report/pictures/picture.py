@@ -23,16 +23,15 @@ from gradtrace_cli.report.text import grad_text, percent, plural
 _PNG_DOTS_PER_INCH = 144
 
 
-def draw(inquiry: Inquiry, options: PictureOptions | None = None) -> Picture:
+def draw(inquiry: Inquiry, options: PictureOptions) -> Picture:
     """All that needs the live graph is done here. Nothing is laid out until a format is asked for."""
-    options = options or PictureOptions()
     return Picture(measure(inquiry, options), options)
 
 
 class Picture:
     def __init__(self, measured: Measured, options: PictureOptions) -> None:
         self._measured, self._options, self._trace = measured, options, measured.selection.trace
-        self._folding = Folding(measured.selection, options.depth, options.focus, options.hide, options.full)
+        self._folding = Folding(measured.selection, options)
         self._namer = Namer(self._trace)
         self._drawing = Drawing(self._folding.overview, self._namer, measured.highlighted)
         self.remarks = [*measured.run_remarks, *measured.remarks, *self._folding_remarks()]
@@ -44,9 +43,8 @@ class Picture:
             for rank, (row, _) in enumerate(measured.paths[: len(measured.highlighted)], 1)
         ]
         fit = not (options.full or options.depth or options.focus)
-        return self._drawing.dot(
-            self._heading(), options.source or "", [*top, *measured.run_remarks[:4], *measured.remarks], fit
-        )
+        footnotes = [*top, *measured.run_remarks[:4], *measured.remarks]
+        return self._drawing.dot(self._heading(), options.source or "", footnotes, fit)
 
     def svg(self) -> str:
         return self._svg
@@ -102,12 +100,13 @@ class Picture:
         return [title, " · ".join(facts)]
 
     def _folding_remarks(self) -> list[str]:
-        folding, scene, remarks = self._folding, self._folding.overview, []
+        scene = self._folding.overview
+        remarks = []
         folded = [size for box in scene.boxes if box.group and (size := len(box.group.nodes) + len(box.views)) > 1]
         if folded:
             remarks.append(
                 f"{sum(folded):,} of {len(scene.selection.nodes):,} operations are "
-                f"folded into {_boxes(len(folded))}. --focus, --depth and --full open them."
+                f"folded into {plural(len(folded), 'box')}. --focus, --depth and --full open them."
             )
         if any(link.inexact for link in self._drawing.links):
             remarks.append('A line marked "N edges" shows the largest of their gradients, because norms do not add.')
@@ -116,13 +115,8 @@ class Picture:
         if len(scene.selection.cuts) > MOST_CUTS + 1 and not self._options.full:
             remarks.append(f"{len(scene.selection.cuts) - MOST_CUTS:,} cuts share one box. --full draws each.")
         if self._options.hide:
-            remarks.append(
-                f"--hide took out {_boxes(folding.hidden_boxes)}; what lies inside a folded box stays there."
-            )
-        if folding.kept_boxes:
-            remarks.append(f"--hide left {_boxes(folding.kept_boxes)} in sight, for a zero, a NaN, a cut or an end.")
+            hidden = plural(self._folding.hidden_boxes, "box")
+            remarks.append(f"--hide took out {hidden}; what lies inside a folded box stays there.")
+        if kept := self._folding.kept_boxes:
+            remarks.append(f"--hide left {plural(kept, 'box')} in sight, for a zero, a NaN, a cut or an end.")
         return remarks
-
-
-def _boxes(count: int) -> str:
-    return f"{count:,} {'box' if count == 1 else 'boxes'}"

@@ -47,4 +47,9 @@ LINES: dict[str, dict[str, str]] = {
     "absent": {"color": colour("line"), "style": "dotted", "arrowtail": "none", "penwidth": "1.4"},
 }
 
-INK_OF_LINE = {"path": "path", "negative": "negative", "zero": "zero", "nonfinite": "alarm", "cut": "alarm"}
+# The colour of the words about a link with one of those looks, or about a gradient with some trouble.
+_INKS = {"path": "path", "negative": "negative", "zero": "zero", "nonfinite": "alarm", "cut": "alarm"}
+
+
+def ink_of(look: str | None) -> str:
+    return _INKS.get(look or "", "ink")

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.modules import calls_within
+from gradtrace_cli.model.spelling import occurrences
 from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.report.pictures.folding.scene import Box, Link, Scene
 from gradtrace_cli.report.text import trouble_of
@@ -16,15 +18,20 @@ from gradtrace_cli.report.text import trouble_of
 
 @dataclass
 class Matches:
-    calls: set[int] = field(default_factory=set)  # of modules that match inside one another, the outermost
+    calls: set[int] = field(default_factory=set)  # the module calls that match, less those inside another match
     inside: set[int] = field(default_factory=set)  # the nodes of those calls
     named: set[int] = field(default_factory=set)  # nodes that match by their result's name or their operation
+
+    @property
+    def nodes(self) -> set[int]:
+        return self.inside | self.named
 
 
 def match(trace: Trace, globs: Sequence[str], flag: str) -> Matches:
     found = Matches()
     for glob in globs:
-        calls, within = _matching_calls(trace, glob)
+        calls = _matching_calls(trace, glob)
+        within = calls_within(trace, calls)
         inside = {index for index, node in enumerate(trace.nodes) if node.call in within}
         named = {
             tensor.node
@@ -33,16 +40,14 @@ def match(trace: Trace, globs: Sequence[str], flag: str) -> Matches:
             and (glob in (trace.nodes[tensor.node].op, trace.nodes[tensor.node].id) or _fits(tensor.name, glob))
         }
         if not (inside or named):
-            known = [
-                *filter(None, trace.names.modules),
-                *(t.name for t in trace.tensors if t.name and t.node is not None),
-            ]
+            known = [path for path in trace.names.modules if path]
+            known += [tensor.name for tensor in trace.tensors if tensor.name and tensor.node is not None]
             near = difflib.get_close_matches(glob, list(dict.fromkeys(known)), 4) or known[:4]
             hint = f" Some names: {', '.join(near)}." if near else ""
             raise GradtraceError(f"{flag} '{glob}' matches no module, tensor or operation in the graph.{hint}")
-        found.calls |= calls
+        found.calls |= {call for call in calls if trace.calls[call].parent not in within}
         found.inside |= inside
-        # A block's last addition bears the name of the block, and not the other way round.
+        # A module's last operation is named after the module, which must not make it a match of its own.
         found.named |= named - inside
     return found
 
@@ -54,24 +59,19 @@ def _fits(name: str | None, glob: str) -> bool:
     return glob in (name, name.partition("#")[0]) or fnmatchcase(name, glob) or fnmatchcase(name, f"*.{glob}")
 
 
-def _matching_calls(trace: Trace, glob: str) -> tuple[set[int], set[int]]:
-    outermost, within, counts = set[int](), set[int](), defaultdict[str | None, int](int)
-    for index, call in enumerate(trace.calls):
-        counts[call.module] += 1
-        if call.parent in within:
-            within.add(index)
-        elif call.module:
-            # A ModuleList is never called, so its members stand for it.
-            numbered = "#" in glob and _fits(f"{call.module}#{counts[call.module]}", glob)
-            if numbered or _fits(call.module, glob) or _fits(call.module, f"{glob}.*"):
-                outermost.add(index)
-                within.add(index)
-    return outermost, within
+def _matching_calls(trace: Trace, glob: str) -> set[int]:
+    def fits(path: str, number: int) -> bool:
+        if "#" in glob and _fits(f"{path}#{number}", glob):
+            return True
+        return _fits(path, glob) or _fits(path, f"{glob}.*")  # a ModuleList is never called, but its members are
+
+    numbers = occurrences(call.module for call in trace.calls)
+    return {index for index, call in enumerate(trace.calls) if call.module and fits(call.module, numbers[index])}
 
 
-def hide(scene: Scene, hidden: Matches) -> tuple[int, int]:
-    """Takes boxes out and bridges the gaps. Gives how many went, and how many had to stay."""
-    trace, nodes = scene.selection.trace, hidden.inside | hidden.named
+def hide(scene: Scene, nodes: set[int]) -> tuple[int, int]:
+    """Takes out the boxes of some nodes and bridges the gaps. Gives how many went, and how many had to stay."""
+    trace = scene.trace
     needed = {
         box
         for link in scene.links
@@ -79,7 +79,7 @@ def hide(scene: Scene, hidden: Matches) -> tuple[int, int]:
         for box in (link.source, link.consumer)
     }
     needed.update(box for box in scene.boxes if box.troubles)
-    ends = [*trace.roots, *([] if scene.selection.source is None else [scene.selection.source])]
+    ends = [tensor for tensor in (*trace.roots, scene.selection.source) if tensor is not None]
     needed.update(box for tensor in ends if (box := scene.box_of(tensor)))
 
     def matches(box: Box) -> bool:
@@ -99,15 +99,17 @@ def hide(scene: Scene, hidden: Matches) -> tuple[int, int]:
         beyond = _beyond(link.consumer, gone, leaving)
         # Where the hidden part forks, nothing says how much of this gradient came from each side.
         links.extend(Link(link.source, box, link.edges if len(beyond) == 1 else [], "bridge") for box in beyond)
-    scene.boxes, scene.links = [box for box in scene.boxes if box not in gone], links
+    scene.boxes = [box for box in scene.boxes if box not in gone]
+    scene.links = links
     return len(gone), len(matching & needed)
 
 
 def _beyond(first: Box, gone: set[Box], leaving: dict[Box, list[Link]]) -> list[Box]:
+    """The boxes that stay, and that a hidden box leads to through other hidden boxes."""
     reached, pending = {first: None}, [first]
     while pending:
         for link in leaving[pending.pop()]:
-            if link.consumer not in reached:
-                reached[link.consumer] = None
-                pending.extend([link.consumer] if link.consumer in gone else [])
+            if link.consumer in gone and link.consumer not in reached:
+                pending.append(link.consumer)
+            reached[link.consumer] = None
     return [box for box in reached if box not in gone]

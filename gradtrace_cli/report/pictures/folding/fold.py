@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
+from gradtrace_cli.model.modules import calls_outward
 from gradtrace_cli.report.pictures.folding import filters
 from gradtrace_cli.report.pictures.folding.cut_boxes import add_cut_boxes
 from gradtrace_cli.report.pictures.folding.groups import Group, walk
@@ -17,29 +16,22 @@ from gradtrace_cli.report.pictures.folding.opening import (
 from gradtrace_cli.report.pictures.folding.scene import Scene, build_scene
 from gradtrace_cli.report.pictures.folding.selection import Selection
 from gradtrace_cli.report.pictures.folding.tree import build_tree
+from gradtrace_cli.report.pictures.options import PictureOptions
 
 _SMALL_GRAPH = 30  # operations and layers; up to here nothing is rolled up or merged
 
 
 class Folding:
-    def __init__(
-        self,
-        selection: Selection,
-        depth: int | None = None,
-        focus: Sequence[str] = (),
-        hide: Sequence[str] = (),
-        full: bool = False,
-    ) -> None:
-        self.selection, self._depth, self._full = selection, depth, full
-        trace = selection.trace
-        self._focus = filters.match(trace, focus, "--focus")
-        self._hidden = filters.match(trace, hide, "--hide")
-        self._hidden_nodes = self._hidden.inside | self._hidden.named
-        for node in self._focus.inside | self._focus.named:
+    def __init__(self, selection: Selection, options: PictureOptions) -> None:
+        self._selection, self._trace = selection, selection.trace
+        self._depth, self._full = options.depth, options.full
+        self._focus = filters.match(self._trace, options.focus, "--focus")
+        self._hidden = filters.match(self._trace, options.hide, "--hide").nodes
+        for node in self._focus.nodes:
             selection.landmarks.setdefault(node, set()).add("focus")
-        self._small = _is_small(selection)
-        self.tree = build_tree(selection, compact=not (full or self._small))
-        self.hidden_boxes = self.kept_boxes = 0
+        self._compact = not (_is_small(selection) or options.full)
+        self.tree = build_tree(selection, self._compact)
+        self.hidden_boxes = self.kept_boxes = 0  # of the overview's boxes that --hide matches
         self.overview = self._scene(self._unfold())
 
     def inside(self, group: Group) -> Scene:
@@ -50,18 +42,19 @@ class Folding:
         return self._scene(unfolding)
 
     def _unfold(self) -> Unfolding:
-        trace, unfolding, depth = self.selection.trace, Unfolding(self.tree), self._depth
+        trace, depth = self._trace, self._depth
+        unfolding = Unfolding(self.tree)
         focused = "focus" in self.tree.marks
 
         def allowed(group: Group) -> bool:
-            hidden = self._hidden_nodes.issuperset(group.nodes)
+            hidden = self._hidden.issuperset(group.nodes)
             return not hidden and (not focused or self._focus.inside.issuperset(group.nodes))
 
         if focused:
             unfolding.open_all(self._leads_to_focus, unroll=lambda group: "focus" in group.marks)
         if depth is not None:
             unfolding.open_all(lambda group: allowed(group) and within_depth(trace, group, depth))
-        elif self._full or self._small:
+        elif not self._compact:
             unfolding.open_all(lambda group: allowed(group) and (self._full or is_composite(group)))
         else:
             open_to_landmarks(unfolding)
@@ -71,18 +64,18 @@ class Folding:
     def _leads_to_focus(self, group: Group) -> bool:
         if "focus" not in group.marks:
             return False
+        if not self._focus.named.isdisjoint(group.nodes):
+            return True
         if group.call is None:
-            return group.kind != "views" or not self._focus.named.isdisjoint(group.nodes)
-        calls, around = self.selection.trace.calls, self.selection.trace.calls[group.call].parent
-        while around is not None and around not in self._focus.calls:
-            around = calls[around].parent
-        return around is None or not self._focus.named.isdisjoint(group.nodes)
+            return group.kind != "views"
+        # A focused module is opened, and the modules inside it are not.
+        return self._focus.calls.isdisjoint(calls_outward(self._trace, self._trace.calls[group.call].parent))
 
     def _scene(self, unfolding: Unfolding) -> Scene:
-        merge_views = unfolding.top is self.tree and not (self._full or self._small or "focus" in self.tree.marks)
-        scene = build_scene(self.selection, unfolding, not self._full, merge_views)
+        merge_views = unfolding.top is self.tree and self._compact and "focus" not in self.tree.marks
+        scene = build_scene(self._selection, unfolding, bundle=not self._full, merge_views=merge_views)
         add_cut_boxes(scene, every_cut=self._full)
-        if self._hidden_nodes:
+        if self._hidden:
             gone, kept = filters.hide(scene, self._hidden)
             if unfolding.top is self.tree:
                 self.hidden_boxes, self.kept_boxes = gone, kept

@@ -18,12 +18,17 @@ class Group:
     nodes: list[int]
     children: list[Group] = field(default_factory=list)
     signature: int = 0  # equal for groups that do the same thing
-    marks: frozenset[str] = frozenset()  # the landmarks inside
+    marks: frozenset[str] = frozenset()  # the landmarks inside: nonfinite, zero, cut, root or focus
     troubles: frozenset[str] = frozenset()
     call: int | None = None
     layer: bool = False  # a library's module with no other inside it, such as a Linear
     turns: list[Group] = field(default_factory=list)  # of a repeat; `children` may bundle them
     position: int = 0  # of a turn in its loop, from 1
+
+    @property
+    def first_turn(self) -> Group:
+        """What one turn of a repeat is like. Any other group stands for itself."""
+        return self.turns[0] if self.turns else self
 
 
 def gather(kind: Kind, children: Sequence[Group], signature: int = 0) -> Group:

@@ -17,7 +17,7 @@ _URGENCY = ("nonfinite", "cut", "zero", "root")
 class Unfolding:
     top: Group
     opened: dict[Group, list[Group]] = field(default_factory=dict)  # each with the parts that are drawn in its place
-    stands_for: dict[Group, Group] = field(default_factory=dict)  # the rest of a repeat, and all of it
+    stands_for: dict[Group, Group] = field(default_factory=dict)  # from the later turns of a repeat to the whole of it
 
     def __post_init__(self) -> None:
         self.opened[self.top] = self.top.children
@@ -69,7 +69,7 @@ def within_depth(trace: Trace, group: Group, depth: int) -> bool:
 
 
 def open_to_landmarks(unfolding: Unfolding) -> None:
-    """Of many zeros, the one nearest to the root is opened first: it may be the cause of the others."""
+    """Groups nearest to the root are opened first, because a zero there may be the cause of the others."""
     for mark in _URGENCY:
         limit = _MOST_BOXES if mark != "root" else _COMFORTABLE_BOXES
         while True:
@@ -85,7 +85,7 @@ def open_while_legible(trace: Trace, unfolding: Unfolding, allowed: Callable[[Gr
     """The largest first, and modules of one class together if there is room, so that like is drawn alike."""
 
     def family(group: Group) -> object:
-        inner = group.turns[0] if group.kind == "repeat" else group
+        inner = group.first_turn
         if inner.call is None:
             return inner.signature if inner.kind == "turn" else group
         return group.kind, trace.calls[inner.call].kind
@@ -111,6 +111,7 @@ def _can_open(unfolding: Unfolding, group: Group) -> bool:
 
 
 def _growth(group: Group) -> int:
+    """How many more boxes there are once it is opened."""
     return _growth(group.turns[0]) + 1 if group.kind == "repeat" else len(group.children) - 1
 
 

@@ -23,10 +23,14 @@ def roll(groups: list[Group]) -> list[Group]:
 
 def _roll_once(groups: list[Group]) -> list[Group]:
     signatures = [group.signature for group in groups]
-    next_alike, latest = [len(groups)] * len(groups), dict[int, int]()
-    for at in reversed(range(len(groups))):
-        next_alike[at], latest[signatures[at]] = latest.get(signatures[at], len(groups)), at
-    rolled, at = [], 0
+    next_alike = [len(groups)] * len(groups)  # for each group, where the next one with its signature is
+    latest: dict[int, int] = {}
+    for at, signature in enumerate(signatures):
+        if signature in latest:
+            next_alike[latest[signature]] = at
+        latest[signature] = at
+    rolled = []
+    at = 0
     while at < len(groups):
         period, count = _longest_run(signatures, next_alike, at)
         # Two of a kind may be chance, unless they are whole blocks.

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gradtrace_cli.model import operations
-from gradtrace_cli.model.trace import Cut, Grad, Trace
+from gradtrace_cli.model.trace import Cut, Grad, Trace, size_of
 from gradtrace_cli.report.pictures.folding.groups import Group
 from gradtrace_cli.report.pictures.folding.opening import Unfolding
 from gradtrace_cli.report.pictures.folding.selection import Selection
@@ -54,18 +54,23 @@ class Scene:
     of_node: dict[int, Box] = field(default_factory=dict)
     of_start: dict[int, Box] = field(default_factory=dict)  # by tensor
 
+    @property
+    def trace(self) -> Trace:
+        return self.selection.trace
+
     def add(self, box: Box) -> Box:
         self.boxes.append(box)
         return box
 
     def box_of(self, tensor: int) -> Box | None:
-        node = self.selection.trace.tensors[tensor].node
+        node = self.trace.tensors[tensor].node
         return self.of_start.get(tensor) or (None if node is None else self.of_node.get(node))
 
 
-def build_scene(selection: Selection, unfolding: Unfolding, bundle: bool = True, merge_views: bool = False) -> Scene:
+def build_scene(selection: Selection, unfolding: Unfolding, *, bundle: bool, merge_views: bool) -> Scene:
     """Without `bundle`, every leaf that is not inside its layer has a box, however many there are."""
-    trace, scene = selection.trace, Scene(selection, unfolding)
+    trace = selection.trace
+    scene = Scene(selection, unfolding)
     for group in unfolding.closed():
         host = _host_of_views(scene, group) if merge_views else None
         if host is not None:
@@ -98,19 +103,16 @@ def build_scene(selection: Selection, unfolding: Unfolding, bundle: bool = True,
 
 def _host_of_views(scene: Scene, group: Group) -> Box | None:
     """A nameless reshape of a result that nothing else uses changes no norm, so it joins the box before it."""
-    trace = scene.selection.trace
+    trace = scene.trace
     if group.kind not in ("op", "views") or group.marks or group.troubles:
         return None
-    for node in group.nodes:
-        if (
-            trace.nodes[node].op not in operations.REARRANGEMENTS
-            or trace.nodes[node].custom
-            or len(trace.inputs[node]) != 1
-        ):
+    for index in group.nodes:
+        node, result = trace.nodes[index], trace.outputs[index][0]
+        if node.op not in operations.REARRANGEMENTS or node.custom or len(trace.inputs[index]) != 1:
             return None
-        result = trace.tensors[trace.outputs[node][0]]
-        has_own_name = result.name is not None and result.name not in trace.names.modules
-        if has_own_name or result.summed is not None or len(trace.uses[trace.outputs[node][0]]) != 1:
+        name = trace.tensors[result].name
+        has_own_name = name is not None and name not in trace.names.modules
+        if has_own_name or trace.tensors[result].summed is not None or len(trace.uses[result]) != 1:
             return None
     reshaped = trace.edges[trace.inputs[group.nodes[0]][0]].tensor
     return scene.box_of(reshaped) if len(trace.uses[reshaped]) == 1 else None
@@ -122,8 +124,8 @@ def _count_trouble(trace: Trace, box: Box, edge: int) -> None:
 
 
 def _place_starts(scene: Scene, entering: dict[int, list[int]], bundle: bool) -> list[int]:
-    """Gives the edges from those that get a box."""
-    trace = scene.selection.trace
+    """Puts each tensor that enters the scene inside its layer or in a box. Gives the edges that leave those boxes."""
+    trace = scene.trace
     users: dict[int, tuple[Box, ...]] = {}
     for tensor, edges in entering.items():
         boxes = tuple(dict.fromkeys(scene.of_node[trace.edges[edge].consumer] for edge in edges))
@@ -137,17 +139,20 @@ def _place_starts(scene: Scene, entering: dict[int, list[int]], bundle: bool) ->
     crowded = bundle and len(users) > _MOST_LEAF_BOXES
     alike: dict[object, list[int]] = defaultdict(list)
     for tensor, boxes in users.items():
-        alike[None if tensor == scene.selection.source else boxes[0] if crowded else boxes].append(tensor)
+        key = boxes[0] if crowded else boxes
+        alike[None if tensor == scene.selection.source else key].append(tensor)
     for tensors in alike.values():
         together = crowded or (bundle and len(tensors) > _MOST_LEAVES_ALIKE)
-        for part in [tensors] if together else [[tensor] for tensor in tensors]:
+        parts = [tensors] if together else [[tensor] for tensor in tensors]
+        for part in parts:
             scene.of_start.update(dict.fromkeys(part, scene.add(Box("start", tensors=part))))
     return [edge for tensor in users for edge in entering[tensor]]
 
 
 def _is_inside_its_layer(scene: Scene, tensor: int, edges: list[int], boxes: tuple[Box, ...]) -> bool:
     """A weight that another module uses too, as a tied embedding is, stays outside: its branches are of interest."""
-    trace, facts = scene.selection.trace, scene.selection.trace.tensors[tensor].facts
+    trace = scene.trace
+    facts = trace.tensors[tensor].facts
     if facts is None or not facts.parameter or tensor == scene.selection.source:
         return False
     if any(box.group is None or box.group.kind in ("op", "views") for box in boxes):
@@ -158,7 +163,8 @@ def _is_inside_its_layer(scene: Scene, tensor: int, edges: list[int], boxes: tup
 
 
 def _add_onward(scene: Scene, pairs: dict[tuple[Box, Box], list[int]]) -> None:
-    trace, onward = scene.selection.trace, Box("onward")
+    trace = scene.trace
+    onward = Box("onward")
     for node, box in scene.of_node.items():
         for tensor in trace.outputs[node]:
             for edge in scene.selection.uses(tensor):
@@ -182,10 +188,10 @@ def _parallel(trace: Trace, consumer: Box, edges: list[int], bundle: bool) -> li
 
 
 def summed_gradient(trace: Trace, edges: list[int]) -> tuple[Grad | None, bool]:
-    """The gradient that some edges carry together, and True. Where the trace cannot tell, their largest, and False:
-    it keeps norms, and norms do not add."""
+    """The gradient that some edges carry together, and whether that is exact. A trace keeps mostly norms, which do
+    not add, so the answer may be only the largest of them."""
     grads = [grad for edge in edges if (grad := trace.edges[edge].grad) is not None]
-    largest = max(grads, key=lambda grad: grad.norm if grad.finite else math.inf, default=None)
+    largest = max(grads, key=size_of, default=None)
     if len(edges) == 1 or largest is None or largest.norm == 0:
         return largest, True
     tensor = trace.edges[edges[0]].tensor

@@ -20,7 +20,7 @@ class Selection:
     source: int | None
     cuts: list[Cut]
     shares: dict[int, float] = field(default_factory=dict)  # by edge: its conserved share of the source's gradient
-    troubled: dict[int, list[Trouble]] = field(default_factory=dict)  # by node: one for each such edge into it
+    troubled: dict[int, list[Trouble]] = field(default_factory=dict)  # by node: the troubles of its edges
     landmarks: dict[int, set[str]] = field(default_factory=dict)  # by node: why it should have a box of its own
 
     def inputs(self, node: int) -> list[int]:
@@ -66,9 +66,10 @@ def _find_landmarks(selection: Selection) -> None:
             if "zero" in troubles and arriving != {"zero"}:
                 landmarks[node].add("zero")
     for cut in selection.cuts:
-        maker = None if cut.source is None else trace.tensors[cut.source].node
-        for node in (*cut.consumers, *([] if maker is None else [maker])):
+        for node in cut.consumers:
             landmarks[node].add("cut")
+        if cut.source is not None and (maker := trace.tensors[cut.source].node) is not None:
+            landmarks[maker].add("cut")
     for root in trace.roots:
         if (maker := trace.tensors[root].node) is not None:
             landmarks[maker].add("root")

@@ -12,12 +12,12 @@ from gradtrace_cli.report.pictures.folding.groups import Group, gather, repeat_o
 from gradtrace_cli.report.pictures.folding.repeats import roll
 from gradtrace_cli.report.pictures.folding.selection import Selection
 
-MOST_CHILDREN = 26
+_MOST_CHILDREN = 26
 _SPANS = 10
 
 
 def build_tree(selection: Selection, compact: bool) -> Group:
-    """If `compact`, views are merged, repeats are rolled, and no group has more than MOST_CHILDREN."""
+    """If `compact`, views are merged, repeats are rolled, and no group has more than _MOST_CHILDREN."""
     trace = selection.trace
     inside: dict[int | None, list[Group]] = defaultdict(list)
     for node in selection.nodes:
@@ -29,7 +29,8 @@ def build_tree(selection: Selection, compact: bool) -> Group:
         return roll(_merge_views(selection, children)) if compact else children
 
     for index in reversed(range(len(trace.calls))):  # a call is listed after its parent
-        call, children = trace.calls[index], inside.pop(index, [])
+        call = trace.calls[index]
+        children = inside.pop(index, [])
         if models == [index]:  # a frame around the whole model would say nothing
             inside[call.parent].extend(children)
         elif children:
@@ -76,9 +77,11 @@ def _is_view(trace: Trace, group: Group) -> bool:
 
 def _bundle_children(group: Group) -> None:
     children = group.children
-    if len(children) > MOST_CHILDREN:
+    if len(children) > _MOST_CHILDREN:
         size = math.ceil(len(children) / _SPANS)
-        end = len(children) - (group.kind != "repeat" and "root" in children[-1].marks)  # the loss keeps its box
+        end = len(children)
+        if group.kind != "repeat" and "root" in children[-1].marks:
+            end -= 1  # the loss keeps its box
         parts = [children[start : min(start + size, end)] for start in range(0, end, size)]
         parts.extend([child] for child in children[end:])
         group.children = [
