@@ -95,10 +95,13 @@ def command(*groups: type, without: tuple[str, ...] = ()) -> Callable[[Callable[
 
         @functools.wraps(function)
         def run(context: typer.Context, **values: Any) -> None:
-            running, formats = ({p.name: values.pop(p.name) for p in members.get(g, ())} for g in (Running, Formats))
+            def take(group: type) -> Any:
+                return group(**{parameter.name: values.pop(parameter.name) for parameter in members.get(group, ())})
+
             process: Process = context.obj
+            shared = Shared(process, take(Running), take(Formats))
             try:
-                process.outcome = function(Shared(process, Running(**running), Formats(**formats)), **values)
+                process.outcome = function(shared, **values)
             except (Exception, KeyboardInterrupt) as error:
                 process.outcome = error
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from gradtrace_cli.model.errors import GradtraceError
 
-_TAKES_AMOUNT = {"zero": False, "scale": True, "reverse": False, "clip": True, "clipnorm": True, "nan_to_num": False}
+_AMOUNTS_TAKEN = {"zero": 0, "scale": 1, "reverse": 0, "clip": 1, "clipnorm": 1, "nan_to_num": 0}
 _ACTIONS = "zero, scale K, reverse, clip K, clipnorm K or nan_to_num"
 
 
@@ -35,10 +35,10 @@ def parse_edit(text: str) -> Edit:
     if not colon or len(parts) != 2 or not all(part.strip() for part in parts) or not action.split():
         raise GradtraceError(f'--edit "{text}" is not of the form "A via B: ACTION", as in "x via b1: scale 0.5".')
     verb, *amounts = action.split()
-    if verb not in _TAKES_AMOUNT:
+    if verb not in _AMOUNTS_TAKEN:
         raise GradtraceError(f"--edit: there is no action '{verb}'. Use {_ACTIONS}.")
-    if len(amounts) != _TAKES_AMOUNT[verb]:
-        raise GradtraceError(f"--edit: '{verb}' takes {'one number' if _TAKES_AMOUNT[verb] else 'no number'}.")
+    if len(amounts) != _AMOUNTS_TAKEN[verb]:
+        raise GradtraceError(f"--edit: '{verb}' takes {'one number' if _AMOUNTS_TAKEN[verb] else 'no number'}.")
     try:
         amount = float(amounts[0]) if amounts else 0.0
     except ValueError:

@@ -48,9 +48,11 @@ def _module_outputs(trace: Trace) -> list[tuple[str, list[int]]]:
     """Outer modules come first, since calls are listed as they start."""
     outputs: dict[str, list[int]] = defaultdict(list)
     for call in trace.calls:
-        path, names = call.module, trace.names
-        hidden = path in names.variables or names.module_variables.get(path or "", path) != path
-        if path and call.output is not None and not hidden:
+        path = call.module
+        if not path or call.output is None:
+            continue
+        # The path cannot be a name if a variable that is spelled the same means something else.
+        if path not in trace.names.variables and trace.names.module_variables.get(path, path) == path:
             outputs[path].append(call.output)
     return list(outputs.items())
 
@@ -64,10 +66,10 @@ def local_stems(trace: Trace) -> list[str]:
 
     def stem(local: Local) -> str:
         others = [other for other in namesakes[local.name] if other is not local and other.values != local.values]
-        # The earlier rules win. A variable hides only the name without a number.
+        # The resolver tries modules, parameters and variables first. A variable hides `h`, but not `h#2`.
         hidden = local.name in names.modules or local.name in names.module_variables or local.name in names.parameters
         hidden |= len(local.values) == 1 and names.variables.get(local.name, local.values[0]) != local.values[0]
-        if not hidden and not [other for other in others if other.visible or not local.visible]:
+        if not hidden and not any(other.visible or not local.visible for other in others):
             return local.name
         short = local.function.rsplit(".", 1)[-1]
         shared = any(function_matches(other.function, short) for other in others)

@@ -24,7 +24,6 @@ _MOST_CANDIDATES = 8
 class Region:
     """A part of the graph that a path can pass through: some nodes, or else some tensors."""
 
-    name: str
     nodes: frozenset[int] = frozenset()
     tensors: frozenset[int] = frozenset()
 
@@ -60,14 +59,14 @@ class Resolver:
         if spelling.pick is None:
             nodes = match.nodes if match.module is None else nodes_inside(self.trace, match.module)
             if nodes:
-                return Region(text, nodes=frozenset(nodes))
+                return Region(nodes=frozenset(nodes))
             if match.module is not None and match.values:
                 self._remarks.add(
                     f"{text} adds no operation to the graph, so it stands for the tensor that it returns, with every "
                     "use of that tensor."
                 )
-                return Region(text, tensors=frozenset(match.values))
-        return Region(text, tensors=frozenset(self._pick(spelling, match)))
+                return Region(tensors=frozenset(match.values))
+        return Region(tensors=frozenset(self._pick(spelling, match)))
 
     def _pick(self, spelling: Spelling, match: _Match) -> list[int]:
         values, stem = match.values, spelling.stem
@@ -81,7 +80,8 @@ class Resolver:
             return values[:1]
         if abs(spelling.pick) > len(values):
             raise GradtraceError(f"There is no '{spelling.text}': the last value is {stem}#{len(values)}.")
-        return [values[spelling.pick - (spelling.pick > 0)]]
+        index = spelling.pick - 1 if spelling.pick > 0 else spelling.pick  # #1 is the first, and #-1 the last
+        return [values[index]]
 
     def _match(self, spelling: Spelling) -> _Match:
         rules = (self._variable, self._parameter_or_module, self._local, self._line, self._node)
@@ -147,10 +147,8 @@ class Resolver:
             found = [local for local in found if local.function == function] or found
         if any(local.values != found[0].values for local in found):
             stems = dict(zip(map(id, every), local_stems(self.trace), strict=True))
-            raise self._ambiguous(
-                spelling.stem,
-                [(stems[id(local)] + ("#1" if len(local.values) > 1 else ""), local.values[0]) for local in found],
-            )
+            typed = [(stems[id(local)] + ("#1" if len(local.values) > 1 else ""), local.values[0]) for local in found]
+            raise self._ambiguous(spelling.stem, typed)
         return _Match(found[0].values) if found else None
 
     def _line(self, spelling: Spelling) -> _Match | None:
@@ -189,7 +187,9 @@ class Resolver:
         for index, node in enumerate(trace.nodes):
             if node.number == number:
                 values = [tensor for tensor in trace.outputs[index] if slot in (None, trace.tensors[tensor].slot)]
-                return _Match(values, nodes={index} if slot is None and not node.is_leaf else None) if values else None
+                whole_operation = slot is None and not node.is_leaf
+                if values:
+                    return _Match(values, nodes={index} if whole_operation else None)
         return None
 
     def _expression(self, spelling: Spelling) -> _Match | None:

@@ -17,12 +17,7 @@ from gradtrace_cli.model.collector import collector_paused
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.files import written_whole
 from gradtrace_cli.model.format1 import Document, GradAt, LocationAt, SiteAt, Tables
-from gradtrace_cli.model.trace import (
-    Grad,
-    Location,
-    Site,
-    Trace,
-)
+from gradtrace_cli.model.trace import Grad, Location, Site, Trace
 from gradtrace_cli.model.validation import check_trace
 
 FORMAT = 1
@@ -46,7 +41,9 @@ def save_trace(trace: Trace, path: Path) -> None:
 
 
 def load_trace(path: Path) -> Trace:
-    damaged = f"{path} is damaged: {{}}. Record or copy it again."
+    def damaged(how: str) -> GradtraceError:
+        return GradtraceError(f"{path} is damaged: {how}. Record or copy it again.")
+
     try:
         with path.open("rb") as file:
             head = file.read(_HEADER.size)
@@ -61,22 +58,22 @@ def load_trace(path: Path) -> Trace:
             if max(size, stored) > MOST_BYTES:
                 raise GradtraceError(f"{path} is too large: {max(size, stored) / 1e9:,.1f} GB, and the limit is 2 GiB.")
             if not version or not 0 < size <= stored * _BEST_RATIO:
-                raise GradtraceError(damaged.replace("{}", "its header does not match its contents"))
+                raise damaged("its header does not match its contents")
             unpacker = zlib.decompressobj()
             text = unpacker.decompress(file.read(), size + 1)
     except OSError as error:
         raise GradtraceError(f"Cannot read {path}: {error.strerror}.") from error
     except zlib.error as error:
-        raise GradtraceError(damaged.replace("{}", "it does not decompress")) from error
+        raise damaged("it does not decompress") from error
     if len(text) != size or not unpacker.eof:
-        raise GradtraceError(damaged.replace("{}", "it is truncated, or not of the size that it states"))
+        raise damaged("it is truncated, or not of the size that it states")
     try:
         with collector_paused():
             # The standard parser, because msgspec's refuses the lone surrogates in a path that is not UTF-8.
             trace = _trace_of(json.loads(text))
             check_trace(trace)
     except (ValueError, TypeError, IndexError, OverflowError, RecursionError, msgspec.ValidationError) as error:
-        raise GradtraceError(damaged.replace("{}", f"its contents are not a trace ({error})")) from error
+        raise damaged(f"its contents are not a trace ({error})") from error
     return trace
 
 
@@ -97,7 +94,8 @@ def _document_of(trace: Trace) -> dict[str, object]:
             return tables.locations, (value.file, value.line, value.function, value.text)
         if isinstance(value, Site):
             frames = [position_of(frame) for frame in value.frames]
-            return tables.sites, (frames, value.library and position_of(value.library), value.expression)
+            library = position_of(value.library) if value.library else None
+            return tables.sites, (frames, library, value.expression)
         norm = value.norm if math.isfinite(value.norm) else str(value.norm)
         values = None if value.values is None else array("d", value.values).tobytes()
         return tables.grads, (norm, value.shape, value.nans, value.infs, values, value.sketch)

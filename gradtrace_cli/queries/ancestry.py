@@ -77,5 +77,5 @@ def describe_descent(trace: Trace, name: str, tensor: int) -> Descent:
     if route is None or trace.tensors[tensor].node is None:
         return Descent(name, False, 0, [], "", None, describe_absence(trace, tensor, name))
     count = count_paths(trace, corridor(trace, [tensor], trace.roots))
-    steps = [describe_tensor(trace, step) for step in route]
-    return Descent(name, True, count, steps, route_label(trace, route), trace.tensors[tensor].grad)
+    witness = [describe_tensor(trace, passed) for passed in route]
+    return Descent(name, True, count, witness, route_label(trace, route), trace.tensors[tensor].grad)

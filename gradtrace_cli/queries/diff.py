@@ -14,10 +14,10 @@ from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor, l
 from gradtrace_cli.queries.common.matching import in_graph, match_tensors
 from gradtrace_cli.queries.question import Answer
 
-_HALVES = ("float16", "bfloat16")
-# The default tolerance and the size of rounding noise, for runs without and with half precision.
-_RTOL = (1e-4, 5e-2)
-_NOISE = (1e-6, 4e-3)
+_HALF_TYPES = ("float16", "bfloat16")
+_RTOL, _HALF_RTOL = 1e-4, 5e-2  # the default tolerance, without and with half precision
+_NOISE, _HALF_NOISE = 1e-6, 4e-3  # the relative size of rounding errors
+_BY_NORM_ALONE = "Some large gradients were compared by norm alone. `gradtrace record` also keeps their direction."
 
 
 @dataclass
@@ -60,8 +60,10 @@ class Diff(Answer):
 def compare(a: Trace, b: Trace, rtol: float | None = None) -> Diff:
     if rtol is not None and not 0 <= rtol < math.inf:
         raise GradtraceError(f"--rtol must be a finite number that is not negative, and is {rtol}.")
-    halves = any(tensor.dtype in _HALVES and tensor.node is not None for trace in (a, b) for tensor in trace.tensors)
-    rtol = _RTOL[halves] if rtol is None else rtol
+    half = any(tensor.dtype in _HALF_TYPES and tensor.node is not None for tensor in (*a.tensors, *b.tensors))
+    if rtol is None:
+        rtol = _HALF_RTOL if half else _RTOL
+    noise = min(rtol, _HALF_NOISE if half else _NOISE)
     pairs = match_tensors(a, b)
     back = {other: one for one, other in pairs.items()}
     remarks = Remarks()
@@ -71,35 +73,31 @@ def compare(a: Trace, b: Trace, rtol: float | None = None) -> Diff:
         first, second = a.tensors[one].grad, b.tensors[pairs[one]].grad
         change, method = _change(first, second)
         if method == "norms":
-            remarks.add(
-                "Some large gradients were compared by norm alone. `gradtrace record` also keeps their direction."
-            )
+            remarks.add(_BY_NORM_ALONE)
         if change > rtol:
-            if (
-                rtol
-                and max(norm_or_zero(first), norm_or_zero(second))
-                < min(rtol, _NOISE[halves]) * _scale_around(a, one) * 0.1
-            ):
+            if max(norm_or_zero(first), norm_or_zero(second)) < noise * _scale_around(a, one) * 0.1:
                 remarks.add("Gradients that are only rounding noise in both runs were not compared.")
             else:
                 grads[one] = GradChange(describe_tensor(a, one), first, second, change, method)
 
     links_a, links_b = _links(a, set(pairs)), _links(b, set(back))
     gone = sorted(links_a - {(back[source], back[user]) for source, user in links_b}, key=lambda link: -link[1])
-    come = sorted(links_b - {(pairs[source], pairs[user]) for source, user in links_a}, key=lambda link: -link[1])
+    added = sorted(links_b - {(pairs[source], pairs[user]) for source, user in links_a}, key=lambda link: -link[1])
     edges = [EdgeChange(label_of(a, source), describe_tensor(a, user), "a") for source, user in gone]
-    edges += [EdgeChange(label_of(b, source), describe_tensor(b, user), "b") for source, user in come]
+    edges += [EdgeChange(label_of(b, source), describe_tensor(b, user), "b") for source, user in added]
     leaves: list[LeafChange] = []
-    parting = [*grads, *(user for _, user in gone), *(back[user] for _, user in come)]
+    differing = [*grads, *(user for _, user in gone), *(back[user] for _, user in added)]  # as tensors of a
     for own, other, matched, side in ((a, b, pairs, "a"), (b, a, back, "b")):
         lone = [leaf for leaf in own.leaves if leaf not in matched]
+        if not lone:
+            continue
         leaves += [LeafChange(own.name_of(leaf), side, _why_missing(other, own.name_of(leaf))) for leaf in lone]
-        for leaf, user in _links(own, {*matched, *lone}) if lone else ():
+        for leaf, user in _links(own, {*matched, *lone}):
             if leaf not in matched:
                 edges.append(EdgeChange(own.name_of(leaf), describe_tensor(own, user), side))
-                parting.append(user if side == "a" else back[user])
-    first_step = describe_tensor(a, max(parting)) if parting else None
-    return Diff(Trace(), remarks, rtol, len(pairs), leaves, edges, list(grads.values()), first_step)
+                differing.append(user if side == "a" else back[user])
+    first_in_backward = describe_tensor(a, max(differing)) if differing else None
+    return Diff(Trace(), remarks, rtol, len(pairs), leaves, edges, list(grads.values()), first_in_backward)
 
 
 def _scale_around(trace: Trace, tensor: int) -> float:
@@ -135,9 +133,8 @@ def _links(trace: Trace, known: set[int]) -> set[tuple[int, int]]:
             for tensor in (trace.edges[edge].tensor for edge in inputs)
         ]
         nearest[node] = behind[0] if len(behind) == 1 else frozenset().union(*behind)
-    return {
-        (source, user) for user in in_graph(trace) if user in known for source in nearest[trace.tensors[user].node or 0]
-    }
+    users = (user for user in in_graph(trace) if user in known)
+    return {(source, user) for user in users for source in nearest[trace.tensors[user].node or 0]}
 
 
 def _why_missing(trace: Trace, name: str) -> str:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.spelling import occurrences
 from gradtrace_cli.model.trace import Grad, Trace, size_of
 from gradtrace_cli.queries.common.absence import describe_absence
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor, describe_use, label_of
 from gradtrace_cli.queries.inquiry import Inquiry
 from gradtrace_cli.queries.question import Answer, Flag, Question, Save
+
+_TOP = Flag("--top", "N", "Only the N most interesting junctions. The table shows 5.", least=1)
 
 
 @dataclass
@@ -48,9 +50,7 @@ class FaninQuestion(Question[Fanin]):
     """Show what each branch brings before gradients are summed."""
 
     at: Annotated[list[str] | None, Flag("--at", "NAME", "Only this tensor.")] = None
-    top: Annotated[int | None, Flag("--top", "N", "Only the N most interesting junctions. The table shows 5.", 1)] = (
-        None
-    )
+    top: Annotated[int | None, _TOP] = None
     save: Save = None
 
     @property
@@ -73,10 +73,14 @@ class FaninQuestion(Question[Fanin]):
 
 def _measure_and_save(inquiry: Inquiry, path: Path, tensors: list[int]) -> None:
     trace = inquiry.trace
-    edges = {edge for tensor in tensors for edge in trace.uses[tensor]}
-    wholes = inquiry.measure(set(tensors), edges, all_cosines=True)
+    edges = sorted({edge for tensor in tensors for edge in trace.uses[tensor]})
+    wholes = inquiry.measure(set(tensors), set(edges), all_cosines=True)
     totals = {label_of(trace, tensor): wholes.tensors.get(tensor) for tensor in tensors}
-    branches = {key: wholes.edges.get(edge) for key, edge in _branch_keys(trace, sorted(edges)).items()}
+    labels = [f"{label_of(trace, trace.edges[edge].tensor)} via {describe_use(trace, edge).label}" for edge in edges]
+    branches = {
+        label if number == 1 else f"{label} ({number})": wholes.edges.get(edge)
+        for edge, label, number in zip(edges, labels, occurrences(labels), strict=True)
+    }
     inquiry.save(path, {**totals, **branches})
 
 
@@ -89,15 +93,6 @@ def _named_junctions(inquiry: Inquiry, name: str) -> list[int]:
     return [tensor]
 
 
-def _branch_keys(trace: Trace, edges: list[int]) -> dict[str, int]:
-    keys, seen = {}, Counter[str]()
-    for edge in edges:
-        key = f"{label_of(trace, trace.edges[edge].tensor)} via {describe_use(trace, edge).label}"
-        seen[key] += 1
-        keys[key if seen[key] == 1 else f"{key} ({seen[key]})"] = edge
-    return keys
-
-
 def describe_junction(trace: Trace, tensor: int) -> Junction:
     found = trace.tensors[tensor]
     branches = [
@@ -105,8 +100,9 @@ def describe_junction(trace: Trace, tensor: int) -> Junction:
         for edge in trace.uses[tensor]
     ]
     branches.sort(key=lambda branch: -size_of(branch.grad))
-    step, cancelled = describe_tensor(trace, tensor), cancellation(trace, tensor)
-    return Junction(step.label, step, found.grad, cancelled, branches, found.adjustment, tensor in trace.roots)
+    info = describe_tensor(trace, tensor)
+    is_root = tensor in trace.roots
+    return Junction(info.label, info, found.grad, cancellation(trace, tensor), branches, found.adjustment, is_root)
 
 
 def _norms(trace: Trace, tensor: int) -> tuple[float, list[float]]:
@@ -126,18 +122,18 @@ def cancellation(trace: Trace, tensor: int) -> float | None:
 
 
 def interest(trace: Trace, tensor: int) -> float:
-    """Broken junctions first, then fights over the user's own variables, shared parameters, and the rest."""
+    """Ranks NaNs first, then opposed branches at the user's variables, then shared parameters, then the rest."""
     summed, norms = _norms(trace, tensor)
     if not all(map(math.isfinite, norms)):
         return 10.0
     if not any(norms):
         return -1.0
-    # Unrelated branches are orthogonal in high dimensions, which cancels too; only more than that is a fight.
+    # Unrelated branches are nearly orthogonal, so some cancelling is normal. Only what goes beyond that is a fight.
     fight = max(0.0, 1 - (summed / math.hypot(*norms)) ** 2)
     found = trace.tensors[tensor]
     score = fight + 0.25 * (cancellation(trace, tensor) or 0.0)
     if found.facts is not None and found.facts.parameter:
-        return score + 1.4  # just more than anything can score that the user has not named
+        return score + 1.4  # just above the highest score of a tensor that is not a variable
     if found.name is None:
         return score
     is_variable = "#" not in found.name and found.name not in trace.names.modules

@@ -80,7 +80,8 @@ def _used_source(inquiry: Inquiry, name: str) -> int:
 
 
 def _module_shares(trace: Trace, found: EdgeShares) -> list[ModuleShare]:
-    between, enclosing = found.between, enclosing_modules(trace)
+    between = found.between
+    enclosing = enclosing_modules(trace)
     sources = set(between.sources)
 
     def modules_of(node: int | None) -> frozenset[str]:
@@ -113,9 +114,8 @@ def _can_reenter(trace: Trace, entries: list[int], exits: list[int]) -> bool:
     """A path that enters twice would be counted twice in the sum over the entries."""
     entered_from = {trace.edges[edge].tensor for edge in entries}
     last = max(trace.tensors[tensor].node or 0 for tensor in entered_from)
-    left_to = [
-        t for edge in exits if trace.edges[edge].consumer <= last for t in trace.outputs[trace.edges[edge].consumer]
-    ]
+    users = (trace.edges[edge].consumer for edge in exits)
+    left_to = [tensor for user in users if user <= last for tensor in trace.outputs[user]]
     return not entered_from.isdisjoint(downstream(trace, left_to, lambda edge: edge.consumer <= last))
 
 

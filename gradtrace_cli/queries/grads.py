@@ -75,7 +75,9 @@ def _named(trace: Trace) -> dict[str, int]:
 
     def rank(index: int) -> int:
         tensor = trace.tensors[index]
-        return 2 if tensor.node is None else bool(tensor.facts and tensor.facts.parameter)
+        if tensor.node is None:
+            return 2
+        return 1 if tensor.facts and tensor.facts.parameter else 0
 
     named = [index for index, tensor in enumerate(trace.tensors) if tensor.name is not None]
     return {trace.name_of(index): index for index in sorted(named, key=rank)}

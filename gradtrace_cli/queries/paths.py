@@ -6,10 +6,12 @@ import fnmatch
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Annotated
 
 from gradtrace_cli.model.corridor import Corridor, corridor, count_paths, count_paths_by_first_edge
 from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.modules import calls_within
 from gradtrace_cli.model.resolve import Region
 from gradtrace_cli.model.spelling import unfold_numbered
 from gradtrace_cli.model.trace import Grad, Trace, size_of
@@ -18,6 +20,8 @@ from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor, d
 from gradtrace_cli.queries.common.labels import ARROW, path_labels
 from gradtrace_cli.queries.inquiry import By, Inquiry, Part, Split, SplitRequest
 from gradtrace_cli.queries.question import Answer, Flag, Question, Save
+
+_DO_NOT_ADD_UP = "Warning: the rows do not add up to the total. A hook on the node may have changed the sum."
 
 
 @dataclass
@@ -116,38 +120,40 @@ def _recorded_split(inquiry: Inquiry, between: Corridor) -> Split:
     """The direct uses of a tensor are its edges, which every trace has."""
     inquiry.measure(all_cosines=True)
     trace, source = inquiry.trace, between.sources[0]
-    tensor, counts = trace.tensors[source], count_paths_by_first_edge(trace, between)
+    tensor = trace.tensors[source]
+    counts = count_paths_by_first_edge(trace, between)
     parts = {edge: Part(count, trace.edges[edge].grad, trace.share_of(edge)) for edge, count in counts.items()}
     shares = [part.share for part in parts.values()]
     unowned = None if None in shares else 1 - sum(share or 0.0 for share in shares)
     if unowned is not None and abs(unowned) > 0.02 and tensor.adjustment is None:
-        inquiry.remarks.add(
-            "Warning: the rows do not add up to the total. A hook on the node may have changed the sum."
-        )
-    whole = 1.0 if tensor.grad and tensor.grad.finite and tensor.grad.norm else None
+        inquiry.remarks.add(_DO_NOT_ADD_UP)
     rows = sorted(parts.items(), key=lambda row: -size_of(row[1].grad))
-    selected = Part(sum(counts.values()), tensor.grad, whole)
+    selected = Part.whole(sum(counts.values()), tensor.grad)
     return Split(tensor.grad, selected, [*rows], None, tensor.adjustment, unowned if tensor.adjustment else None)
 
 
 def describe_rows(trace: Trace, request: SplitRequest, split: Split, name: str | None) -> list[PathRow]:
-    source = request.between.sources[0]
     routes = [key for key, _ in split.rows if not isinstance(key, int)]
-    labels = iter(path_labels(trace, request.between, [r[1] for r in routes], [r[0] for r in routes], name))
-    steps_by_tensor = {
-        tensor: describe_tensor(trace, tensor) for tensor in {t for _, tensors in routes for t in tensors}
-    }
+    labels = iter(path_labels(trace, request.between, routes, name))
+    describe = cache(partial(describe_tensor, trace))  # paths share most of their tensors
     rows = []
     for key, part in split.rows:
-        length: int | None
+        row = PathRow(part.path_count, part.grad, part.share)
         if not isinstance(key, int):
-            label, steps, length = next(labels), [steps_by_tensor[tensor] for tensor in key[1]], len(key[0])
+            edges, tensors = key
+            row.label = next(labels)
+            row.steps = list(map(describe, tensors))
+            row.length = len(edges)
         elif request.by == "length":
-            label, steps, length = f"length {key}", [], key
+            row.label = f"length {key}"
+            row.length = key
         else:
-            steps = [describe_tensor(trace, source), *([describe_use(trace, key)] if key >= 0 else [])]
-            label, length = ARROW.join([name or steps[0].label, *(step.description for step in steps[1:])]), None
-        rows.append(PathRow(part.path_count, part.grad, part.share, label, steps, length))
+            row.steps = [describe(request.between.sources[0])]
+            row.label = name or row.steps[0].label
+            if key >= 0:  # -1 stands for no edge: the source is itself a root
+                row.steps.append(describe_use(trace, key))
+                row.label += ARROW + row.steps[1].description
+        rows.append(row)
     repeats = Counter(row.label for row in rows)
     for row, (key, _) in zip(rows, split.rows, strict=True):
         if repeats[row.label] > 1 and request.by == "edge" and isinstance(key, int) and key >= 0:
@@ -165,13 +171,13 @@ def _counted_calls(inquiry: Inquiry, globs: Sequence[str]) -> list[bool]:
         if not any(counted):
             inquiry.remarks.add("No module with parameters ran, so every path has length 0. Pick modules with --count.")
         return counted
+    paths = {index: call.module for index, call in enumerate(trace.calls) if call.module}
+    matching: set[int] = set()
     for glob in globs:
-        if not any(call.module and fnmatch.fnmatchcase(call.module, glob) for call in trace.calls):
-            some = ", ".join(list(dict.fromkeys(call.module for call in trace.calls if call.module))[:6])
+        found = {index for index, path in paths.items() if fnmatch.fnmatchcase(path, glob)}
+        if not found:
+            some = ", ".join(list(dict.fromkeys(paths.values()))[:6])
             raise GradtraceError(f"--count '{glob}' matches no module that ran. Some that did: {some or 'none'}.")
-    counted, inside = [], list[bool]()
-    for call in trace.calls:
-        outer = call.parent is not None and inside[call.parent]
-        counted.append(not outer and any(call.module and fnmatch.fnmatchcase(call.module, glob) for glob in globs))
-        inside.append(outer or counted[-1])
-    return counted
+        matching |= found
+    within = calls_within(trace, matching)
+    return [index in matching and call.parent not in within for index, call in enumerate(trace.calls)]

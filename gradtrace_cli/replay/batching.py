@@ -19,10 +19,8 @@ def batch_size(node: AutogradNode, slots: Sequence[int], gradient: Tensor) -> in
     if list(slots) != [_LEFT_OPERAND.get(type(node).__name__)] or not gradient.is_floating_point():
         return 1
     weight = saved_value(node, "mat2")
-    if any(tensor.layout is not torch.strided for tensor in (weight, gradient)) or saved_value(node, "alpha") not in (
-        None,
-        1,
-    ):
+    dense = weight.layout is torch.strided and gradient.layout is torch.strided
+    if not dense or saved_value(node, "alpha") not in (None, 1):
         return 1
     lane_bytes = len(gradient) * max(weight.shape) * gradient.element_size()
     return max(1, _MOST_BATCH_BYTES // lane_bytes) if lane_bytes else 1

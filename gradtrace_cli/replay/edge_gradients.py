@@ -17,7 +17,7 @@ _SMALL_WEIGHT = 4096  # elements; these are copied like any other gradient
 class EdgeGradients:
     def __init__(self, passes: Passes, between: Corridor) -> None:
         self._passes, self._trace, self._between = passes, passes.graph.trace, between
-        self.tolerance = passes.tolerance(between)
+        self._tolerance = passes.tolerance(between)
         self.by_edge: dict[int, Tensor] = {}
         self.unedited: dict[int, Tensor] = {}
         self.hook_effects: dict[int, tuple[Tensor, Tensor]] = {}  # by tensor: before and after
@@ -43,7 +43,7 @@ class EdgeGradients:
             gradient, before = edited[found.slot], results[found.slot]
             if edge not in self._between.edges or gradient is None or before is None:
                 continue
-            # A hook may write to the buffer. Weights are too large to copy for that, unless they have one.
+            # A hook may write to the buffer, so it is copied. A large weight without hooks is spared that cost.
             if not self._is_plain_weight(found.tensor):
                 gradient = gradient.clone()
                 self._sums[found.tensor] = plus(self._sums.get(found.tensor), gradient)
@@ -68,10 +68,10 @@ class EdgeGradients:
         if summed is None or total is None or self._is_plain_weight(tensor):
             return
         if same_values(summed, total):
-            # Where branches cancel exactly, a hook leaves no mark on their sum and yet acts on each.
+            # If branches cancel to zero, a hook that scales them leaves the sum as it was, so it has to be probed.
             changed = len(self._trace.uses[tensor]) > 1 and is_zero(total)
         else:
             difference = minus(total, summed)
-            changed = difference is not None and not norm_of(difference) <= self.tolerance * norm_of(summed)
+            changed = difference is not None and not norm_of(difference) <= self._tolerance * norm_of(summed)
         if changed:
             self.hook_effects[tensor] = (summed, total.clone())

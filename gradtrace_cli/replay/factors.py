@@ -62,9 +62,8 @@ class Factors:
     def _study_hooks(self, tensor: int, before: Tensor, after: Tensor) -> None:
         passes = self._passes
         # A pre-hook of the node also changes the gradient, and is not among those that can be probed.
-        if passes.hooks_are_linear(tensor, before, self._tolerance) and self._close(
-            passes.through_hooks(tensor, before), after
-        ):
+        linear = passes.hooks_are_linear(tensor, before, self._tolerance)
+        if linear and self._close(passes.through_hooks(tensor, before), after):
             noise = noise_like(before)
             factors = self._of_hooks[tensor] = passes.through_hooks(tensor, torch.ones_like(noise))
             if not self._close(factors * noise, passes.through_hooks(tensor, noise)):
@@ -93,10 +92,10 @@ class Factors:
                 for slot, gradient in carrying
             ):
                 return
-        tensor, (_, before) = trace.outputs[node][carrying[0][0]], carrying[0]
+        slot, before = carrying[0]
         if len(edges) == len(arrived) == 1 and (before.shape, before.dtype) == (actual[0].shape, actual[0].dtype):
             self._of_nodes[node] = _ratio(actual[0], before)
-            self._not_linear("A node hook or a custom backward", tensor)
+            self._not_linear("A node hook or a custom backward", trace.outputs[node][slot])
         else:
             self.linear = False
 

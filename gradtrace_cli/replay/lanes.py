@@ -49,9 +49,9 @@ class Kind(Enum):
 class Lane:
     kind: Kind
     gradient: Tensor | None
-    count: int
-    state: int | None = 0
-    key: int = 0
+    count: int  # of paths
+    state: int | None = 0  # see Waypoints
+    key: int = 0  # of a group: its length, or its edge at the source, which is -1 until it gets there
     route: Onward = None
 
 
@@ -60,10 +60,10 @@ class Bucket:
     """The lanes that have reached one tensor."""
 
     merged: dict[tuple[Kind, int | None, int], Lane] = field(default_factory=dict)
-    # By state. They are measured, and made a heap, only once there are too many.
+    # Single paths by state. Measuring costs time, so a list is sorted into a heap (`ranked`) only once it is full.
     paths: dict[int | None, list[tuple[float, int, Lane]]] = field(default_factory=lambda: defaultdict(list))
     ranked: set[int | None] = field(default_factory=set)
-    engine_sum: Tensor | None = None
+    engine_sum: Tensor | None = None  # what autograd brought here, before the tensor's hooks
 
     def __iter__(self) -> Iterator[Lane]:
         for heap in self.paths.values():
@@ -73,6 +73,11 @@ class Bucket:
 
 def total_of(lanes: list[Lane]) -> Tensor | None:
     return functools.reduce(plus, (lane.gradient for lane in lanes), None)
+
+
+def summed_norms(lanes: list[Lane]) -> float:
+    """The scale against which an error in the lanes' total is judged."""
+    return sum(norm_of(lane.gradient) for lane in lanes if lane.gradient is not None)
 
 
 def _size_of(lane: Lane) -> float:
@@ -102,12 +107,9 @@ class Lanes:
                 lane = Lane(kind, seed, 1, self._waypoints.arrive(0, root, None), -1 if request.by == "edge" else 0)
                 self._add(root, lane)
                 self._buckets[root].engine_sum = plus(self._buckets[root].engine_sum, seed)
-        with (
-            checkpoints_rereadable() as self._free_saved,
-            passes.hooks(request.between.nodes, self._after_node),
-        ):
+        with checkpoints_rereadable() as self._free_saved, passes.hooks(request.between.nodes, self._after_node):
             total = passes.gradients([self._source])[0]
-        # The source's own hooks can change the ranking, so the last cut comes after them.
+        # The source's own hooks can change the ranking, so the top paths are picked only after those have run.
         lanes = self._settle(self._source, total)
         singles = sorted((lane for lane in lanes if lane.kind is Kind.PATH), key=_size_of, reverse=True)
         for lane in singles[request.top :]:
@@ -138,36 +140,42 @@ class Lanes:
         # A hook upstream may write to the engine's buffers.
         actual = [None if gradient is None else gradient.clone() for gradient in actual]
         carrying = [lane for _, lane in arrived if lane.gradient is not None]
-        doubtful = trace.nodes[node].custom or node in passes.hooked or any(edge in passes.edits for edge in edges)
-        # A lone lane is the engine's own gradient, and a lone path owns whatever happens to it.
-        alone = len(carrying) == 1 and (not doubtful or carrying[0].count == 1)
+        maybe_nonlinear = trace.nodes[node].custom or node in passes.hooked or any(e in passes.edits for e in edges)
+        # A lone lane needs no call, as the engine's result is its own. After a non-linear node that holds only if
+        # the lane is a single path.
+        alone = len(carrying) == 1 and (not maybe_nonlinear or carrying[0].count == 1)
+        compare = maybe_nonlinear and not alone  # what the lanes then lack of the engine's result is an adjustment
         states = [lane.state for lane in carrying]
         sums: list[Tensor | None] = [None] * len(edges)
         sizes = [0.0] * len(edges)
-        del carrying
+        del carrying  # so that each lane's gradient is freed once it has passed
         for slot, lane, results in self._through_node(node, arrived, edges, actual if alone else None):
             for position, (edge, result) in enumerate(zip(edges, results, strict=True)):
                 self._cross(edge, outputs[slot], lane, result)
-                if doubtful and not alone and result is not None:
-                    sums[position], sizes[position] = plus(sums[position], result), sizes[position] + norm_of(result)
+                if compare and result is not None:
+                    sums[position] = plus(sums[position], result)
+                    sizes[position] += norm_of(result)
         for edge, gradient, summed, size in zip(edges, actual, sums, sizes, strict=True):
             bucket = self._buckets[trace.edges[edge].tensor]
             bucket.engine_sum = plus(bucket.engine_sum, gradient)
-            unowned = self._difference(gradient, summed, size) if doubtful and not alone else None
-            if unowned is not None:
+            if compare and (unowned := self._difference(gradient, summed, size)) is not None:
                 self._cross(edge, outputs[0], self._adjustment(unowned, states), unowned)
 
     def _through_node(
         self, node: int, arrived: deque[tuple[int, Lane]], edges: list[int], known: Gradients | None
     ) -> Iterator[tuple[int, Lane, Gradients]]:
         """Each lane with the gradients that it gives the edges. `arrived` is emptied, which frees them as it goes."""
-        live, outputs = self._passes.graph.nodes[node], range(len(self._trace.outputs[node]))
+        live = self._passes.graph.nodes[node]
+        outputs = range(len(self._trace.outputs[node]))
         slots = [self._trace.edges[edge].slot for edge in edges]
         ready: deque[Tensor] = deque()
         while arrived:
             slot, lane = arrived.popleft()
-            if lane.gradient is None or known is not None:
-                yield slot, lane, [None] * len(edges) if lane.gradient is None or known is None else known
+            if lane.gradient is None:
+                yield slot, lane, [None] * len(edges)
+                continue
+            if known is not None:
+                yield slot, lane, known
                 continue
             if not ready and arrived and (size := batch_size(live, slots, lane.gradient)) > 1:
                 following = (other.gradient for _, other in arrived if other.gradient is not None)
@@ -180,7 +188,7 @@ class Lanes:
 
     def _edit_lane(self, edge: int, gradient: Tensor | None) -> Tensor | None:
         for edit in self._passes.edits.get(edge, ()):
-            # nan_to_num is not linear, but rows of NaN could not be adjusted to anything.
+            # nan_to_num is not linear, but is applied all the same: no adjustment could make up for a row of NaN.
             if gradient is not None and (edit.linear or edit.action == "nan_to_num"):
                 gradient = apply_edit(edit, gradient)
         return gradient
@@ -216,14 +224,15 @@ class Lanes:
             self.exhaustive &= tensor == self._source or lane.gradient is None or not self._request.top
         other = bucket.merged.setdefault((lane.kind, lane.state, lane.key), lane)
         if other is not lane:
-            other.gradient, other.count = plus(other.gradient, lane.gradient), other.count + lane.count
+            other.gradient = plus(other.gradient, lane.gradient)
+            other.count += lane.count
 
     def _settle(self, tensor: int, total: Tensor | None) -> list[Lane]:
-        """A tensor's lanes, once the hooks on it have had their say."""
+        """A tensor's lanes, changed as the hooks on that tensor changed its gradient."""
         bucket = self._buckets.pop(tensor)
         lanes = list(bucket)
         carrying = [lane for lane in lanes if lane.gradient is not None]
-        # Where branches cancel exactly, a hook leaves no mark on their sum and yet acts on each.
+        # If branches cancel to zero, a hook that scales them leaves the sum as it was, so it has to be probed.
         cancels = len(carrying) > 1 and len(self._trace.uses[tensor]) > 1 and total is not None and is_zero(total)
         if same_values(total, bucket.engine_sum) and not cancels:
             return lanes
@@ -235,12 +244,11 @@ class Lanes:
             for lane in carrying:
                 assert lane.gradient is not None
                 lane.gradient = self._passes.through_hooks(tensor, lane.gradient)
-        size = sum(norm_of(lane.gradient) for lane in carrying if lane.gradient is not None)
-        unowned = self._difference(total, total_of(carrying), size)
+        unowned = self._difference(total, total_of(carrying), summed_norms(carrying))
         return lanes if unowned is None else [*lanes, self._adjustment(unowned, [lane.state for lane in carrying])]
 
     def _adjustment(self, gradient: Tensor, states: list[int | None]) -> Lane:
-        """It is selected only if all the paths that it changed are."""
+        """An adjustment passes --via and --avoid only if all the paths that it changed do."""
         if len(set(states)) > 1:
             self._passes.remarks.add(_MIXED)
         known = [state for state in states if state is not None]
@@ -251,8 +259,7 @@ class Lanes:
     def _difference(self, actual: Tensor | None, summed: Tensor | None, size: float) -> Tensor | None:
         """What the lanes lack of the engine's gradient, unless that is only rounding."""
         difference = minus(actual, summed)
-        if difference is None or (
-            not math.isfinite(size) and actual is not None and not math.isfinite(norm_of(actual))
-        ):
+        both_nonfinite = not math.isfinite(size) and actual is not None and not math.isfinite(norm_of(actual))
+        if difference is None or both_nonfinite:
             return None
         return None if norm_of(difference) <= self.tolerance * size < math.inf else difference

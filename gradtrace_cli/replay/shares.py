@@ -31,12 +31,13 @@ _PARTS_ALONE = (
 
 
 class _Finished(Exception):
-    """Ends a backward pass that was only wanted for its surroundings."""
+    """Ends a backward pass that was started only so that the tangents could be pushed inside it."""
 
 
 class Shares:
     def __init__(self, passes: Passes, sources: list[int]) -> None:
         self._passes, self._trace = passes, passes.graph.trace
+        self._remark = passes.remarks.add
         self._between = corridor(self._trace, sources, self._trace.roots)
         self._tolerance = CHECK_MARGIN * passes.tolerance(self._between)
         self._shares: dict[int, float] = {}
@@ -57,7 +58,7 @@ class Shares:
         return EdgeShares(between, self._norm / passes.scale, self._shares, self._share_through)
 
     def _inside_a_pass(self) -> list[int]:
-        """There, nodes skip the gradients of what is not a source, and a checkpoint is recomputed only once."""
+        """Pushes inside a backward pass, where nodes skip needless gradients and a checkpoint is rerun only once."""
         dark: list[int] = []
 
         def hook(*_: object) -> None:
@@ -75,7 +76,8 @@ class Shares:
 
     def _push_forward(self) -> list[int]:
         """Gives the dark nodes."""
-        trace, between, pusher = self._trace, self._between, Tangents(self._passes)
+        trace, between = self._trace, self._between
+        pusher = Tangents(self._passes)
         tangents: dict[int, Tensor | None] = {}  # None is zero; a tensor that is missing is dark
         uses_left = Counter(trace.edges[edge].tensor for edge in between.edges)
         dark = [trace.tensors[source].node or 0 for source in self._wholes if not self._start(source, tangents)]
@@ -87,9 +89,11 @@ class Shares:
             arriving, size = {}, 0.0
             for edge in known:
                 tensor = trace.edges[edge].tensor
-                tangent, gradient = tangents[tensor], self._gradients.by_edge.pop(edge, None)
+                tangent = tangents[tensor]
+                gradient = self._gradients.by_edge.pop(edge, None)
                 if tangent is not None and gradient is not None:
-                    size += norm_of(gradient) * norm_of(tangent) if node in self._gradients.into_doubtful else 0.0
+                    if node in self._gradients.into_doubtful:
+                        size += norm_of(gradient) * norm_of(tangent)
                     arriving[edge] = self._factors.past_edits(edge, tangent, gradient)
                 self._shares[edge] = self._share(gradient, tangent)
                 uses_left[tensor] -= 1
@@ -103,9 +107,8 @@ class Shares:
 
     def _start(self, source: int, tangents: dict[int, Tensor | None]) -> bool:
         whole = self._wholes[source]
-        if whole is not None:
-            whole = whole.to_dense() if self._unit == 1 else _divided(whole.to_dense(), self._unit)
-        return self._arrive([source], [whole], tangents)
+        tangent = None if whole is None else self._in_units(whole.to_dense())
+        return self._arrive([source], [tangent], tangents)
 
     def _arrive(self, tensors: list[int], pushed: Gradients, tangents: dict[int, Tensor | None]) -> bool:
         if not self._factors.opaque_hooks.isdisjoint(tensors):
@@ -146,8 +149,9 @@ class Shares:
 
     def _resolve_by_passes(self, dark: Sequence[int]) -> None:
         """Past a dark node, an edge's gradient is carried to the source by a backward pass of its own.
-        What enters a node leaves it, which settles one use of each node for nothing."""
-        trace, passes, count = self._trace, self._passes, 0
+        The shares into a node equal those out of it, so one use of each node needs no pass."""
+        trace, passes = self._trace, self._passes
+        count = 0
         with passes.edits_applied():
             for done, node in enumerate(dark):
                 passes.progress("Following the flow, one pass for each branch", done, len(dark))
@@ -155,8 +159,8 @@ class Shares:
                 ends_here = any(tensor in trace.roots or tensor in self._wholes for tensor in trace.outputs[node])
                 last = None if ends_here or not uses or not self._factors.linear else uses.pop()
                 for edge in uses:
-                    gradient, self._shares[edge] = self._gradients.by_edge.pop(edge, None), 0.0
-                    if gradient is not None:
+                    self._shares[edge] = 0.0
+                    if (gradient := self._gradients.by_edge.pop(edge, None)) is not None:
                         arrived = passes.gradients(list(self._wholes), [trace.edges[edge].tensor], [gradient])
                         self._shares[edge] = self._share_of_whole(arrived)
                         count += 1
@@ -165,25 +169,28 @@ class Shares:
                     self._shares[last] = entering - sum(self._shares[edge] for edge in uses)
         names = ", ".join(self._opaque)
         if count and not self._factors.linear:
-            self._passes.remarks.add(_PARTS_ALONE.format(f"the shares after {names}"))
+            self._remark(_PARTS_ALONE.format(f"the shares after {names}"))
         elif count:
-            self._passes.remarks.add(
+            self._remark(
                 f"There is no usable double backward for {names}, so the shares after it came from {count:,} extra "
                 "backward passes. That is slower, and as exact."
             )
 
     def _share_of_whole(self, gradients: Gradients) -> float:
-        pairs = [
-            (a, b) for a, b in zip(gradients, self._wholes.values(), strict=True) if a is not None and b is not None
-        ]
-        if self._unit != 1:
-            pairs = [(a, _divided(b, self._unit)) for a, b in pairs]
-        return self._as_share(sum(inner_product(a, b) for a, b in pairs))
+        product = 0.0
+        for gradient, whole in zip(gradients, self._wholes.values(), strict=True):
+            if gradient is not None and whole is not None:
+                product += inner_product(gradient, self._in_units(whole))
+        return self._as_share(product)
+
+    def _in_units(self, tensor: Tensor) -> Tensor:
+        """Divides twice by the square root, since the unit can lie outside the range of the tensor's own type."""
+        return tensor if self._unit == 1 else tensor / math.sqrt(self._unit) / math.sqrt(self._unit)
 
     def _share_through(self, nodes: Collection[int]) -> float:
         passes = self._passes
         if not self._factors.linear:
-            self._passes.remarks.add(_PARTS_ALONE.format("the shares of modules that a path can enter twice"))
+            self._remark(_PARTS_ALONE.format("the shares of modules that a path can enter twice"))
 
         def block(node: int, results: Gradients, _: Gradients) -> Gradients:
             if node in nodes:
@@ -199,12 +206,7 @@ class Shares:
         if len(ends) == 1 and (end := ends.pop()) is not None:
             arrived = sum(self._shares.get(edge, 0.0) for edge in trace.inputs[end])
             if not abs(arrived - 1) <= min(0.05, self._tolerance * max(1.0, *map(abs, self._shares.values()))):
-                self._passes.remarks.add(
+                self._remark(
                     f"Warning: the shares that reach the root add up to {arrived:.6g} and not 1. Either some "
                     "backward is not linear, or nearly all of the gradient cancels on the way."
                 )
-
-
-def _divided(tensor: Tensor, norm: float) -> Tensor:
-    """In two steps, since a norm can lie outside the range of the tensor's own type."""
-    return tensor / math.sqrt(norm) / math.sqrt(norm)

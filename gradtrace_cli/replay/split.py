@@ -9,8 +9,8 @@ from torch import Tensor
 from gradtrace_cli.capture.gradients.arithmetic import cosine_of, norm_of
 from gradtrace_cli.capture.gradients.statistics import measure
 from gradtrace_cli.model.trace import share, size_of
-from gradtrace_cli.queries.inquiry import Part, Split, SplitRequest
-from gradtrace_cli.replay.lanes import Kind, Lane, Lanes, total_of
+from gradtrace_cli.queries.inquiry import Part, Route, Split, SplitRequest
+from gradtrace_cli.replay.lanes import Kind, Lane, Lanes, summed_norms, total_of
 from gradtrace_cli.replay.memory import check_top_fits, search_width
 from gradtrace_cli.replay.passes import CHECK_MARGIN, Passes, minus
 
@@ -20,9 +20,11 @@ _MOST_ERROR = 0.05  # even in bfloat16
 def split_gradient(passes: Passes, request: SplitRequest) -> Split:
     trace = passes.graph.trace
     passes.check_replayable(request.between)
+    width = 0
     if request.by == "path":
         check_top_fits(trace, request)
-    walker = Lanes(passes, request, search_width(trace, request) if request.by == "path" else 0)
+        width = search_width(trace, request)
+    walker = Lanes(passes, request, width)
     total, lanes = walker.run()
     _check_sum(passes, total, lanes, CHECK_MARGIN * walker.tolerance)
     whole = measure(total, passes.scale)
@@ -45,19 +47,19 @@ def split_gradient(passes: Passes, request: SplitRequest) -> Split:
     chosen = total_of(selected) if len(selected) < len(lanes) else total
     sums = {"total": total, "selected": chosen, "remainder": total_of(rest), "adjustment": total_of(adjustments)}
     return Split(
-        whole,
-        part(chosen, sum(lane.count for lane in selected)),
-        [(_unroll(lane, request) if lane.kind is Kind.PATH else lane.key, found) for lane, found in rows],
-        together(rest) if rest else None,
-        adjustment.grad,
-        adjustment.share if adjustments else None,
-        walker.exhaustive,
-        [lane.gradient for lane, _ in rows],
-        sums,
+        total=whole,
+        selected=part(chosen, sum(lane.count for lane in selected)),
+        rows=[(_unroll(lane, request) if lane.kind is Kind.PATH else lane.key, found) for lane, found in rows],
+        remainder=together(rest) if rest else None,
+        adjustment=adjustment.grad,
+        adjustment_share=adjustment.share if adjustments else None,
+        exhaustive=walker.exhaustive,
+        whole_rows=[lane.gradient for lane, _ in rows],
+        whole_sums=sums,
     )
 
 
-def _unroll(lane: Lane, request: SplitRequest) -> tuple[list[int], list[int]]:
+def _unroll(lane: Lane, request: SplitRequest) -> Route:
     edges, tensors, route = [], [request.between.sources[0]], lane.route
     while route is not None:
         edge, tensor, route = route
@@ -67,10 +69,10 @@ def _unroll(lane: Lane, request: SplitRequest) -> tuple[list[int], list[int]]:
 
 
 def _check_sum(passes: Passes, total: Tensor | None, lanes: list[Lane], tolerance: float) -> None:
-    """The lanes and the total were computed separately, so this can fail."""
+    """The total comes from autograd and not from the lanes, so this is an independent check."""
     tolerance = min(tolerance, _MOST_ERROR)
     error = minus(total, total_of(lanes))
-    size = sum(norm_of(lane.gradient) for lane in lanes if lane.gradient is not None)
+    size = summed_norms(lanes)
     if error is not None and math.isfinite(size) and norm_of(error) > tolerance * size:
         passes.remarks.add(
             f"Warning: the rows differ from autograd's total by a norm of {norm_of(error) / passes.scale:.3g}, against "

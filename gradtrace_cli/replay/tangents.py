@@ -64,10 +64,10 @@ def _attention(node: AutogradNode, tangents: Gradients) -> Tensor | None:
     if saved_value(node, "is_causal"):
         scores = scores.masked_fill(torch.ones_like(scores[0, 0], dtype=torch.bool).triu(1), -math.inf)
     weights = scores.softmax(-1).nan_to_num(0.0)
-    d_scores = plus(
-        None if d_query is None else d_query @ key.mT * scale, None if d_key is None else query @ d_key.mT * scale
-    )
-    d_scores = plus(d_scores, tangents[3] if len(tangents) > 3 else None)
+    by_query = None if d_query is None else d_query @ key.mT * scale
+    by_key = None if d_key is None else query @ d_key.mT * scale
+    by_bias = tangents[3] if len(tangents) > 3 else None
+    d_scores = plus(plus(by_query, by_key), by_bias)
     result = None if d_value is None else weights @ d_value
     if d_scores is not None:
         result = plus(result, weights * (d_scores - (weights * d_scores).sum(-1, keepdim=True)) @ value)
@@ -113,18 +113,16 @@ class Tangents:
 
     def push(self, node: int, tangents: dict[int, Tensor], outputs: Sequence[int]) -> Gradients:
         """From the tangents on some of a node's edges, those of some of its outputs. Raises if there is no way."""
-        trace, live = self._trace, self._passes.graph.nodes[node]
-        rule = (
-            _attention
-            if trace.nodes[node].op == "attention" and not trace.nodes[node].custom
-            else _RULES.get(trace.nodes[node].grad_fn)
-        )
-        made, kind, first = trace.tensors[outputs[0]], trace.nodes[node].grad_fn, next(iter(tangents.values()))
-        if not trace.nodes[node].custom and trace.nodes[node].op in operations.RESHAPES and made.shape is not None:
+        trace = self._trace
+        found, made = trace.nodes[node], trace.tensors[outputs[0]]
+        first = next(iter(tangents.values()))
+        if not found.custom and found.op in operations.RESHAPES and made.shape is not None:
             return [first.reshape(made.shape)]
-        if kind in _ELEMENTWISE and first.is_floating_point() and first.dtype is getattr(torch, made.dtype):
+        if found.grad_fn in _ELEMENTWISE and first.is_floating_point() and first.dtype is getattr(torch, made.dtype):
             return self._passes.call_node(node, [first], list(tangents))
+        rule = _attention if found.op == "attention" and not found.custom else _RULES.get(found.grad_fn)
         if rule is not None:
+            live = self._passes.graph.nodes[node]
             by_slot = {trace.edges[edge].slot: tangent for edge, tangent in tangents.items()}
             result = rule(live, [by_slot.get(slot) for slot in range(len(live.next_functions))])
             return [None if result is None else result.to(getattr(torch, made.dtype)).expand(made.shape or ())]

@@ -13,7 +13,7 @@ class Waypoints:
         self._trace, self._request = trace, request
         self._source = request.between.sources[0]
         self._filtered = bool(request.via or request.avoid)
-        self.complete = (1 << len(request.via)) - 1
+        self._complete = (1 << len(request.via)) - 1
         # For each tensor, the states that the rest of the way to the source can supply, the tensor included.
         self._supplies: dict[int, set[int]] = {}
         if self._filtered:
@@ -32,7 +32,7 @@ class Waypoints:
         if passed is None:
             return None
         state |= passed
-        return state if any(state | rest == self.complete for rest in self._supplies[tensor]) else None
+        return state if any(state | rest == self._complete for rest in self._supplies[tensor]) else None
 
     def modules_entered(self, edge: int) -> int:
         trace, found = self._trace, self._trace.edges[edge]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
 from dataclasses import dataclass
@@ -41,14 +40,15 @@ def parse_input(text: str) -> InputSpec:
             f"--input '{text}' is neither a shape nor a {', '.join(_SUFFIXES)} file. Write it as x=2x3x32x32 or "
             "ids=1x128:int64:50257."
         )
-    if "0" in (part.lstrip("0") or "0" for part in parts) or len(parts) > _MOST_DIMENSIONS:
+    shape = tuple(map(int, parts))
+    if 0 in shape or len(shape) > _MOST_DIMENSIONS:
         raise GradtraceError(f"--input '{text}': sizes must be 1 or more, in at most {_MOST_DIMENSIONS} dimensions.")
     dtype = others[0].removeprefix("torch.") if others else None
     dtype = _ALIASES.get(dtype or "", dtype)
     if dtype is not None and dtype not in (*FLOATS, *INTEGERS):
         raise GradtraceError(f"--input '{text}': '{dtype}' is not one of {', '.join([*FLOATS, *INTEGERS])}.")
     high = _parse_high(text, others[1], dtype or "") if len(others) == 2 else None
-    return InputSpec(text, name, None, tuple(map(int, parts)), dtype, high)
+    return InputSpec(text, name, shape=shape, dtype=dtype, high=high)
 
 
 def _parse_high(text: str, high: str, dtype: str) -> float:
@@ -56,7 +56,7 @@ def _parse_high(text: str, high: str, dtype: str) -> float:
         value = int(high) if dtype in INTEGERS else float(high)
     except ValueError:
         value = 0
-    if not 0 < value <= INTEGERS.get(dtype, 1e300) or not math.isfinite(value):
+    if not 0 < value <= INTEGERS.get(dtype, 1e300):
         kind = f"a whole number from 1 to {INTEGERS[dtype]}" if dtype in INTEGERS else "a positive number"
         raise GradtraceError(f"--input '{text}': the upper bound must be {kind}, and is '{high}'.")
     return value

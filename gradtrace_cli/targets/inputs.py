@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ _IMAGE_SIDES = (32, 28, 64, 224)
 class Signature:
     names: list[str]
     required: list[str]
+    keyword_only: Sequence[str] = ()
     any_positional: bool = False
     any_keyword: bool = False
 
@@ -67,12 +68,12 @@ def signature_of(model: nn.Module) -> Signature:
     parameters = list(inspect.signature(model.forward).parameters.values())
     kinds = {parameter.kind for parameter in parameters}
     plain = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    required = [parameter.name for parameter in plain if parameter.default is parameter.empty]
     return Signature(
-        [p.name for p in plain],
-        required,
-        inspect.Parameter.VAR_POSITIONAL in kinds,
-        inspect.Parameter.VAR_KEYWORD in kinds,
+        names=[p.name for p in plain],
+        required=[p.name for p in plain if p.default is p.empty],
+        keyword_only=[p.name for p in plain if p.kind is p.KEYWORD_ONLY],
+        any_positional=inspect.Parameter.VAR_POSITIONAL in kinds,
+        any_keyword=inspect.Parameter.VAR_KEYWORD in kinds,
     )
 
 
@@ -94,7 +95,8 @@ class InputMaker:
         signature = self.signature
         takes = f"forward takes {', '.join(signature.names) or 'no named inputs'}"
         label = self._label_of_first([name for name, _ in values])
-        values = [(None, values[0][1]), *values[1:]] if label else values
+        if label:
+            values = [(None, values[0][1]), *values[1:]]
         names = [name for name, _ in values if name]
         free = [name for name in signature.names if name not in names]
         by_name: dict[str, Any] = {}
@@ -115,63 +117,64 @@ class InputMaker:
         missing = [name for name in signature.required if name not in by_name]
         if missing:
             raise GradtraceError(f"forward also needs {', '.join(missing)}. Add --input {missing[0]}=SHAPE.")
-        inputs = Inputs()
+        args = {}
         for name in signature.names:
-            if name not in by_name or name in self.keywords or self._is_keyword_only(name):
+            if name not in by_name or name in self.keywords or name in signature.keyword_only:
                 break
-            inputs.args[name] = by_name.pop(name)
-        args = {**inputs.args, **extra}
+            args[name] = by_name.pop(name)
+        args.update(extra)
         if label and args:
-            self._remark(f"{label} was passed as forward's first argument, {next(iter(args))}.")
-        return Inputs({(label or key) if at == 0 else key: args[key] for at, key in enumerate(args)}, by_name)
+            first = next(iter(args))
+            self._remark(f"{label} was passed as forward's first argument, {first}.")
+            args = {label if name == first else name: value for name, value in args.items()}
+        return Inputs(args, by_name)
 
     def _label_of_first(self, names: Sequence[str | None]) -> str | None:
         """A name that forward does not know can only be the user's word for its first argument: x for `input`."""
         signature = self.signature
         if not names or names[0] in signature.names or (len(names) > 1 and not signature.any_keyword):
             return None
-        first_is_free = signature.names[0] not in names if signature.names else signature.any_positional
-        return names[0] if first_is_free and (signature.names or len(names) == 1) else None
-
-    def _is_keyword_only(self, name: str) -> bool:
-        if is_torchscript(self._model):
-            return False
-        return inspect.signature(self._model.forward).parameters[name].kind is inspect.Parameter.KEYWORD_ONLY
+        if signature.names:
+            return None if signature.names[0] in names else names[0]
+        return names[0] if signature.any_positional and len(names) == 1 else None
 
     def inferred(self) -> Inputs:
         if not self.signature.names and not self.signature.any_positional:
             return Inputs()
-        for layer, spec in self._guesses() if len(self.signature.required) <= 1 else ():
+        for layer, spec in self._guesses():
             inputs = self.given([spec])
             if self._accepts(inputs):
                 self._remark(
                     f"The input is random, and its shape was inferred from {layer}: {inputs}. Set it with --input."
                 )
                 return inputs
-        example = " ".join(
-            f"--input {name}=SHAPE" for name in self.signature.required or self.signature.names[:1] or ["x"]
-        )
+        needed = self.signature.required or self.signature.names[:1] or ["x"]
+        example = " ".join(f"--input {name}=SHAPE" for name in needed)
         raise GradtraceError(
             f"The model's input cannot be inferred. Give it as {example}, with a shape such as 2x3x32x32."
         )
 
     def _guesses(self) -> Iterator[tuple[str, InputSpec]]:
+        if len(self.signature.required) > 1:
+            return
         layers = [(path, layer) for path, layer in self._model.named_modules() if list(layer.parameters(recurse=False))]
         for path, layer in layers[:3]:
             kind, weight = kind_of(layer), next(layer.parameters())
             if nn.parameter.is_lazy(weight) or weight.dim() == 0:
                 continue
-            spec, label = InputSpec(""), path or kind
+            label = path or kind
             if kind.startswith("Embedding") or isinstance(layer, (nn.Embedding, nn.EmbeddingBag)):
-                yield label, replace(spec, shape=(2, 8), dtype="int64", high=weight.shape[0])
+                yield label, InputSpec("", shape=(2, 8), dtype="int64", high=weight.shape[0])
             elif weight.dim() > 2:
                 channels = getattr(layer, "in_channels", weight.shape[1])
-                for side in _IMAGE_SIDES[: 4 if weight.dim() < 5 else 1]:
-                    yield label, replace(spec, shape=(2, channels, *[side] * (weight.dim() - 2)))
+                sides = _IMAGE_SIDES if weight.dim() < 5 else _IMAGE_SIDES[:1]  # a large volume takes too much memory
+                for side in sides:
+                    yield label, InputSpec("", shape=(2, channels, *[side] * (weight.dim() - 2)))
             else:
                 shapes = [(2, weight.shape[-1]), (2, 8, weight.shape[-1])]
-                sequential = kind in ("RNN", "GRU", "LSTM", "MultiheadAttention")
-                yield from ((label, replace(spec, shape=shape)) for shape in (shapes[::-1] if sequential else shapes))
+                if kind in ("RNN", "GRU", "LSTM", "MultiheadAttention"):
+                    shapes.reverse()  # try a sequence first
+                yield from ((label, InputSpec("", shape=shape)) for shape in shapes)
 
     def _accepts(self, inputs: Inputs) -> bool:
         """Tried in eval mode, and with the buffers put back, so that the real run is the model's first."""
@@ -194,7 +197,8 @@ class InputMaker:
     def _random(self, spec: InputSpec, generator: torch.Generator) -> Tensor:
         floats = (parameter.dtype for parameter in self._model.parameters() if parameter.is_floating_point())
         dtype = getattr(torch, spec.dtype) if spec.dtype else next(floats, torch.float32)
-        size, free = math.prod(spec.shape) * dtype.itemsize, free_bytes(self._device)
+        size = math.prod(spec.shape) * dtype.itemsize
+        free = free_bytes(self._device)
         if size > free / 4:  # the model needs room for several tensors of this size
             raise GradtraceError(
                 f"--input {spec.text} is too large: it alone takes {size / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB "

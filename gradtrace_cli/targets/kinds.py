@@ -91,8 +91,9 @@ def _kind_of_file(path: Path, unpickle: bool) -> Kind:
     if head.startswith((b"PK\3\4", b"PK\5\6")):
         return _kind_of_archive(path, unpickle)
     if head.startswith(_LEGACY_SAVE):
-        return _kind_of_pickle(path, head.count(b"torch.nn.modules") > 0 or b"__main__" in head, unpickle)
-    if head[8:9] == b"{" and b"\0" in head[:8]:
+        holds_module = b"torch.nn.modules" in head or b"__main__" in head
+        return _kind_of_pickle(path, holds_module, unpickle)
+    if head[8:9] == b"{" and b"\0" in head[:8]:  # safetensors: a length of eight bytes, then JSON
         raise _only_weights(path)
     if path.suffix == ".ipynb":
         raise GradtraceError(f"{path} is a notebook. Use `with gradtrace_cli.trace(model) as t:` in one of its cells.")

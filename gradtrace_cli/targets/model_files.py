@@ -100,9 +100,8 @@ def open_pickled(path: str, device: torch.device) -> Model:
         ) from error
     except Exception as error:  # unpickling runs arbitrary code
         raise _unreadable(path, "pickled module", error) from error
-    modules = [
-        value for value in (loaded.values() if isinstance(loaded, dict) else [loaded]) if isinstance(value, nn.Module)
-    ]
+    values = loaded.values() if isinstance(loaded, dict) else [loaded]
+    modules = [value for value in values if isinstance(value, nn.Module)]
     if len(modules) != 1:
         raise GradtraceError(f"{path} holds {len(modules)} modules at its top level, and one is needed.")
     return Model(modules[0])

@@ -42,7 +42,8 @@ def _named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
         for field in dataclasses.fields(value):
             yield from _named_tensors(getattr(value, field.name), f"{name}.{field.name}")
     elif isinstance(value, (Mapping, list, tuple)):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for key, item in items:
             yield from _named_tensors(item, name + spell_accessor(Key(key)))
 
 
@@ -62,10 +63,13 @@ def loss_of(output: Any, how: Reduction | None, seed: int) -> tuple[Tensor, str]
         )
     how = how or "random"
     names = ", ".join(list(found)[:4]) + (f" and {len(found) - 4} more" if len(found) > 4 else "")
-    generator, terms = projection_generator(seed), []
+    generator = projection_generator(seed)
+    terms = []
     for tensor in found.values():
         tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         if how == "random":
             tensor = tensor * weights_for(tensor, how, generator)
-        terms.append(tensor.mean() if how == "mean" else (tensor.square() if how == "square" else tensor).sum())
+        elif how == "square":
+            tensor = tensor.square()
+        terms.append(tensor.mean() if how == "mean" else tensor.sum())
     return sum(terms[1:], terms[0]), f"loss is {DESCRIPTIONS[how]} of {names} (--reduce {how})."

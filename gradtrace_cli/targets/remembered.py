@@ -52,6 +52,7 @@ def default_target(given: Invocation) -> tuple[Invocation, str]:
 def command_line(invocation: Invocation, options: str = "") -> str:
     words = ["-m", invocation.target] if invocation.is_module else [invocation.target]
     words += [word for spec in invocation.inputs for word in ("--input", spec)]
-    words += ["--weights", invocation.weights] if invocation.weights else []
+    if invocation.weights:
+        words += ["--weights", invocation.weights]
     arguments = f"-- {shlex.join(invocation.arguments)}" if invocation.arguments else ""
     return " ".join(filter(None, (shlex.join(words), options, arguments)))

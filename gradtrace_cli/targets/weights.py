@@ -44,14 +44,10 @@ def load_weights(model: nn.Module, path: str, remark: Callable[[str], None]) -> 
     given = {id(own[key]) for key in state if key in own}
     problems = [f"it lacks {key}" for key in own if id(own[key]) not in given]
     problems += [f"the model has no {key}" for key in state if key not in own]
-    problems += [
-        f"{key} is {list(value.shape)} there and {list(own[key].shape)} in the model"
-        for key, value in state.items()
-        if key in own
-        and isinstance(value, Tensor)
-        and not nn.parameter.is_lazy(own[key])
-        and value.shape != own[key].shape
-    ]
+    for key, value in state.items():
+        comparable = key in own and isinstance(value, Tensor) and not nn.parameter.is_lazy(own[key])
+        if comparable and value.shape != own[key].shape:
+            problems.append(f"{key} is {list(value.shape)} there and {list(own[key].shape)} in the model")
     if problems:
         more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
         raise GradtraceError(

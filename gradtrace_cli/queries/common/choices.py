@@ -6,9 +6,10 @@ import random
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gradtrace_cli.model.corridor import Corridor
+from gradtrace_cli.model.modules import calls_outward
 from gradtrace_cli.model.trace import Trace
 
 _PRIME = (1 << 61) - 1
@@ -16,11 +17,15 @@ _MOST_CHOICES_INSIDE = 8  # an attention layer is one choice; a stack of blocks 
 
 
 @dataclass
-class Choice:
+class Stop:
+    """What a label shows for the positions `first` to `last` of a path: a tensor, or a whole module call."""
+
     name: str
-    first: int  # positions along the path
+    first: int
     last: int
-    call: int | None
+    call: int | None = None
+    details: dict[int, str] = field(default_factory=dict)  # by position: which way the path goes inside
+    needed: bool = False  # it tells this path from another
 
 
 class Choices:
@@ -33,68 +38,67 @@ class Choices:
             node: [(trace.edges[e].tensor, chance.getrandbits(60)) for e in trace.inputs[node] if e in between.edges]
             for node in between.nodes
         }
-        self._before = dict.fromkeys(between.sources, 1)
+        self._before = dict.fromkeys(between.sources, 1)  # by tensor: the paths from the source to it
         for node in between.nodes:
             ways = sum(self._before[tensor] * weight for tensor, weight in inputs[node]) % _PRIME
             self._before.update(dict.fromkeys(trace.outputs[node], ways))
-        self._after: Counter[int] = Counter(between.targets)
-        self._crossing: Counter[int] = Counter()
-        self._sizes: Counter[int] = Counter()
+        self._after: Counter[int] = Counter(between.targets)  # by tensor: the paths from it to a root
+        self._crossing: Counter[int] = Counter()  # by call: the paths that enter it
+        self._sizes: Counter[int] = Counter()  # by call: how many nodes it has
         for node in reversed(between.nodes):
             ways = sum(self._after[tensor] for tensor in trace.outputs[node])
             calls = self._calls(trace.outputs[node][0])
             self._sizes.update(calls)
             for tensor, weight in inputs[node]:
                 self._after[tensor] = (self._after[tensor] + ways * weight) % _PRIME
-                for call in set(calls).difference(() if tensor in between.sources else self._calls(tensor)):
+                already_inside = [] if tensor in between.sources else self._calls(tensor)
+                for call in set(calls).difference(already_inside):
                     self._crossing[call] = (self._crossing[call] + self._before[tensor] * weight * ways) % _PRIME
         self._every_path = sum(self._after[source] for source in between.sources) % _PRIME
         self._parents = {call.parent for call in trace.calls}
         self._names = self._names_of_optional_calls()
 
-    def along(self, route: Sequence[int]) -> list[Choice]:
-        """Of things that the same paths pass, as they do a branch and its layer norm, only the most telling."""
-        best: dict[int, Choice] = {}
+    def along(self, route: Sequence[int]) -> list[Stop]:
+        """Where several choices lie on the same paths, such as a branch and its layer norm, only the best is kept."""
+        best: dict[int, Stop] = {}
         for paths, choice in self._candidates(route):
             if paths not in best or self._weight(choice) >= self._weight(best[paths]):
                 best[paths] = choice
         return list(best.values())
 
-    def _weight(self, choice: Choice) -> tuple[bool, bool, int]:
+    def _weight(self, choice: Stop) -> tuple[bool, bool, int]:
+        """Best is a module that holds others, then a variable, then the largest module."""
         if choice.call is None:
             return False, choice.name.partition("#")[0] not in self._trace.names.modules, 0
         return choice.call in self._parents, False, self._sizes[choice.call]
 
-    def _candidates(self, route: Sequence[int]) -> Iterator[tuple[int, Choice]]:
-        current: Choice | None = None
+    def _candidates(self, route: Sequence[int]) -> Iterator[tuple[int, Stop]]:
+        current: Stop | None = None
         for at, tensor in enumerate(route[1:-1], 1):
             call = next((call for call in self._calls(tensor) if call in self._names), None)
             if call is None:
-                name, paths = self._trace.tensors[tensor].name, self._before[tensor] * self._after[tensor] % _PRIME
+                name = self._trace.tensors[tensor].name
+                paths = self._before[tensor] * self._after[tensor] % _PRIME
                 if name and paths != self._every_path:
-                    yield paths, Choice(name, at, at, None)
+                    yield paths, Stop(name, at, at)
             elif current is not None and current.call == call:
                 current.last = at
             else:
-                current = Choice(self._names[call], at, at, call)
+                current = Stop(self._names[call], at, at, call)
                 yield self._crossing[call], current
 
     def _calls(self, tensor: int) -> list[int]:
         """The module calls around a tensor, outermost first."""
         node = self._trace.tensors[tensor].node
-        return list(self._outward_from(None if node is None else self._trace.nodes[node].call))[::-1]
-
-    def _outward_from(self, call: int | None) -> Iterator[int]:
-        while call is not None:
-            yield call
-            call = self._trace.calls[call].parent
+        innermost = None if node is None else self._trace.nodes[node].call
+        return list(calls_outward(self._trace, innermost))[::-1]
 
     def _names_of_optional_calls(self) -> dict[int, str]:
         trace = self._trace
         choices_inside = Counter(
             outer
             for call, paths in self._crossing.items()
-            for outer in self._outward_from(call)
+            for outer in calls_outward(trace, call)
             if self._crossing[outer] != paths
         )
         totals = Counter(call.module for call in trace.calls if call.output is not None)

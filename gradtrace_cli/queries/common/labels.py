@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from gradtrace_cli.model.corridor import Corridor, count_paths
 from gradtrace_cli.model.spelling import fold_numbered, split_at_number
 from gradtrace_cli.model.trace import Trace
-from gradtrace_cli.queries.common.choices import Choices
+from gradtrace_cli.queries.common.choices import Choices, Stop
 from gradtrace_cli.queries.common.describe import label_of
+from gradtrace_cli.queries.inquiry import Route
 
 ARROW = " → "
 _MOST_NAMES = 7
@@ -21,25 +22,13 @@ _ATTENTION_INPUTS = ("q", "k", "v", "mask")
 
 
 @dataclass
-class _Stop:
-    """What is shown for the positions `first` to `last` of a path: a tensor, or a whole module call."""
-
-    name: str
-    first: int
-    last: int
-    module: str | None = None
-    details: dict[int, str] = field(default_factory=dict)  # by position: which way the path goes inside
-    needed: bool = False  # it tells this row from another
-
-
-@dataclass
 class _Row:
     route: Sequence[int]
     edges: Sequence[int]
-    stops: list[_Stop]
+    stops: list[Stop]
     most_names: int = _MOST_NAMES
 
-    def stop_at(self, position: int) -> _Stop | None:
+    def stop_at(self, position: int) -> Stop | None:
         return next((stop for stop in self.stops if stop.first <= position <= stop.last), None)
 
     def __str__(self) -> str:
@@ -51,15 +40,9 @@ def route_label(trace: Trace, route: Sequence[int]) -> str:
     return str(_Row(route, (), _named_stops(trace, route)))
 
 
-def path_labels(
-    trace: Trace,
-    between: Corridor,
-    routes: Sequence[Sequence[int]],
-    edges: Sequence[Sequence[int]],
-    source: str | None = None,
-) -> list[str]:
+def path_labels(trace: Trace, between: Corridor, routes: Sequence[Route], source: str | None) -> list[str]:
     """A different label for each path. Long paths show only their choices."""
-    rows = [_Row(route, steps, _named_stops(trace, route)) for route, steps in zip(routes, edges, strict=True)]
+    rows = [_Row(tensors, edges, _named_stops(trace, tensors)) for edges, tensors in routes]
     if any(len(row.stops) > _MOST_NAMES for row in rows) and count_paths(trace, between) > 1:
         choices = Choices(trace, between)
         for row in rows:
@@ -79,20 +62,19 @@ def path_labels(
     return labels
 
 
-def _named_stops(trace: Trace, route: Sequence[int]) -> list[_Stop]:
+def _named_stops(trace: Trace, route: Sequence[int]) -> list[Stop]:
     ends = (0, len(route) - 1)
-    return [_Stop(label_of(trace, t), at, at) for at, t in enumerate(route) if at in ends or trace.tensors[t].name]
+    return [Stop(label_of(trace, t), at, at) for at, t in enumerate(route) if at in ends or trace.tensors[t].name]
 
 
 def _keep_only_choices(trace: Trace, row: _Row, choices: Choices) -> None:
-    stops = []
-    for choice in choices.along(row.route):
-        module = None if choice.call is None else trace.calls[choice.call].module
-        stops.append(_Stop(choice.name, choice.first, choice.last, module))
-        for at in range(choice.first, choice.last + 1) if module else ():
-            if which := _attention_input(trace, row.edges[at - 1]):
-                stops[-1].details[at] = which
-    row.stops[1:-1], row.most_names = stops, _MOST_FOLDED_NAMES
+    row.stops[1:-1] = choices.along(row.route)
+    row.most_names = _MOST_FOLDED_NAMES
+    for stop in row.stops:
+        if stop.call is not None:
+            for at in range(stop.first, stop.last + 1):
+                if which := _attention_input(trace, row.edges[at - 1]):
+                    stop.details[at] = which
 
 
 def _attention_input(trace: Trace, edge: int) -> str | None:
@@ -101,36 +83,38 @@ def _attention_input(trace: Trace, edge: int) -> str | None:
     return _ATTENTION_INPUTS[found.slot] if node.op == "attention" and not node.custom else None
 
 
-def _folded(stops: list[_Stop]) -> list[tuple[str, bool]]:
+def _folded(stops: list[Stop]) -> list[tuple[str, bool]]:
     """The text of each run of stops that differ only in a number, and whether it is needed."""
 
-    def family(stop: _Stop) -> object:
+    def family(stop: Stop) -> object:
         parts = split_at_number(stop.name)
-        return (
-            (parts[0], parts[2], _details(stop))
-            if parts and stop is not stops[0] and stop is not stops[-1]
-            else id(stop)
-        )
+        if parts is None or stop is stops[0] or stop is stops[-1]:
+            return id(stop)  # in a family of its own
+        return parts[0], parts[2], _details(stop)
 
     texts = []
     for _, group in itertools.groupby(stops, family):
         run = list(group)
         # Three layers in a row read better in full, as long as the path is short.
-        for part in [run] if len(stops) > _MOST_NAMES or run[0].module else [[stop] for stop in run]:
+        fold = len(stops) > _MOST_NAMES or run[0].call is not None
+        parts = [run] if fold else [[stop] for stop in run]
+        for part in parts:
             texts.append((fold_numbered([s.name for s in part]) + _details(part[0]), any(s.needed for s in part)))
     return texts
 
 
-def _details(stop: _Stop) -> str:
+def _details(stop: Stop) -> str:
     return f" ({', '.join(text for _, text in sorted(stop.details.items()))})" if stop.details else ""
 
 
 def _elided(texts: list[tuple[str, bool]], most: int) -> list[str]:
-    hidden = range(most // 2, len(texts) - most // 2) if len(texts) > most else range(0)
+    """Replaces the middle of a long path with a count, except for the texts that are needed."""
+    middle = range(most // 2, len(texts) - most // 2) if len(texts) > most else range(0)
+    marked = [(text, at in middle and not needed) for at, (text, needed) in enumerate(texts)]
     shown: list[str] = []
-    for hide, group in itertools.groupby(enumerate(texts), lambda item: item[0] in hidden and not item[1][1]):
-        run = [text for _, (text, _) in group]
-        shown += [f"({len(run):,} more)"] if hide and len(run) > 1 else run
+    for hidden, group in itertools.groupby(marked, lambda item: item[1]):
+        run = [text for text, _ in group]
+        shown += [f"({len(run):,} more)"] if hidden and len(run) > 1 else run
     return shown
 
 
@@ -149,24 +133,24 @@ def _tell_apart(trace: Trace, rows: list[_Row]) -> None:
             continue
         stop = row.stop_at(at)
         if stop is None:
-            stop = _Stop(label_of(trace, tensor), at, at)
+            stop = Stop(label_of(trace, tensor), at, at)
             row.stops.append(stop)
         stop.needed = True
         if parallel:
             stop.details[at] = _attention_input(trace, edge) or f"input {trace.edges[edge].slot + 1}"
-        elif stop.module is not None:
-            stop.details[at] = _way_inside(trace, stop.module, tensor, tensors - on_every_row)
+        elif stop.call is not None:
+            stop.details[at] = _way_inside(trace, trace.calls[stop.call].module, tensor, tensors - on_every_row)
 
 
-def _way_inside(trace: Trace, module: str, tensor: int, rivals: set[int]) -> str:
+def _way_inside(trace: Trace, module: str | None, tensor: int, rivals: set[int]) -> str:
     """The first of a tensor's name, submodule, operation and id that none of its rivals shares."""
 
     def words(tensor: int) -> list[str | None]:
         node = trace.tensors[tensor].node or 0
         inner = trace.module_of(node) or ""
         below = inner.removeprefix(f"{module}.") if inner.startswith(f"{module}.") else None
-        name = trace.tensors[tensor].name
-        return [name and name.removeprefix(f"{module}."), below, trace.nodes[node].op]
+        name = trace.tensors[tensor].name or ""
+        return [name.removeprefix(f"{module}."), below, trace.nodes[node].op]
 
     others = [words(rival) for rival in rivals - {tensor}]
     own = (word for at, word in enumerate(words(tensor)) if word and all(word != other[at] for other in others))

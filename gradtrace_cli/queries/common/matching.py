@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator
 
 from gradtrace_cli.model.corridor import in_history
 from gradtrace_cli.model.naming import every_name
+from gradtrace_cli.model.spelling import occurrences
 from gradtrace_cli.model.trace import Trace
 
 
@@ -20,26 +21,20 @@ def _names(trace: Trace) -> Iterator[tuple[Hashable, int]]:
     counts = Counter(name.partition("#")[0] for _, name in named if "#" in name)
     for tensor, name in named:
         node = trace.tensors[tensor].node
-        yield (
-            (
-                name,
-                counts[name.partition("#")[0]] if "#" in name else 0,
-                node is not None and trace.nodes[node].is_leaf,
-            ),
-            tensor,
-        )
+        values = counts[name.partition("#")[0]] if "#" in name else 0
+        is_leaf = node is not None and trace.nodes[node].is_leaf
+        yield (name, values, is_leaf), tensor
 
 
 def _places(trace: Trace) -> Iterator[tuple[Hashable, int]]:
     """The nth operation of its kind in a module, if the module has as many of them in both."""
     kinds = [(trace.module_of(index), node.op) for index, node in enumerate(trace.nodes)]
-    totals, seen = Counter(kinds), Counter[Hashable]()
-    for index, kind in enumerate(kinds):
-        seen[kind] += 1
+    totals = Counter(kinds)
+    for index, (kind, number) in enumerate(zip(kinds, occurrences(kinds), strict=True)):
         for tensor in trace.outputs[index]:
             found = trace.tensors[tensor]
             if not (trace.nodes[index].is_leaf and found.name):
-                yield (kind, seen[kind], totals[kind], found.slot, found.shape), tensor
+                yield (kind, number, totals[kind], found.slot, found.shape), tensor
 
 
 def match_tensors(first: Trace, second: Trace) -> dict[int, int]:
@@ -70,6 +65,6 @@ def match_tensors(first: Trace, second: Trace) -> dict[int, int]:
 def _users(trace: Trace, tensor: int) -> Iterator[tuple[int, int]]:
     for index in trace.uses[tensor]:
         edge = trace.edges[index]
-        yield from (
-            (user, edge.slot) for user in trace.outputs[edge.consumer] if trace.uses[user] or user in trace.roots
-        )
+        for user in trace.outputs[edge.consumer]:
+            if trace.uses[user] or user in trace.roots:
+                yield user, edge.slot
