@@ -37,7 +37,6 @@ class _Finished(Exception):
 class Shares:
     def __init__(self, passes: Passes, sources: list[int]) -> None:
         self._passes, self._trace = passes, passes.graph.trace
-        self._remark = passes.remarks.add
         self._between = corridor(self._trace, sources, self._trace.roots)
         self._tolerance = CHECK_MARGIN * passes.tolerance(self._between)
         self._shares: dict[int, float] = {}
@@ -169,9 +168,9 @@ class Shares:
                     self._shares[last] = entering - sum(self._shares[edge] for edge in uses)
         names = ", ".join(self._opaque)
         if count and not self._factors.linear:
-            self._remark(_PARTS_ALONE.format(f"the shares after {names}"))
+            self._passes.remarks.add(_PARTS_ALONE.format(f"the shares after {names}"))
         elif count:
-            self._remark(
+            self._passes.remarks.add(
                 f"There is no usable double backward for {names}, so the shares after it came from {count:,} extra "
                 "backward passes. That is slower, and as exact."
             )
@@ -190,7 +189,7 @@ class Shares:
     def _share_through(self, nodes: Collection[int]) -> float:
         passes = self._passes
         if not self._factors.linear:
-            self._remark(_PARTS_ALONE.format("the shares of modules that a path can enter twice"))
+            self._passes.remarks.add(_PARTS_ALONE.format("the shares of modules that a path can enter twice"))
 
         def block(node: int, results: Gradients, _: Gradients) -> Gradients:
             if node in nodes:
@@ -206,7 +205,7 @@ class Shares:
         if len(ends) == 1 and (end := ends.pop()) is not None:
             arrived = sum(self._shares.get(edge, 0.0) for edge in trace.inputs[end])
             if not abs(arrived - 1) <= min(0.05, self._tolerance * max(1.0, *map(abs, self._shares.values()))):
-                self._remark(
+                self._passes.remarks.add(
                     f"Warning: the shares that reach the root add up to {arrived:.6g} and not 1. Either some "
                     "backward is not linear, or nearly all of the gradient cancels on the way."
                 )

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.reporting import Remarks
 from gradtrace_cli.model.resolve import Resolver
-from gradtrace_cli.model.trace import Finding, Trace
+from gradtrace_cli.model.trace import Finding, Trace, size_of
 from gradtrace_cli.queries.common.describe import describe_tensor
 from gradtrace_cli.queries.fanin import cancellation, describe_junction, interest
-from gradtrace_cli.report.pictures.folding.depths import depth_profile
 from gradtrace_cli.report.pictures.folding.selection import Selection
 from gradtrace_cli.report.pictures.measuring import Measured
 from gradtrace_cli.report.pictures.names import Namer
@@ -110,22 +110,45 @@ def _tensors_of(trace: Trace, finding: Finding) -> list[int]:
 
 
 def _plot(selection: Selection, namer: Namer) -> Json:
-    points, band = depth_profile(selection, _MOST_POINTS)
-    described = []
-    for point in points:
-        grad = selection.trace.tensors[point.tensor].grad
+    """The gradient by depth, which shows it vanish or explode: the largest leaf and intermediate in each band."""
+    trace = selection.trace
+    depths = _depths(selection)
+    band = max(depths.values(), default=0) // _MOST_POINTS + 1
+    bands: dict[tuple[int, bool], list[int]] = defaultdict(list)
+    for tensor, depth in depths.items():
+        maker = trace.tensors[tensor].node
+        if maker is not None and not _is_transposed_leaf(trace, maker):
+            bands[depth // band, trace.nodes[maker].is_leaf].append(tensor)
+    points: list[Json] = []
+    for (_, is_leaf), tensors in bands.items():
+        tensor = max(tensors, key=lambda tensor: size_of(trace.tensors[tensor].grad))
+        grad = trace.tensors[tensor].grad
         trouble = trouble_of(grad)
-        described.append(
-            {
-                "depth": point.depth,
-                "tensor": point.tensor,
-                "leaf": point.is_leaf,
-                "trouble": trouble,
-                "log": round(math.log10(grad.norm), 4) if grad and not trouble and math.isfinite(grad.norm) else None,
-                "label": f"{namer.tensor(point.tensor)}: {grad_text(grad)}",
-            }
+        log = round(math.log10(grad.norm), 4) if grad and not trouble and math.isfinite(grad.norm) else None
+        label = f"{namer.tensor(tensor)}: {grad_text(grad)}"
+        points.append(
+            {"depth": depths[tensor], "tensor": tensor, "leaf": is_leaf, "trouble": trouble, "log": log, "label": label}
         )
-    return {"points": described, "band": band}
+    return {"points": sorted(points, key=lambda point: point["depth"]), "band": band}
+
+
+def _depths(selection: Selection) -> dict[int, int]:
+    """For each tensor, the number of operations on its longest route to a root."""
+    trace = selection.trace
+    depths = dict.fromkeys(trace.roots, 0)
+    for node in reversed(selection.nodes):
+        beyond = 1 + max(depths.get(tensor, 0) for tensor in trace.outputs[node])
+        for edge in selection.inputs(node):
+            tensor = trace.edges[edge].tensor
+            depths[tensor] = max(depths.get(tensor, 0), beyond)
+    return depths
+
+
+def _is_transposed_leaf(trace: Trace, node: int) -> bool:
+    """A Linear's transposed weight would put a weight's gradient among those of the activations."""
+    if trace.nodes[node].op != "t" or not trace.inputs[node]:
+        return False
+    return trace.nodes[trace.tensors[trace.edges[trace.inputs[node][0]].tensor].node or 0].is_leaf
 
 
 def _names(selection: Selection) -> Json:
