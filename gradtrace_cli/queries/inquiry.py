@@ -50,17 +50,21 @@ class Part:
         return Part(path_count, grad, 1.0 if grad and grad.finite and grad.norm else None)
 
 
-@dataclass
-class Split:
-    """A gradient split into parts. A row's key is its length, its first edge or its route."""
+@dataclass(kw_only=True)
+class Sums:
+    """What goes with the rows when a gradient is split."""
 
-    total: Grad | None
+    total: Grad | None = None
     selected: Part
-    rows: list[tuple[int | Route, Part]]
     remainder: Part | None = None
     adjustment: Grad | None = None
     adjustment_share: float | None = None
     exhaustive: bool = True
+
+
+@dataclass
+class Split(Sums):
+    rows: list[tuple[int | Route, Part]]  # a row's key is its length, its first edge or its route
     whole_rows: Sequence[WholeGradient] = ()
     whole_sums: Mapping[str, WholeGradient] = field(default_factory=dict)
 

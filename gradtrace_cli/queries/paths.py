@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields
 from functools import cache, partial
 from typing import Annotated
 
@@ -14,11 +14,11 @@ from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.modules import calls_within
 from gradtrace_cli.model.resolve import Region
 from gradtrace_cli.model.spelling import unfold_numbered
-from gradtrace_cli.model.trace import Grad, Trace, size_of
+from gradtrace_cli.model.trace import Trace, size_of
 from gradtrace_cli.queries.common.absence import describe_absence
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor, describe_use
 from gradtrace_cli.queries.common.labels import ARROW, path_labels
-from gradtrace_cli.queries.inquiry import By, Inquiry, Part, Split, SplitRequest
+from gradtrace_cli.queries.inquiry import By, Inquiry, Part, Split, SplitRequest, Sums
 from gradtrace_cli.queries.question import Answer, Flag, Question, Save
 
 _DO_NOT_ADD_UP = "Warning: the rows do not add up to the total. A hook on the node may have changed the sum."
@@ -32,18 +32,12 @@ class PathRow(Part):
 
 
 @dataclass
-class Paths(Answer):
+class Paths(Answer, Sums):
     source: str
     by: By
     filters: list[str]
-    selected: Part
     path_count: int = 0
-    total: Grad | None = None
     rows: list[PathRow] = field(default_factory=list)
-    remainder: Part | None = None
-    adjustment: Grad | None = None
-    adjustment_share: float | None = None
-    exhaustive: bool = True
     why_not: str | None = None
 
 
@@ -76,13 +70,14 @@ class PathsQuestion(Question[Paths]):
         return [self.source]
 
     def answer(self, inquiry: Inquiry) -> Paths:
-        trace, tensor = inquiry.trace, inquiry.source(self.source)
+        trace = inquiry.trace
+        tensor = inquiry.source(self.source)
         via, avoid = _regions(inquiry, self.via or ()), _regions(inquiry, self.avoid or ())
         filters = [f"via {name}" for name in self.via or ()] + [f"avoiding {name}" for name in self.avoid or ()]
-        found = Paths(trace, inquiry.remarks, self.source, self.by, filters, Part(0, None, None))
+        make_answer = partial(Paths, trace, inquiry.remarks, self.source, self.by, filters)
         between = corridor(trace, [tensor], trace.roots)
         if tensor not in between.tensors or trace.tensors[tensor].node is None:
-            return replace(found, why_not=describe_absence(trace, tensor, self.source))
+            return make_answer(selected=Part(0, None, None), why_not=describe_absence(trace, tensor, self.source))
         counted = _counted_calls(inquiry, self.count or ()) if self.by == "length" else ()
         request = SplitRequest(between, self.by, self.top, via, avoid, counted)
         split = self._split(inquiry, request)
@@ -90,17 +85,8 @@ class PathsQuestion(Question[Paths]):
         if self.save:
             labels = [f"{number}: {row.label}" for number, row in enumerate(rows, 1)]
             inquiry.save(self.save, {**dict(zip(labels, split.whole_rows, strict=True)), **split.whole_sums})
-        return replace(
-            found,
-            selected=split.selected,
-            path_count=count_paths(trace, between),
-            total=split.total,
-            rows=rows,
-            remainder=split.remainder,
-            adjustment=split.adjustment,
-            adjustment_share=split.adjustment_share,
-            exhaustive=split.exhaustive,
-        )
+        sums = {one.name: getattr(split, one.name) for one in fields(Sums)}
+        return make_answer(count_paths(trace, between), rows, **sums)
 
     def _split(self, inquiry: Inquiry, request: SplitRequest) -> Split:
         trace, tensor = inquiry.trace, request.between.sources[0]
@@ -129,7 +115,8 @@ def _recorded_split(inquiry: Inquiry, between: Corridor) -> Split:
         inquiry.remarks.add(_DO_NOT_ADD_UP)
     rows = sorted(parts.items(), key=lambda row: -size_of(row[1].grad))
     selected = Part.whole(sum(counts.values()), tensor.grad)
-    return Split(tensor.grad, selected, [*rows], None, tensor.adjustment, unowned if tensor.adjustment else None)
+    share = unowned if tensor.adjustment else None
+    return Split([*rows], total=tensor.grad, selected=selected, adjustment=tensor.adjustment, adjustment_share=share)
 
 
 def describe_rows(trace: Trace, request: SplitRequest, split: Split, name: str | None) -> list[PathRow]:

@@ -191,11 +191,9 @@ class Captions:
         grad, exact = summed_gradient(trace, link.edges)
         text = grad_text(grad) if exact else f"{len(link.edges):,} edges, largest {grad_text(grad)}"
         caption = LinkCaption(trouble_of(grad) or "plain", [text], grad.norm if grad else None, not exact)
-        if shares:
-            share: float | None = sum(shares[edge] for edge in link.edges)
-            caption.size = abs(share or 0.0)
-        else:
-            share = self._share_at_junction(link)
+        share = sum(shares[edge] for edge in link.edges) if shares else self._share_at_junction(link)
+        if shares and share is not None:
+            caption.size = abs(share)
         if share is not None and caption.look == "plain":
             caption.lines = [f"{percent(share)} · {text}" if shares else f"{text} ({percent(share)})"]
             caption.look = "negative" if share < 0 else "plain"

@@ -6,7 +6,7 @@ import html
 import json
 import re
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
@@ -103,7 +103,7 @@ class Page:
             items[f"b{index}"] = {
                 "title": caption.title,
                 "details": box_details(scene, box),
-                "tensors": _ranges(self._tensors_in(box)),
+                "tensors": consecutive_runs(self._tensors_in(box)),
                 "outside": caption.look == "outside",
                 "opens": self._numbers.get(shown) if shown else None,
                 "places": [str(blamed_line(cut)) for cut in box.cuts],
@@ -114,7 +114,7 @@ class Page:
             items[f"l{index}"] = {
                 "title": f"{titles[link.source]} ← {titles[link.consumer]}",
                 "details": link_details(scene, link),
-                "edges": _ranges(link.edges),
+                "edges": consecutive_runs(sorted(link.edges)),
             }
         for index, frame in enumerate(drawing.frames):
             items[f"f{index}"] = {
@@ -134,11 +134,7 @@ class Page:
     def _tensors_in(self, box: Box) -> list[int]:
         nodes = [*box.group.nodes, *box.views] if box.group else []
         made = [tensor for node in nodes for tensor in self._trace.outputs[node]]
-        return [*made, *box.tensors, *box.parameters]
-
-
-def _ranges(numbers: Iterable[int]) -> list[list[int]]:
-    return consecutive_runs(sorted(set(numbers)))
+        return sorted({*made, *box.tensors, *box.parameters})
 
 
 def _slim(svg: str) -> str:
