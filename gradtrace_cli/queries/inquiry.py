@@ -33,7 +33,7 @@ class SplitRequest:
     top: int = 10
     via: Sequence[Region] = ()
     avoid: Sequence[Region] = ()
-    counted: Sequence[bool] = ()  # by call
+    counted: Sequence[bool] = ()  # for each module call: whether it adds to a path's length
 
 
 @dataclass
@@ -44,18 +44,27 @@ class Part:
     grad: Grad | None
     share: float | None
 
+    @staticmethod
+    def whole(path_count: int, grad: Grad | None) -> Part:
+        """All of a gradient. One that is zero or not finite has no shares, not even 100%."""
+        return Part(path_count, grad, 1.0 if grad and grad.finite and grad.norm else None)
 
-@dataclass
-class Split:
-    """A gradient split into parts. A row's key is its length, its first edge or its route."""
 
-    total: Grad | None
+@dataclass(kw_only=True)
+class Sums:
+    """What goes with the rows when a gradient is split."""
+
+    total: Grad | None = None
     selected: Part
-    rows: list[tuple[int | Route, Part]]
     remainder: Part | None = None
     adjustment: Grad | None = None
     adjustment_share: float | None = None
     exhaustive: bool = True
+
+
+@dataclass
+class Split(Sums):
+    rows: list[tuple[int | Route, Part]]  # a row's key is its length, its first edge or its route
     whole_rows: Sequence[WholeGradient] = ()
     whole_sums: Mapping[str, WholeGradient] = field(default_factory=dict)
 

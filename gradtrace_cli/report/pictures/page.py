@@ -6,10 +6,11 @@ import html
 import json
 import re
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
+from gradtrace_cli.model.spelling import consecutive_runs
 from gradtrace_cli.queries.common.absence import blamed_line
 from gradtrace_cli.report.pictures import panels
 from gradtrace_cli.report.pictures.details import box_details, link_details
@@ -47,7 +48,8 @@ class Page:
 
     def _draw_insides(self) -> None:
         """From the top down, but first towards a NaN, a zero, a cut, and the first and last turns of a loop."""
-        pending, boxes = deque(self._folding.tree.children), 0
+        pending = deque(self._folding.tree.children)
+        boxes = 0
         while pending and boxes < MOST_BOXES:
             group = pending.popleft()
             if len(group.nodes) > 1:
@@ -56,8 +58,10 @@ class Page:
                 boxes += len(drawing.boxes)
                 for child in group.children:
                     is_end = group.kind == "repeat" and child in (group.children[0], group.children[-1])
-                    at_loops_end = is_end and self._is_outermost_end(child)
-                    (pending.appendleft if child.marks or at_loops_end else pending.append)(child)
+                    if child.marks or (is_end and self._is_outermost_end(child)):
+                        pending.appendleft(child)
+                    else:
+                        pending.append(child)
         if left := sum(len(inner.nodes) > 1 for group in pending for inner in walk(group)):
             self.remarks.append(
                 f"To keep the page small, {left:,} inner parts cannot be opened in it. --focus NAME draws any of them."
@@ -92,13 +96,14 @@ class Page:
         return re.sub(r"\{\{(\w+)\}\}", lambda found: parts[found[1]], _ASSETS["page.html"])
 
     def _describe(self, group: Group, drawing: Drawing, image: bytes) -> dict[str, Any]:
-        scene, items = drawing.scene, dict[str, Any]()
+        scene = drawing.scene
+        items: dict[str, Any] = {}
         for index, (box, caption) in enumerate(zip(scene.boxes, drawing.boxes, strict=True)):
-            shown = box.group and scene.unfolding.stands_for.get(box.group, box.group)
+            shown = scene.unfolding.stands_for.get(box.group, box.group) if box.group else None
             items[f"b{index}"] = {
                 "title": caption.title,
                 "details": box_details(scene, box),
-                "tensors": _ranges(self._tensors_in(box)),
+                "tensors": consecutive_runs(self._tensors_in(box)),
                 "outside": caption.look == "outside",
                 "opens": self._numbers.get(shown) if shown else None,
                 "places": [str(blamed_line(cut)) for cut in box.cuts],
@@ -109,7 +114,7 @@ class Page:
             items[f"l{index}"] = {
                 "title": f"{titles[link.source]} ← {titles[link.consumer]}",
                 "details": link_details(scene, link),
-                "edges": _ranges(link.edges),
+                "edges": consecutive_runs(sorted(link.edges)),
             }
         for index, frame in enumerate(drawing.frames):
             items[f"f{index}"] = {
@@ -129,17 +134,7 @@ class Page:
     def _tensors_in(self, box: Box) -> list[int]:
         nodes = [*box.group.nodes, *box.views] if box.group else []
         made = [tensor for node in nodes for tensor in self._trace.outputs[node]]
-        return [*made, *box.tensors, *box.parameters]
-
-
-def _ranges(numbers: Iterable[int]) -> list[list[int]]:
-    ranges: list[list[int]] = []
-    for number in sorted(numbers):
-        if ranges and ranges[-1][1] + 1 >= number:
-            ranges[-1][1] = number
-        else:
-            ranges.append([number, number])
-    return ranges
+        return sorted({*made, *box.tensors, *box.parameters})
 
 
 def _slim(svg: str) -> str:

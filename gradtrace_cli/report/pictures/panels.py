@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
+from contextlib import suppress
 from typing import Any
 
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.reporting import Remarks
 from gradtrace_cli.model.resolve import Resolver
-from gradtrace_cli.model.trace import Finding, Trace
+from gradtrace_cli.model.trace import Finding, Trace, size_of
 from gradtrace_cli.queries.common.describe import describe_tensor
 from gradtrace_cli.queries.fanin import cancellation, describe_junction, interest
-from gradtrace_cli.report.pictures.folding.depths import depth_profile
-from gradtrace_cli.report.pictures.folding.selection import Selection, trouble_of
+from gradtrace_cli.report.pictures.folding.selection import Selection
 from gradtrace_cli.report.pictures.measuring import Measured
 from gradtrace_cli.report.pictures.names import Namer
-from gradtrace_cli.report.text import grad_text, percent, plural
+from gradtrace_cli.report.text import grad_text, percent, plural, trouble_of
 
 _MOST_JUNCTIONS = 100
 _MOST_BRANCHES = 6
@@ -67,33 +68,28 @@ def _fanin(selection: Selection, namer: Namer) -> Json:
     for tensor in junctions[:_MOST_JUNCTIONS]:
         branches = describe_junction(trace, tensor).branches
         more = [f"{percent(b.share)}  {grad_text(b.grad)}  via {b.step.description}" for b in branches[:_MOST_BRANCHES]]
-        more += [f"and {len(branches) - len(more):,} more"] if len(branches) > len(more) else []
+        if len(branches) > _MOST_BRANCHES:
+            more.append(f"and {len(branches) - _MOST_BRANCHES:,} more")
         name = namer.short(describe_tensor(trace, tensor).description)
         cells = [name, grad_text(trace.tensors[tensor].grad), percent(cancellation(trace, tensor))]
-        rows.append({"cells": cells, "more": more, "tensors": [tensor], "edges": trace.uses[tensor]})
-        rows[-1]["stay"] = len(branches) > _MOST_BRANCHES  # no one drawing shows that many apart
-    left = len(junctions) - len(rows)
-    footer = (
-        f"{left:,} more; `gradtrace fanin --all` lists them." if left else "" if rows else "No tensor is used twice."
-    )
+        stay = len(branches) > _MOST_BRANCHES  # no drawing shows that many apart, so the page keeps the one it has
+        rows.append({"cells": cells, "more": more, "tensors": [tensor], "edges": trace.uses[tensor], "stay": stay})
+    footer = "" if rows else "No tensor is used twice."
+    if left := len(junctions) - len(rows):
+        footer = f"{left:,} more; `gradtrace fanin --all` lists them."
     return {"columns": ["junction", "sum", "cancels"], "rows": rows, "footer": footer}
 
 
 def _findings(trace: Trace) -> Json:
-    rows = [
-        {
-            "cells": [finding.message, finding.severity],
-            "more": [
-                *([f"{finding.location}  {finding.location.text}"] if finding.location else []),
-                *([f"Fix: {finding.fix}"] if finding.fix else []),
-            ],
-            "tensors": _tensors_of(trace, finding),
-            "edges": [],
-            "place": str(finding.location or ""),
-            "stay": True,
-        }
-        for finding in trace.findings
-    ]
+    rows = []
+    for finding in trace.findings:
+        more = [f"{finding.location}  {finding.location.text}"] if finding.location else []
+        if finding.fix:
+            more.append(f"Fix: {finding.fix}")
+        cells = [finding.message, finding.severity]
+        tensors = _tensors_of(trace, finding)
+        place = str(finding.location or "")
+        rows.append({"cells": cells, "more": more, "tensors": tensors, "edges": [], "place": place, "stay": True})
     footer = "" if rows else "None are recorded for this backward call. `gradtrace check` watches several steps."
     return {"columns": ["finding", "severity"], "rows": rows, "footer": footer}
 
@@ -108,30 +104,51 @@ def _tensors_of(trace: Trace, finding: Finding) -> list[int]:
         for tensor in trace.outputs[index]
     ][-_MOST_TENSORS_OF_FINDING:]
     for name in finding.tensors[:_MOST_TENSORS_OF_FINDING]:
-        try:
+        with suppress(GradtraceError):  # it may name a tensor of another backward call
             found.extend(resolver.tensors(name))
-        except GradtraceError:  # it may name a tensor of another step
-            continue
     return found
 
 
 def _plot(selection: Selection, namer: Namer) -> Json:
-    points, band = depth_profile(selection, _MOST_POINTS)
-    described = []
-    for point in points:
-        grad = selection.trace.tensors[point.tensor].grad
+    """The gradient by depth, which shows it vanish or explode: the largest leaf and intermediate in each band."""
+    trace = selection.trace
+    depths = _depths(selection)
+    band = max(depths.values(), default=0) // _MOST_POINTS + 1
+    bands: dict[tuple[int, bool], list[int]] = defaultdict(list)
+    for tensor, depth in depths.items():
+        maker = trace.tensors[tensor].node
+        if maker is not None and not _is_transposed_leaf(trace, maker):
+            bands[depth // band, trace.nodes[maker].is_leaf].append(tensor)
+    points: list[Json] = []
+    for (_, is_leaf), tensors in bands.items():
+        tensor = max(tensors, key=lambda tensor: size_of(trace.tensors[tensor].grad))
+        grad = trace.tensors[tensor].grad
         trouble = trouble_of(grad)
-        described.append(
-            {
-                "depth": point.depth,
-                "tensor": point.tensor,
-                "leaf": point.is_leaf,
-                "trouble": trouble,
-                "log": round(math.log10(grad.norm), 4) if grad and not trouble and math.isfinite(grad.norm) else None,
-                "label": f"{namer.tensor(point.tensor)}: {grad_text(grad)}",
-            }
+        log = round(math.log10(grad.norm), 4) if grad and not trouble and math.isfinite(grad.norm) else None
+        label = f"{namer.tensor(tensor)}: {grad_text(grad)}"
+        points.append(
+            {"depth": depths[tensor], "tensor": tensor, "leaf": is_leaf, "trouble": trouble, "log": log, "label": label}
         )
-    return {"points": described, "band": band}
+    return {"points": sorted(points, key=lambda point: point["depth"]), "band": band}
+
+
+def _depths(selection: Selection) -> dict[int, int]:
+    """For each tensor, the number of operations on its longest route to a root."""
+    trace = selection.trace
+    depths = dict.fromkeys(trace.roots, 0)
+    for node in reversed(selection.nodes):
+        beyond = 1 + max(depths.get(tensor, 0) for tensor in trace.outputs[node])
+        for edge in selection.inputs(node):
+            tensor = trace.edges[edge].tensor
+            depths[tensor] = max(depths.get(tensor, 0), beyond)
+    return depths
+
+
+def _is_transposed_leaf(trace: Trace, node: int) -> bool:
+    """A Linear's transposed weight would put a weight's gradient among those of the activations."""
+    if trace.nodes[node].op != "t" or not trace.inputs[node]:
+        return False
+    return trace.nodes[trace.tensors[trace.edges[trace.inputs[node][0]].tensor].node or 0].is_leaf
 
 
 def _names(selection: Selection) -> Json:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Literal
 
 from gradtrace_cli.model.corridor import Corridor
-from gradtrace_cli.model.trace import Cut, Grad, Trace
-
-Trouble = Literal["nonfinite", "zero"]
+from gradtrace_cli.model.trace import Cut, Trace
+from gradtrace_cli.report.text import Trouble, trouble_of
 
 _EVERYDAY_CUTS = ("discrete", "copy", "grad_mode")
 
@@ -22,7 +20,7 @@ class Selection:
     source: int | None
     cuts: list[Cut]
     shares: dict[int, float] = field(default_factory=dict)  # by edge: its conserved share of the source's gradient
-    troubled: dict[int, list[Trouble]] = field(default_factory=dict)  # by node: one for each such edge into it
+    troubled: dict[int, list[Trouble]] = field(default_factory=dict)  # by node: the troubles of its edges
     landmarks: dict[int, set[str]] = field(default_factory=dict)  # by node: why it should have a box of its own
 
     def inputs(self, node: int) -> list[int]:
@@ -30,10 +28,6 @@ class Selection:
 
     def uses(self, tensor: int) -> list[int]:
         return [edge for edge in self.trace.uses[tensor] if edge in self.edges]
-
-
-def trouble_of(grad: Grad | None) -> Trouble | None:
-    return "zero" if grad is None or grad.norm == 0 else None if grad.finite else "nonfinite"
 
 
 def select(trace: Trace, between: Corridor | None = None) -> Selection:
@@ -72,9 +66,10 @@ def _find_landmarks(selection: Selection) -> None:
             if "zero" in troubles and arriving != {"zero"}:
                 landmarks[node].add("zero")
     for cut in selection.cuts:
-        maker = None if cut.source is None else trace.tensors[cut.source].node
-        for node in (*cut.consumers, *([] if maker is None else [maker])):
+        for node in cut.consumers:
             landmarks[node].add("cut")
+        if cut.source is not None and (maker := trace.tensors[cut.source].node) is not None:
+            landmarks[maker].add("cut")
     for root in trace.roots:
         if (maker := trace.tensors[root].node) is not None:
             landmarks[maker].add("root")
