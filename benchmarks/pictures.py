@@ -35,7 +35,7 @@ def draw_with_gradtrace(script: list[str], path: Path) -> float:
     draw, began = pictures.draw, []
 
     def timed_draw(subject, options):
-        subject.record(all_cosines=True)
+        subject.measure(all_cosines=True)
         began.append(time.perf_counter())
         return draw(subject, options)
 

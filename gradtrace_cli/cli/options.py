@@ -26,7 +26,10 @@ def option(flag: str, metavar: str | None, text: str, **settings: Any) -> Any:
 Ignore = Annotated[
     list[str] | None, option("--ignore", "KIND[:NAME]", "Accept findings of a kind, or only for some tensors (a glob).")
 ]
-Steps = Annotated[int, option("--steps", "N", "Watch this many backward calls.", min=1)]
+Steps = Annotated[
+    int | None,
+    option("--steps", "N", "Watch exactly N backward calls. Default: 10, or enough for three optimizer steps.", min=1),
+]
 
 
 @dataclass

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from gradtrace_cli.findings.timeline import Timeline
 from gradtrace_cli.model.corridor import upstream
 from gradtrace_cli.model.evidence import Backward, Carried, Misuse, ModuleSites, OptimizerFacts
 from gradtrace_cli.model.naming import every_name
@@ -93,10 +92,6 @@ def parameters_behind(trace: Trace, tensors: Iterable[int]) -> list[str]:
     """The names of the leaves whose gradient comes through some tensors."""
     behind = upstream(trace, tensors)
     return [trace.name_of(leaf) for leaf in trace.leaves if leaf in behind and trace.tensors[leaf].name]
-
-
-def no_step_seen(timeline: Timeline) -> str | None:
-    return None if timeline.steps else "no optimizer step was seen"
 
 
 def library_line(site: Site) -> tuple[str, Location | None]:

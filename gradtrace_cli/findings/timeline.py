@@ -162,3 +162,7 @@ class Timeline:
         for key in keys.intersection(self.leaves):
             final.leaves[key].close_step()
         return final
+
+
+def no_step_seen(timeline: Timeline) -> str | None:
+    return None if timeline.steps else "no optimizer step was seen"

@@ -1,7 +1,6 @@
 from typing import Annotated
 
-from gradtrace_cli.cli.commands.judging import Steps
-from gradtrace_cli.cli.options import Formats, Ignore, Running, Shared, command, option
+from gradtrace_cli.cli.options import Formats, Ignore, Running, Shared, Steps, command, option
 
 
 @command(Running, Formats, without=("step",))

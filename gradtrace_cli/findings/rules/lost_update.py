@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 
-from gradtrace_cli.findings.common import about, no_step_seen, related
+from gradtrace_cli.findings.common import about, related
 from gradtrace_cli.findings.rule import Rule
-from gradtrace_cli.findings.timeline import Timeline
+from gradtrace_cli.findings.timeline import Timeline, no_step_seen
 from gradtrace_cli.model.evidence import LeafState, OptimizerFacts
 from gradtrace_cli.model.trace import Finding
 from gradtrace_cli.model.updates import UpdateOutcome, WeightUpdate

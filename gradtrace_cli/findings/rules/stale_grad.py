@@ -9,10 +9,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from gradtrace_cli.findings.common import no_step_seen, related
+from gradtrace_cli.findings.common import related
 from gradtrace_cli.findings.ledger import Account, Deposit, Step
 from gradtrace_cli.findings.rule import Rule
-from gradtrace_cli.findings.timeline import Timeline
+from gradtrace_cli.findings.timeline import Timeline, no_step_seen
 from gradtrace_cli.model.corridor import downstream, layer_outputs
 from gradtrace_cli.model.evidence import Backward, LeafState, OptimizerFacts
 from gradtrace_cli.model.trace import Finding, Site

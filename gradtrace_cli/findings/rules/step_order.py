@@ -11,10 +11,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gradtrace_cli.findings.common import no_step_seen, related
+from gradtrace_cli.findings.common import related
 from gradtrace_cli.findings.ledger import Clip, Deposit, Step
 from gradtrace_cli.findings.rule import Rule
-from gradtrace_cli.findings.timeline import Timeline
+from gradtrace_cli.findings.timeline import Timeline, no_step_seen
 from gradtrace_cli.model.trace import Finding, Site
 from gradtrace_cli.model.updates import GradEvent
 
