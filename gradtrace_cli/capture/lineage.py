@@ -39,6 +39,11 @@ class CutRecord:
     source: Identity | None = None
     made_from: list[NodeMetadata | TensorRecord] = field(default_factory=list)  # the source and its direct inputs
 
+    @property
+    def copies_a_result(self) -> bool:
+        """Weights were computed with history and then loaded, which loses whatever else they were computed from."""
+        return self.kind == "copy" and self.source is not None and not isinstance(self.source[0], TensorRecord)
+
 
 def bits(mask: int) -> Iterator[int]:
     digits = bin(mask)[:1:-1]
@@ -109,7 +114,7 @@ class Lineage:
         records = [self._records.of(tensor if base is None else base, where), self._records.of(tensor, where)]
         for record in [*records, *(record.alias_of for record in records if record.alias_of)]:
             # A parameter that is updated from its own value has not lost anything.
-            own = sum(cut.bit for cut in self.cuts_in(cuts) if cut.upstream & record.bit)
+            own = sum(cut.bit for cut in self.cuts_in(cuts) if cut.upstream & record.bit and not cut.copies_a_result)
             record.cuts |= cuts & ~own
 
     def added_beside(self, cuts: int, live: Sequence[Tensor]) -> int:

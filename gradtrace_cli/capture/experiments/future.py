@@ -35,7 +35,9 @@ class FutureChange:
         self._changed.add(slot.owner)
         self._masks.remember(slot, mask)
         earlier = next((self.culprits[source] for source in sources if source in self.culprits), None)
-        if self._spares_the_past(mask):
+        if entry.name == "pad" and earlier is not None:  # it moves the positions, and hides none
+            self.culprits[slot] = earlier
+        elif self._spares_the_past(mask):
             self.culprits.pop(slot, None)  # scores look ahead until they are masked, and padding until it is cut off
         elif earlier is None or _takes_the_blame(entry, earlier, sources):
             self.culprits[slot] = entry

@@ -53,6 +53,8 @@ class Leaks(Probe):
         if not learns:
             self._selections.add(call)
         in_forward = torch.is_grad_enabled() and (learns or call.origin.call is not None)
+        if call.writes and all(isinstance(output, nn.Parameter) for output in outputs):  # an initialisation
+            return
         if not outputs or not (in_forward or any(self._made_on_tape(tensor) for tensor in tensors)):
             return
         if call.function is not_callable or not all(map(is_plain, outputs)):

@@ -86,12 +86,12 @@ class StaleGrad(Rule):
             return Finding(
                 self.kind,
                 "error" if is_fault else "note",
-                "This adds to gradients that another optimizer's objective left behind, and the step applies both.",
-                own[0].site.location,
+                "This leaves gradients in the parameters of another optimizer, whose next step applies them.",
+                deposit.site.location,
                 [timeline.name_of(key) for key in shared],
-                _FIX,
+                "Call that optimizer's zero_grad() right before its own backward call.",
                 [f"The step's gradient, of norm {_norm(step, shared):.3g}, holds {len(deposits)} backward calls."],
-                related(("left behind by this call", deposit.site.location), ("the step", step.site.location)),
+                related(("its own backward call", own[0].site.location), ("the step", step.site.location)),
             )
         return None
 

@@ -100,6 +100,8 @@ def _discarded_calls(timeline: Timeline) -> Iterator[Finding]:
         kept = {deposit for account in step.accounts.values() for deposit in account.deposits}
         discarded = next(iter(deposits))
         is_accumulation = discarded.site in {deposit.site for deposit in kept}
+        if not is_accumulation and not all(map(timeline.is_fed, timeline.optimizers.values())):
+            continue  # the call was meant for an optimizer that it does not reach, which is another rule's finding
         # A warm-up pass is thrown away once, and a bad batch now and then. A slip does it at every step.
         if len(cases) < max(timeline.stepped[optimizer] - 1, 1 if is_accumulation else 2):
             continue
