@@ -163,7 +163,7 @@ def test_trace_answers_every_question_and_changes_no_number():
     assert t.paths(x).total.values == pytest.approx(expected[0].flatten().tolist())
     assert t.ancestry("x").is_ancestor and t.fanin().junctions == [] and t.findings == []
     assert {row.module: round(row.share, 5) for row in t.flow("x").modules} == dict.fromkeys("0123", 1)
-    assert "is fine" in str(t.why("0.weight"))
+    assert "arrives" in str(t.why("0.weight"))
     assert "<svg" in t.render("graph.svg")._repr_svg_()
     assert all(torch.equal(p.grad, g) for p, g in zip(model.parameters(), before, strict=True))
 

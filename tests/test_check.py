@@ -112,7 +112,7 @@ def test_why_explains_intermediates_and_inputs(gradtrace, sample, name, kind, li
 def test_why_gives_the_route_of_a_sound_gradient(gradtrace, sample):
     result = gradtrace("why", sample("branches.py"), "--of", "x")
     assert (
-        result.code == 0 and "is fine: 15" in result.out and "3 paths" in result.out and "x → b3 → loss" in result.out
+        result.code == 0 and "arrives: 15" in result.out and "3 paths" in result.out and "x → b3 → loss" in result.out
     )
     unknown = gradtrace("why --of b4")
     assert unknown.code == 2 and "b3" in unknown.err

@@ -4,10 +4,12 @@ import pytest
 from scenarios import blamed_lines, mended, script
 from scenarios.faulty import FAULTY
 from scenarios.healthy import HEALTHY
+from scenarios.wrong import WRONG
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-FAULTS = [(kind, name) for kind, scripts in FAULTY.items() for name in scripts]
+SCRIPTS = FAULTY | WRONG
+FAULTS = [(kind, name) for kind, scripts in SCRIPTS.items() for name in scripts]
 
 
 def said(result):
@@ -16,7 +18,7 @@ def said(result):
 
 @pytest.mark.parametrize(("kind", "name"), FAULTS)
 def test_a_fault_is_one_finding_at_its_line_and_is_gone_once_mended(gradtrace, write, kind, name):
-    source = script(FAULTY[kind][name])
+    source = script(SCRIPTS[kind][name])
     write(source)
     result = gradtrace("check train.py --json")
     assert said(result) == [(kind, line) for line in blamed_lines(source)]

@@ -93,6 +93,8 @@ class TraceBuilder:
             tensor = holder.tensor
             if tensor is not None and id(tensor) in self.graph.leaves:
                 return self.graph.leaves[id(tensor)]
+            if tensor is not None and id(tensor) in self.snapshot.indices:  # FSDP's shard stands for the whole
+                return self.snapshot.indices[id(tensor)]
         elif (node := self.node_of((holder, slot))) is not None:
             return self.graph.first_tensor[node] + slot
         index = self._outside.get((id(holder), slot))
@@ -149,7 +151,7 @@ class TraceBuilder:
                 call = call.parent
         ordered = sorted(calls, key=lambda call: call.order)
         called = list({id(call.module): call.module for call in ordered}.values())
-        used = [*self._forward.models, *called]
+        used = [*self._forward.models, *self._owners_of(called), *called]
         if self._forward.models:  # a notebook's old models are not part of this run
             members = {id(member) for module in used for member in module.modules()}
             variables = [(name, module) for name, module in variables if id(module) in members]
@@ -171,6 +173,12 @@ class TraceBuilder:
         for node, origin in zip(trace.nodes, self.origins, strict=True):
             if origin is not None and origin.call is not None:
                 node.call = self.calls[origin.call]
+
+    def _owners_of(self, called: list[nn.Module]) -> list[nn.Module]:
+        """A model may have its parts called from a method of its own, and never be called itself."""
+        ids = set(map(id, called))
+        idle = [owner for key, owner in self._forward.bindings.owners.items() if key not in ids]
+        return [owner for owner in idle if not ids.isdisjoint(map(id, owner.modules()))]
 
     def _add_variables(self, variables: list[tuple[str, Tensor]]) -> None:
         names = self.trace.names

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from gradtrace_cli.capture.deep_graphs import INPUTS_KEY, break_recursion_at, is_picked
 from gradtrace_cli.capture.records import HOOKED_KEY
 from gradtrace_cli.model import trace as model
 from gradtrace_cli.model.collector import collector_paused
@@ -30,20 +30,7 @@ from gradtrace_cli.torch_compat.tensors import (
 
 Inputs = Sequence[tuple[AutogradNode, int]]
 
-_DEEP_GRAPH = 10_000
-_STACK_BYTES = 1 << 30
-
-
-def allow_deep_graphs() -> None:
-    """Once its nodes have had Python wrappers, a graph is freed recursively, and 50,000 deep overflows 8 MB."""
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
-        wanted = _STACK_BYTES if hard == resource.RLIM_INFINITY else min(hard, _STACK_BYTES)
-        if soft != resource.RLIM_INFINITY and soft < wanted:
-            with suppress(ValueError, OSError):
-                resource.setrlimit(resource.RLIMIT_STACK, (wanted, hard))
+_DEEP_GRAPH = 500
 
 
 def edge_of(root: Root) -> tuple[AutogradNode, int] | None:
@@ -75,8 +62,8 @@ def walk_back(
         if node is None or node in seen:
             continue
         seen[node] = None
-        if len(seen) == _DEEP_GRAPH:
-            allow_deep_graphs()
+        if len(seen) > _DEEP_GRAPH and is_picked():
+            break_recursion_at(node)
         inputs = node.next_functions if opens(node) else ()
         yield node, inputs
         for child, _ in inputs:
@@ -177,7 +164,7 @@ class LiveGraph:
     def forget_origins(self) -> None:
         """Before a last pass, what the forward pass left on the nodes makes room for the gradients."""
         for node in self.nodes:
-            if type(node) is not AccumulateGrad and HOOKED_KEY not in node.metadata:
+            if type(node) is not AccumulateGrad and HOOKED_KEY not in node.metadata and INPUTS_KEY not in node.metadata:
                 node.metadata.clear()
 
     def _add(self, node: AutogradNode, inputs: Inputs) -> None:

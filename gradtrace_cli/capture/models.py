@@ -60,9 +60,14 @@ class Models:
         for path, module in members:
             self.paths.setdefault(id(module), path)
             self.modules.setdefault(path, module)
-            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            for name, parameter in _own_parameters(module):
                 in_graph, held = gathered.get(id(parameter), parameter), stored.get(id(parameter), parameter)
                 self.parameters.append(NamedParameter(join(path, name), in_graph, held, module, path, model))
+
+
+def _own_parameters(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """A subclass may have overridden named_parameters, to hide some or to take other arguments."""
+    return nn.Module.named_parameters(module, recurse=False, remove_duplicate=False)
 
 
 def join(path: str, name: str) -> str:

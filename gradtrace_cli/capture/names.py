@@ -10,11 +10,11 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradtrace_cli.capture.records import NAMES_KEY, ModuleCall, NodeMetadata, TensorRecord, TensorRecords, next_order
 from gradtrace_cli.source.positions import Code, CodePosition, Positions
-from gradtrace_cli.torch_compat.tensors import base_of, version_of
+from gradtrace_cli.torch_compat.tensors import base_of, is_stand_in, version_of
 
 # What a value is bound to: a function's variable and whether it came as an argument, or the result of a module.
 # A function inside a model file has only a name.
@@ -49,6 +49,7 @@ class Bindings:
         self._stack: list[_Running] = []
         self._latest: dict[tuple[Code | str, str], tuple[NodeMetadata | TensorRecord, int]] = {}
         self.recent: list[Binding] = []  # since the last backward call
+        self.owners: dict[int, nn.Module] = {}  # by id: modules that were arguments, such as a training_step's `self`
 
     def advance(self, frame: FrameType | None, module_call: ModuleCall | None) -> CodePosition:
         """Catch up with the user's code, which is about to run an operation, and say where it is."""
@@ -80,6 +81,7 @@ class Bindings:
             if isinstance(holder, dict):
                 holder.setdefault(NAMES_KEY, []).append((order, owner, slot))
         self.recent = []
+        self.owners = {}
         self._latest.clear()
 
     def release(self) -> None:
@@ -113,7 +115,11 @@ class Bindings:
         variables, seen = frame.f_locals, running.seen
         for offset, name in stores:
             value = variables.get(name)
-            if not isinstance(value, Tensor):
+            if value is None and code.code.co_name == "<module>":  # from Python 3.13, a comprehension hides these
+                value = frame.f_globals.get(name)
+            if offset < 0 and isinstance(value, nn.Module):
+                self.owners[id(value)] = value
+            if not isinstance(value, Tensor) or is_stand_in(value):
                 seen.pop(name, None)
                 continue
             state, before = (id(value), version_of(value)), seen.get(name)

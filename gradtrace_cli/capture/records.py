@@ -81,8 +81,6 @@ class TensorRecord:
     frozen_at: CodePosition | None = None
     cast_at: CodePosition | None = None  # where its module was moved to another dtype
     ever_unfrozen: bool = False
-    selection: object = None  # how it was picked out of other data, while an experiment may want to know
-    rows_are_samples: bool = False
     last_write: tuple[str, CodePosition] | None = None  # the operation and its place
 
     @property

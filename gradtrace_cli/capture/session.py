@@ -13,10 +13,11 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch.overrides import TorchFunctionMode
 
+from gradtrace_cli.capture.deep_graphs import break_recursion_at, is_picked
 from gradtrace_cli.capture.events import Events, OperationCall, Subscribers
 from gradtrace_cli.capture.forward import Forward
 from gradtrace_cli.capture.operations import Operation, Role, describe_function
-from gradtrace_cli.capture.records import ModuleCall, Origin
+from gradtrace_cli.capture.records import ModuleCall, Origin, tensors_in
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.source.positions import CodePosition
 from gradtrace_cli.torch_compat.engine import BackwardCall, intercept_backward
@@ -24,8 +25,10 @@ from gradtrace_cli.torch_compat.nodes import hooks_registered
 from gradtrace_cli.torch_compat.patches import Patches
 from gradtrace_cli.torch_compat.stamps import NodeStamps
 from gradtrace_cli.torch_compat.tensors import (
+    grad_fn_of,
     in_backward,
     is_batched,
+    is_stand_in,
     is_transforming,
     mode_lifted,
     modes_disabled,
@@ -90,6 +93,7 @@ class Session:
         self.thread = _ThreadState()
         self.emit = emit
         self.pinned: CodePosition | None = None  # the original source line, while an exported program runs
+        self.batched_backward: CodePosition | None = None  # a call under vmap, which cannot be measured
         self._on_backward = on_backward
         self._owner = threading.get_ident()
         self._paused = False
@@ -212,6 +216,9 @@ class Session:
     def operation_done(self, call: OperationCall) -> None:
         if is_transforming():
             return
+        if is_picked():
+            for output in call.outputs:
+                break_recursion_at(grad_fn_of(output))
         for follow in self._following:
             try:
                 follow(call)
@@ -247,6 +254,8 @@ class Session:
 
     def _intercept(self, call: BackwardCall) -> Any:
         is_private = is_transforming() or any(map(is_batched, call.seeds))
+        if is_private and not self.thread.in_own_work and not any(map(is_stand_in, tensors_in(call.roots))):
+            self.batched_backward = self.forward.positions.locate(sys._getframe())
         if is_private or in_backward() or self.thread.in_own_work:
             return call.run()
         where = self.here()

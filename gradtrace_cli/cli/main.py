@@ -12,6 +12,7 @@ from gradtrace_cli.cli.commands import check, diff, record, render, why
 from gradtrace_cli.cli.commands.questions import question_command
 from gradtrace_cli.cli.process import Process
 from gradtrace_cli.report.questions import QUESTIONS
+from gradtrace_cli.targets.options import SpawnedRank
 
 
 def _print_version(asked: bool) -> None:
@@ -47,10 +48,13 @@ def _program_command() -> Callable[..., object]:
     return typer.main.get_command(app)
 
 
-def run(arguments: Sequence[str], owned: bool = False) -> int:
+def run(arguments: Sequence[str], owned: bool = False, spawned: SpawnedRank | None = None) -> int:
     """Runs one command and gives its exit code."""
     split = list(arguments).index("--") if "--" in arguments else len(arguments)
-    process = Process(owned, list(arguments[:split]), list(arguments[split + 1 :]))
+    rerun = functools.partial(run, list(arguments), True)
+    process = Process(owned, list(arguments[:split]), list(arguments[split + 1 :]), rerun)
+    if spawned is not None:
+        process.become(spawned)
     try:
         _program_command()(args=process.arguments, prog_name="gradtrace", obj=process)
     except SystemExit as ended:  # typer ends with this after help, a usage error or a command

@@ -66,8 +66,12 @@ class Output:
             report.limit = None
         if self.format == "table":
             process.write(self._table(report))
+        elif self.format == "json":
+            process.write(report.to_json())
         else:
-            process.write(report.to_json() if self.format == "json" else report.to_csv())
+            if isinstance(process.out, io.TextIOWrapper):
+                process.out.reconfigure(encoding="utf-8")
+            process.write(report.to_csv())
         return report.exit_code
 
     def _table(self, report: Report[Any]) -> str:

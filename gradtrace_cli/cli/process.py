@@ -11,9 +11,11 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from os import _exit  # the real one: a script's own call is watched
 from typing import NoReturn, TextIO
 
 from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.targets.options import SpawnedRank
 
 INTERRUPTED = 130
 INTERNAL_ERROR = 70
@@ -22,13 +24,17 @@ _SECONDS_AFTER_INTERRUPT = 2.0
 
 
 class Process:
-    def __init__(self, owned: bool, arguments: list[str], script_arguments: list[str]) -> None:
+    def __init__(
+        self, owned: bool, arguments: list[str], script_arguments: list[str], rerun: Callable[[SpawnedRank], int]
+    ) -> None:
         """A process is `owned` if gradtrace is all that it runs, and not, say, one test among many."""
         self.owned = owned
         self.arguments, self.script_arguments = arguments, script_arguments
         self.outcome: int | BaseException = 0
         self.out: TextIO = sys.stdout
         self.err: TextIO = sys.stderr
+        self.rerun = rerun  # the same command, as a rank that the script has spawned
+        self.spawned: SpawnedRank | None = None
         self.ran_user_code = False
         self.stop_script: Callable[[], None] | None = None  # after this, it can neither train nor save
         self._leaving_with: int | None = None
@@ -37,12 +43,17 @@ class Process:
         if isinstance(self.out, io.TextIOWrapper) and owned:
             self.out.reconfigure(errors="replace")
 
+    def become(self, spawned: SpawnedRank) -> None:
+        self.spawned, self.rank = spawned, spawned.number
+        self.out = spawned.result.open("w", encoding="utf-8")
+
     def before_user_code(self) -> None:
         """Whatever the script prints, also from C or a child process, goes to standard error."""
         self.ran_user_code = True
-        if self.owned:
+        if self.owned and self.spawned is None:
             self.out.flush()
             self.out = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="replace")
+        if self.owned:
             os.dup2(2, 1)
             signal.signal(signal.SIGINT, self._interrupt)
 
@@ -94,11 +105,11 @@ class Process:
             if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
                 with suppress(OSError, ValueError, RuntimeError):
                     file.flush()
-        os._exit(self._leaving_with)
+        _exit(self._leaving_with)
 
     def _interrupt(self, *_: object) -> NoReturn:
         # The script may catch the interrupt, and then train on or save.
-        timer = threading.Timer(_SECONDS_AFTER_INTERRUPT, os._exit, [INTERRUPTED])
+        timer = threading.Timer(_SECONDS_AFTER_INTERRUPT, _exit, [INTERRUPTED])
         timer.daemon = True
         timer.start()
         if self.stop_script is not None:

@@ -122,7 +122,9 @@ class Request:
 
             from gradtrace_cli.run.target_run import TargetRun
 
-            run = TargetRun(self.target, plan, Host(progress, process.say, leave if process.owned else None), respond)
+            leaving = leave if process.owned else None
+            host = Host(progress, process.say, leaving, process.write, process.rerun, process.spawned)
+            run = TargetRun(self.target, plan, host, respond)
             process.stop_script = run.prepare_to_stop
             progress.close()  # the script may have bars of its own
             return run.run()

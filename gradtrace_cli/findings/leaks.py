@@ -8,9 +8,9 @@ from gradtrace_cli.model.trace import Finding, Trace
 
 
 def leak_finding(trace: Trace, kind: str, leak: Leak, message: str, evidence: str, fix: str) -> Finding:
-    """For one of torch's layers, the line to edit is where it is built."""
+    """For one of torch's layers, the line to edit is where it is built, unless it is given a mask."""
     used = leak.site.location
-    location = leak.built_at.location if leak.built_at else used
+    location = leak.built_at.location if leak.built_at and not leak.mask_at else used
     mask = leak.mask_at.location if leak.mask_at else None
     lines = related(("it runs here", used), ("the mask is made here", mask), besides=location)
     lines += related(library_line(leak.site))

@@ -14,6 +14,23 @@ def assign_names(trace: Trace) -> None:
     for tensor, name in every_name(trace):
         if tensors[tensor].name is None:
             tensors[tensor].name = name
+    if len(trace.roots) == 1:
+        _name_the_root(trace)
+
+
+def _name_the_root(trace: Trace) -> None:
+    """A library may have made the root, which then has neither a variable nor a source that the user would know."""
+    names, root = trace.names, trace.roots[0]
+    found = trace.tensors[root]
+    if found.name is not None or found.node is None:
+        return
+    if trace.expression_results.get(trace.nodes[found.node].site.expression or "") == [root]:
+        return
+    taken = {*names.variables, *names.modules, *names.module_variables, *names.parameters}
+    taken.update(local.name for local in names.locals)
+    found.name = next((name for name in ("loss", "total_loss", "root") if name not in taken), None)
+    if found.name is not None:
+        names.variables[found.name] = root
 
 
 def every_name(trace: Trace) -> Iterator[tuple[int, str]]:

@@ -64,6 +64,17 @@ class HeldGraph:
         guard = partial(program_kept, self.snapshot.retained)
         return Passes(self.snapshot.graph, self.seeds, self.scale, self.edits, self.progress, guard=guard)
 
+    def overflows(self, factor: float) -> bool:
+        """Whether a leaf's gradient is not finite when the seeds are multiplied by a factor."""
+        # A float16 loss cannot even hold the scale, so its seed is inf.
+        seeds = [seed if factor == 1 else seed.nan_to_num() * factor for seed in self.seeds]
+        passes = replace(self.passes(), seeds=seeds)
+        try:
+            gradients = passes.gradients(list(self.snapshot.graph.leaves.values()))
+        except RuntimeError:  # the question's own pass will explain it
+            return False
+        return not all(gradient.to_dense().isfinite().all() for gradient in gradients if gradient is not None)
+
     def recorder(self, tensors: Collection[int] = (), edges: Collection[int] = ()) -> Recorder:
         recorder = Recorder(self.snapshot.graph, self.scale, self.edits, tensors, edges, self.progress)
         recorder.may_have_hooks = self.snapshot.may_have_hooks

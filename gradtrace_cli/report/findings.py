@@ -58,6 +58,7 @@ class Verdict(Answer):
     fine: Descent | None = None  # for `why`, when there is nothing wrong
     comparisons: Comparisons | None = None  # what `why` held that gradient against
     unchecked: dict[str, str] = field(default_factory=dict)  # by kind, the reason
+    was_stopped: bool = False  # the script had more to do
 
 
 class FindingsReport(Report[Verdict]):
@@ -119,9 +120,11 @@ class FindingsReport(Report[Verdict]):
         by_reason: dict[str, list[str]] = defaultdict(list)
         for kind, reason in self.answer.unchecked.items():
             by_reason[reason].append(kind)
-        if by_reason:
-            parts = "; ".join(f"{', '.join(kinds)} ({reason})" for reason, kinds in by_reason.items())
-            yield plain(f"Not checked: {parts}.", "dim")
+        parts = [f"{', '.join(kinds)} ({reason})" for reason, kinds in by_reason.items()]
+        if self.answer.was_stopped:
+            parts.append("the rest of the script (--steps N watches longer)")
+        if parts:
+            yield plain(f"Not checked: {'; '.join(parts)}.", "dim")
 
     def _sound_gradient(self, descent: Descent, compared: Comparisons) -> Iterator[RenderableType]:
         verdict = "is fine" if compared.is_complete else "arrives"

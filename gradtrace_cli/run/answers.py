@@ -54,7 +54,9 @@ def verdict_of(run: TargetRun) -> Verdict:
             raise why.unresolved or UnknownNameError(f"Nothing is called '{why.name}'.")
         findings = why.conclude(findings, checker.timeline)
     watched = describe_watch(checker.timeline.calls, checker.timeline.steps)
-    return Verdict(controller.edited or Trace(), remarks, findings, watched, unchecked=checker.unchecked())
+    verdict = Verdict(controller.edited or Trace(), remarks, findings, watched, unchecked=checker.unchecked())
+    verdict.was_stopped = not (run.ended or run.is_model)
+    return verdict
 
 
 def _with_other_ranks(ranks: Ranks, findings: list[Finding], remarks: Remarks) -> list[Finding]:

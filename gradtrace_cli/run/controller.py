@@ -24,6 +24,7 @@ from gradtrace_cli.model.resolve import Resolver
 from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.queries.common.edit_plan import plan_edits
 from gradtrace_cli.replay.held_graph import HeldGraph
+from gradtrace_cli.report.text import plural
 from gradtrace_cli.run.paused import PausedProgram
 from gradtrace_cli.run.plan import Plan
 from gradtrace_cli.run.roots import hold_graph
@@ -32,6 +33,7 @@ from gradtrace_cli.source.scope import Scope
 from gradtrace_cli.source.spellings import may_yet_be_bound
 from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.errors import describe_error
+from gradtrace_cli.torch_compat.wrappers import is_distributed
 
 # A mistyped --to must not let the script train to its end.
 _MOST_CALLS_PASSED = 200
@@ -61,6 +63,7 @@ class Controller:
         self.unmatched: GradtraceError | None = None  # why --edit has matched no call so far
         self.remarks = Remarks()  # of all the calls
         self.edited: Trace | None = None  # the latest trace with edits
+        self.skipped = 0  # calls passed over because GradScaler skips their step
         self._passed = 0
 
     def _on_backward(self, call: BackwardCall, where: CodePosition, frames: list[FrameType]) -> Any:
@@ -78,6 +81,14 @@ class Controller:
         is_due = self.calls + 1 >= options.step
         names = [*options.to, *(() if paused.call.accumulate_grad or plan.in_users_program else plan.sources)]
         graph = self._graph_if_it_counts(paused, names) if is_due or names else None
+        if graph is not None and self._is_skipped_by_scaler(paused, graph[1]):
+            self.skipped += 1
+            return self._run_plain(paused)
+        if graph is not None and self.skipped:
+            self.remarks.add(
+                f"GradScaler skips the step of the first {plural(self.skipped, 'backward call')}, where the scaled "
+                f"gradients overflow. This is call {self.skipped + 1}, the first that it uses."
+            )
         if graph is not None or not (is_due or names):
             self.calls += 1
         if graph is None or not is_due:
@@ -121,6 +132,13 @@ class Controller:
             return None
         self.unbound = None
         return built, held
+
+    def _is_skipped_by_scaler(self, paused: PausedProgram, held: HeldGraph) -> bool:
+        """Its scale starts too high on purpose. A NaN that is there without the scale too is the user's to see."""
+        is_first = self.plan.stops_before_backward and self.plan.options.step == 1
+        if not is_first or paused.scale <= 1 or not held.has_graph or is_distributed():
+            return False
+        return held.overflows(1.0) and not held.overflows(1 / paused.scale)
 
     def _conclude_with(self, paused: PausedProgram, built: TraceBuilder, held: HeldGraph) -> None:
         held.disposable = not self.plan.in_users_program

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import os
-import random
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -13,10 +12,8 @@ from functools import partial
 from types import FrameType
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 
-from gradtrace_cli.capture.live_graph import allow_deep_graphs
 from gradtrace_cli.model.errors import GradtraceError, TargetError, UnknownNameError
 from gradtrace_cli.report.text import plural
 from gradtrace_cli.run.children import Children
@@ -24,6 +21,7 @@ from gradtrace_cli.run.controller import Controller, UsersError
 from gradtrace_cli.run.paused import PausedProgram
 from gradtrace_cli.run.plan import Plan
 from gradtrace_cli.run.ranks import Ranks
+from gradtrace_cli.run.spawning import Spawning
 from gradtrace_cli.run.stopping import Stop, Stopper
 from gradtrace_cli.source.positions import run_user_code
 from gradtrace_cli.source.scope import Scope
@@ -71,11 +69,8 @@ class TargetRun:
         self.prepare_to_stop = self._stopper.arm
 
     def run(self) -> int:
-        seed = self.options.seed
-        allow_deep_graphs()
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        torch.manual_seed(seed)
+        if self.host.spawned is None:  # a rank was seeded before it imported the script
+            script.seed_generators(self.options.seed)
         is_file = self.target.kind is Kind.SCRIPT or (
             self.target.kind is Kind.OBJECT and os.path.isfile(self.target.where)
         )
@@ -104,7 +99,9 @@ class TargetRun:
             with self.session.own_work():
                 model = _OPENERS[target.kind](target.where, self._device)
             return self._run_model(model)
-        self._children.refuse_spawning(patches, self._stopper.stop)
+        self._children.watch(patches)
+        Spawning(self.host, self.options.seed, self._stop_with).install(patches)
+        patches.wrap(os, "_exit", self._exit_at_once)
         self._stopper.before_saving(patches, self._before_saving)
         if target.kind is Kind.OBJECT:
             namespace = self._guarded(self._import)
@@ -132,17 +129,17 @@ class TargetRun:
 
     def _run_script(self) -> Mapping[str, Any]:
         session, frames = self.session, []
-        module, older_threads = script.new_module("__main__", self.target.where), threading.enumerate()
+        namespace: Mapping[str, Any] = {}
+        older_threads = threading.enumerate()
         try:
-            if self.target.kind is Kind.MODULE:
-                namespace = script.run_module(self.target.where, session.forward.positions)
-            else:
-                namespace = script.run_file(module, session.forward.positions)
+            namespace = self._run_main()
         except SystemExit as exit_:
             if exit_.code:
                 raise
             frames = users_frames(exit_, session.forward.positions)
-            namespace = frames[-1].f_globals if frames else vars(module)
+            namespace = frames[-1].f_globals if frames else {}
+        if not self._children.is_parent:
+            self._children.end_forked_child(None)
         script.wait_for_threads(older_threads)
         self._stopper.check()
         session.forward.bindings.release()
@@ -150,9 +147,37 @@ class TargetRun:
             self._at_end(self._without_call(frames, Scope.of_frames(frames) if frames else Scope(namespace)))
         return namespace
 
+    def _run_main(self) -> Mapping[str, Any]:
+        where, positions = self.target.where, self.session.forward.positions
+        if self.host.spawned is not None:
+            run_user_code(self.host.spawned.work)
+            return {}
+        if self.target.kind is Kind.MODULE:
+            return script.run_module(where, positions)
+        return script.run_file(script.new_module("__main__", where), positions)
+
+    def _exit_at_once(self, original: Callable[[int], NoReturn], code: int) -> NoReturn:
+        """os._exit would take the answer with it. As it does, this runs none of the script's `finally` blocks."""
+        if not self._children.is_parent:
+            original(code)
+        self._stopper.check()
+        frames = self.session.forward.positions.user_frames(sys._getframe())
+        paused = self._without_call(frames, Scope.of_frames(frames))
+        with suppress(Stop), self.session.own_work():
+            try:
+                self._at_error(paused, SystemExit(code)) if code else self._at_end(paused)
+            except Exception as error:
+                self._stop_with(error)
+        self._stopper.check()
+        raise SystemExit  # there was no backward call, so its model is run
+
     def _at_end(self, paused: PausedProgram) -> None:
         """Returns only if the script's model is to be run instead."""
         controller, options = self.controller, self.options
+        if self.host.spawned is not None and not controller.calls and controller.unbound is None:
+            self._stop_with(0)
+        if controller.skipped and not controller.calls:
+            raise GradtraceError("GradScaler skipped every step of the script, since its scaled gradients overflow.")
         if controller.calls and controller.plan.stops_before_backward:
             ended = f"the script ended after {plural(controller.calls, 'backward call')}"
             raise GradtraceError(f"--step {options.step} was never reached: {ended}.")
@@ -164,6 +189,11 @@ class TargetRun:
             raise controller.unbound
         if options.invocation.inputs or options.invocation.weights:
             return
+        if (batched := self.session.batched_backward) is not None:
+            raise GradtraceError(
+                f"The script's only backward calls run under vmap ({batched.site.location}), where gradients cannot "
+                "be measured. Try it with a plain loss.backward()."
+            )
         to = options.to or ["loss"]
         remark = f"The script ended without a backward call, so the root is {', '.join(to)}."
         try:
@@ -197,6 +227,8 @@ class TargetRun:
         except GradtraceError:
             raise
         except (Exception, SystemExit) as error:
+            if not self._children.is_parent:
+                self._children.end_forked_child(error)
             self._stopper.check()  # the script may have turned Stop into an error of its own
             frames = users_frames(error, self.session.forward.positions)
             with self.session.own_work():
@@ -218,8 +250,7 @@ class TargetRun:
         if self.session.thread.in_own_work or not self._children.is_parent:
             return
         if controller.unbound is not None and not controller.calls:
-            self._outcome = UnknownNameError(f"{controller.unbound} The script was stopped as it was about to save.")
-            self._stopper.stop()
+            self._stop_with(UnknownNameError(f"{controller.unbound} The script was stopped as it was about to save."))
         if checker is not None and controller.plan.is_in_overtime(checker):
             controller.remarks.add("The script was stopped as it was about to save. --steps N lets it go on.")
             with self.session.own_work():
@@ -236,6 +267,10 @@ class TargetRun:
             self._outcome = error
         self._stopper.stop()
 
+    def _stop_with(self, outcome: Outcome) -> NoReturn:
+        self._outcome = outcome
+        self._stopper.stop()
+
     def _nothing_to_inspect(self) -> NoReturn:
         raise self._unknown_root or GradtraceError(
             f"{self.options.invocation} makes no graph to inspect: it never calls backward, has no tensor called "
@@ -243,8 +278,8 @@ class TargetRun:
         )
 
     def _gate(self, call: BackwardCall, proceed: Callable[[], Any]) -> Any:
-        if self._children.in_data_worker():
-            return call.run()
+        if not self._children.is_parent:
+            return self._children.at_backward(call)
         self._stopper.check()
         self.ranks.notice()
         if self._importing:
@@ -260,5 +295,4 @@ class TargetRun:
         except UsersError:
             raise
         except Exception as ours:  # the script's own `except Exception` must not get it
-            self._outcome = ours
-            self._stopper.stop()
+            self._stop_with(ours)

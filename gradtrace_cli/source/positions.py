@@ -23,7 +23,7 @@ from gradtrace_cli.model.trace import NOWHERE, Location, Site
 # Kinds of code. Among the frames below the user's, the highest kind is shown as the library's line.
 OURS, TORCH, LIBRARY, USER, BOUNDARY = range(5)
 
-_LONGEST_EXPRESSION = 40
+_LONGEST_EXPRESSION = 60
 _STORES = {"STORE_FAST", "STORE_NAME", "STORE_DEREF", "STORE_GLOBAL", "DELETE_FAST", "STORE_FAST_STORE_FAST"}
 
 T = TypeVar("T")

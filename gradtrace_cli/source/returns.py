@@ -35,5 +35,16 @@ def _assignment_of(tree: ast.AST, returned: ast.Return, position: int) -> int:
     result = results[position] if position < len(results) else None
     if not isinstance(result, ast.Name):
         return returned.lineno
-    stores = [node for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
-    return max((node.lineno for node in stores if node.id == result.id), default=returned.lineno)
+    writes = [node for node in ast.walk(tree) if isinstance(node, ast.expr) and _variable_written(node) == result.id]
+    return max((node.lineno for node in writes), default=returned.lineno)
+
+
+def _variable_written(node: ast.expr) -> str | None:
+    """As `grad` is by `grad = ...`, `grad[rows] += ...` and `grad.mul_(...)`."""
+    if isinstance(node, ast.Attribute) and node.attr.endswith("_"):
+        node = node.value
+    elif not isinstance(getattr(node, "ctx", None), ast.Store):
+        return None
+    while isinstance(node, ast.Subscript):
+        node = node.value
+    return node.id if isinstance(node, ast.Name) else None

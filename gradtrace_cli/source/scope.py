@@ -101,7 +101,7 @@ def _members(value: Any) -> Iterator[tuple[str, object]]:
         # Parameters and children have their own rule. This finds buffers, and what the module never registered.
         for path, module in value.named_modules():
             prefix = f".{path}" if path else ""
-            buffers = dict(module.named_buffers(recurse=False))
+            buffers = dict(nn.Module.named_buffers(module, recurse=False))
             for name, member in {**vars(module), **buffers}.items():
                 if not name.startswith("_") and issubclass(type(member), (Tensor, nn.Module, list, tuple, dict)):
                     yield f"{prefix}.{name}", member

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from gradtrace_cli.model.edits import Edit
@@ -45,9 +46,21 @@ Outcome = int | BaseException
 
 
 @dataclass
+class SpawnedRank:
+    """A process that a script has started, which runs one of its functions in place of the whole script."""
+
+    number: int
+    work: Callable[[], object]
+    result: Path  # the file that stands for standard output
+
+
+@dataclass
 class Host:
     """What the command line lends to a run."""
 
     progress: Progress
     say: Callable[[str], None]
     leave: Callable[[Outcome], None] | None  # ends the process at once, if it is ours to end
+    write: Callable[[str], None]  # to standard output
+    run_as_rank: Callable[[SpawnedRank], object]  # the same command, in a new process; it can be pickled
+    spawned: SpawnedRank | None = None  # if this is such a process

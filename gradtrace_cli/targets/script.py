@@ -7,6 +7,7 @@ import importlib
 import importlib.machinery
 import importlib.util
 import os
+import random
 import runpy
 import sys
 import threading
@@ -15,6 +16,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+import numpy as np
+import torch
 
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.source.positions import Positions, run_user_code
@@ -42,6 +46,12 @@ def working_in(folder: str) -> Iterator[None]:
         yield
     finally:
         os.chdir(before)
+
+
+def seed_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
 
 
 def folder_of(path: str) -> str:

@@ -19,6 +19,11 @@ CUTTING_FUNCTIONS = {
 REDISPATCH = "handle_torch_function"
 
 
+def is_control_flow(frame: FrameType) -> bool:
+    """Whether a frame belongs to one of torch's operators that take functions."""
+    return str(frame.f_globals.get("__name__")).startswith(("torch._higher_order_ops", "torch.nn.attention"))
+
+
 def is_leaving_block(frame: FrameType) -> bool:
     return frame.f_code.co_name == "__exit__"
 

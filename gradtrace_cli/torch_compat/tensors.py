@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
+from torch.utils._python_dispatch import TorchDispatchMode
 
 AutogradNode = Any
 Root = Tensor | GradientEdge
@@ -16,6 +17,7 @@ Gradients = Sequence[Tensor | None]
 
 _C: Any = torch._C
 
+DispatchMode = TorchDispatchMode
 AccumulateGrad: Any = _C._functions.AccumulateGrad
 CustomNode: type = torch.autograd.function.BackwardCFunction
 current_node: Callable[[], AutogradNode] = _C._current_autograd_node
@@ -30,6 +32,16 @@ def in_backward() -> bool:
 def is_transforming() -> bool:
     """Whether tensors are stand-ins at the moment: under torch.func, torch.jit.trace or torch.export."""
     return bool(_C._are_functorch_transforms_active() or _C._get_tracing_state() or torch.compiler.is_compiling())
+
+
+def is_stand_in(tensor: Tensor) -> bool:
+    """torch.func wraps the tensors that a function is given, and they cannot be used once it has returned."""
+    return bool(_C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def is_graph_kept() -> bool:
+    """Whether the node that is running may be run again."""
+    return not in_backward() or bool(_C._autograd._get_current_graph_task_keep_graph())
 
 
 def is_batched(tensor: object) -> bool:

@@ -136,7 +136,7 @@ CUT = {
             loss = F.mse_loss(x @ w, y)
             loss.backward()
             with torch.no_grad():
-                w = w - 0.1 * w.grad  # <- # fix: w -= 0.1 * w.grad
+                w = w - 0.1 * w.grad  # <- # fix: w -= 0.1 * w.grad\\nw.grad = None
     """,
     "requires_grad put on the loss": """
         def step():
@@ -267,7 +267,7 @@ ZERO = {
         for _ in range(3):
             enc(x).square().mean().backward()
             optimizer.zero_grad()  # <- # fix:
-            optimizer.step()
+            optimizer.step()  # fix: optimizer.step()\\noptimizer.zero_grad()
     """,
     "units that die after a step": """
         def step():
@@ -375,6 +375,7 @@ FROZEN = {
     "critic never unfrozen": """
         opt_g, opt_d = torch.optim.SGD(enc.parameters(), lr=0.1), torch.optim.SGD(head.parameters(), lr=0.1)
         for _ in range(4):
+            opt_d.zero_grad()
             head(enc(x)).square().mean().backward()  # fix: head.requires_grad_(True)\\nhead(enc(x)).square().mean().backward()
             opt_d.step()
             for p in head.parameters():
@@ -394,7 +395,7 @@ NOT_LEAF = {
         w = torch.randn(4, 1, requires_grad=True)
         for _ in range(3):
             F.mse_loss(x @ w, y).backward()
-            w = w - 0.1 * w.grad  # <- # fix: w.data -= 0.1 * w.grad
+            w = w - 0.1 * w.grad  # <- # fix: w.data -= 0.1 * w.grad\\nw.grad = None
     """,
     "input moved after requires_grad": """
         image = x.clone().requires_grad_()
@@ -546,7 +547,7 @@ INPLACE = {
     "update of a leaf with grad mode on": """
         w = torch.randn(4, 1, requires_grad=True)
         F.mse_loss(x @ w, y).backward()
-        w -= 0.1 * w.grad  # <- # fix: w.data -= 0.1 * w.grad
+        w -= 0.1 * w.grad  # <- # fix: w.data -= 0.1 * w.grad\\nw.grad = None
     """,
 }
 
@@ -576,6 +577,7 @@ FREED_GRAPH = {
         optimizer, loss = torch.optim.SGD(enc.parameters(), lr=0.1), 0
         for _ in range(3):
             loss = loss + enc(x).square().mean()  # <- # fix: loss = enc(x).square().mean()
+            optimizer.zero_grad()
             loss.backward()
             optimizer.step()
     """,

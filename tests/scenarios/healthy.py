@@ -207,6 +207,7 @@ HEALTHY = {
             if head.weight.grad is not None:
                 for p in head.parameters():
                     p.data.sub_(0.1 * p.grad)
+                head.zero_grad()
             return F.mse_loss(head(enc(x)), y)
         train(step, enc)
     """,

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from gradtrace_cli.capture.events import OperationCall
-from gradtrace_cli.capture.records import TensorRecords, tensors_in
+from gradtrace_cli.capture.records import tensors_in
 from gradtrace_cli.model import operations
 from gradtrace_cli.torch_compat.tensors import base_of
 
@@ -43,43 +44,40 @@ class Selection:
 
 
 class Selections:
-    """The links hang from the tensors' records, and so go when the tensors do."""
+    """What is known of a tensor goes when the tensor does."""
 
-    def __init__(self, records: TensorRecords) -> None:
-        self._records = records
+    def __init__(self) -> None:
+        self._links = WeakIdKeyDictionary()
+        self._batches = WeakIdKeyDictionary()  # whether a tensor's rows are samples
 
     def add(self, call: OperationCall) -> None:
         name, source, outputs = call.operation.name, next(iter(call.args), None), call.outputs
         if name == "stack" and outputs:
-            self._records.of(outputs[0], call.origin.where).rows_are_samples = (
-                call.kwargs.get("dim", call.args[1] if len(call.args) > 1 else 0) == 0
-            )
+            axis = call.kwargs.get("dim", call.args[1] if len(call.args) > 1 else 0)
+            self._batches[outputs[0]] = axis == 0
         if name not in _PICKING or not isinstance(source, Tensor) or call.writes or len(outputs) > _MOST_LINKS:
             return
         earlier = self.of(source)
         depth = 1 if earlier is None else earlier.depth + 1
         if name == "getitem" and isinstance(call.args[1], Tensor) and call.args[1].dim() == 1 and outputs:
-            self._records.of(outputs[0], call.origin.where).rows_are_samples = True
+            self._batches[outputs[0]] = True
         for at, output in enumerate(outputs):
             is_cheap = base_of(output) is not None or source.numel() <= _MOST_HELD
             if output is not source and is_cheap and depth <= _MOST_LINKS:
-                self._records.of(output, call.origin.where).selection = Selection(
-                    source, earlier, replace(call, result=None, frame=None), at, depth
-                )
+                self._links[output] = Selection(source, earlier, replace(call, result=None, frame=None), at, depth)
 
     def of(self, tensor: Tensor) -> Selection | None:
-        record = self._records.get(tensor)
-        return record.selection if record and isinstance(record.selection, Selection) else None
+        link: Selection | None = self._links.get(tensor)
+        return link
 
     def starts_with_samples(self, tensor: Tensor) -> bool:
         """Whether its first axis was made by stacking examples, as a DataLoader does, or by drawing rows."""
-        link, record = self.of(tensor), self._records.get(tensor)
-        if record is not None and record.rows_are_samples:
+        link = self.of(tensor)
+        if self._batches.get(tensor):
             return True
         if link is None or link.call.operation.name not in operations.CASTS | {"getitem"}:
             return False
         return link.source.shape[:1] == tensor.shape[:1] and self.starts_with_samples(link.source)
 
     def forget(self) -> None:
-        for record in list(self._records.by_id.values()):
-            record.selection = None
+        self._links.clear()

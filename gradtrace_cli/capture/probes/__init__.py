@@ -9,6 +9,7 @@ from gradtrace_cli.capture.probes.build_sites import BuildSites
 from gradtrace_cli.capture.probes.checkpoints import Checkpoints
 from gradtrace_cli.capture.probes.custom_functions import BackwardReturns, BackwardTrials
 from gradtrace_cli.capture.probes.cuts import Cuts
+from gradtrace_cli.capture.probes.dispatch_modes import DispatchModes
 from gradtrace_cli.capture.probes.eager import EagerCode
 from gradtrace_cli.capture.probes.exported import ExportInsides
 from gradtrace_cli.capture.probes.flags import TensorFlags
@@ -23,8 +24,10 @@ from gradtrace_cli.capture.probes.modules import ModuleCalls
 from gradtrace_cli.capture.probes.nonfinite import AllValues, RiskyValues
 from gradtrace_cli.capture.probes.old_graphs import OldGraphs
 from gradtrace_cli.capture.probes.optimizers import Optimizers
+from gradtrace_cli.capture.probes.saved_tensors import SavedTensors
 from gradtrace_cli.capture.probes.torchscript import TorchScriptInsides
 from gradtrace_cli.capture.probes.updates import Updates
+from gradtrace_cli.capture.probes.warning_lines import WarningLines
 from gradtrace_cli.capture.probes.wrapped_calls import WrappedCalls
 from gradtrace_cli.capture.probes.writes import Writes
 from gradtrace_cli.capture.session import Probe
@@ -41,6 +44,9 @@ TRACE_PROBES: list[type[Probe]] = [
     Optimizers,
     TensorFlags,
     Cuts,
+    SavedTensors,
+    WarningLines,
+    DispatchModes,
 ]
 EVIDENCE_PROBES: list[type[Probe]] = [
     Writes,

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
+from gradtrace_cli.capture.operations import Operation
 from gradtrace_cli.capture.session import Probe
+from gradtrace_cli.torch_compat.frames import is_control_flow
 from gradtrace_cli.torch_compat.jit import torchscript_optimized
 from gradtrace_cli.torch_compat.patches import Patches
 from gradtrace_cli.torch_compat.wrappers import has_compiled_anything, is_compiler_loaded
@@ -26,7 +30,14 @@ class EagerCode(Probe):
                 self.forward.remarks.add(_REMARK)
 
     def _compile(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if is_control_flow(sys._getframe(2)):
+            return partial(self._run_whole, original(*args, **kwargs))
         if self.session.listening and _REMARK not in self.forward.remarks:
             self.session.undo_at_exit(torch.compiler.set_stance("force_eager"))
             self.forward.remarks.add(_REMARK)
         return original(*args, **kwargs)
+
+    def _run_whole(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """torch.cond and FlexAttention need the compiler to find what their functions use. Each is then one node."""
+        with torch.compiler.set_stance("default"):
+            return self.session.as_operation(Operation("control_flow"), compiled, *args, **kwargs)

@@ -34,7 +34,7 @@ class Leaks(Probe):
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self._selections = Selections(self.records)
+        self._selections = Selections()
         self._searched: set[CodePosition] = set()
         self._is_taping = True
         self.start_afresh()

@@ -18,7 +18,7 @@ from gradtrace_cli.model.trace import Finding
 _MASK = "Check the mask: each position may see itself and those before it. "
 _FIXES = {
     "scaled_dot_product_attention": f"{_MASK}Pass is_causal=True, or a boolean mask that is True where it may attend.",
-    "multi_head_attention_forward": f"{_MASK}Here a boolean mask is True where it may not attend.",
+    "multi_head_attention_forward": f"{_MASK}Here True, or -inf in a float mask, blocks a position.",
     "conv": "Pad on the left only, as in F.pad(x, ((kernel - 1) * dilation, 0)), with padding=0 in the layer.",
     "pool": "Pad on the left, so that each window ends at its own position.",
     "norm": "Normalise each position by itself, over the features only.",

@@ -61,7 +61,7 @@ def _zero_rate(updates: Sequence[WeightUpdate], optimizer: OptimizerFacts, other
     if any(update.rate != 0 or update.moved for update in updates):
         return None
     scheduled_at = updates[-1].scheduled_at
-    fix = "Give the optimizer a learning rate above 0."
+    fix = "Give the optimizer a learning rate above 0, and check whatever sets group['lr'] afterwards."
     if scheduled_at is not None:
         fix = "Call the scheduler's step() after each optimizer step, and check that its factor rises above 0."
     location = (scheduled_at or optimizer.site).location

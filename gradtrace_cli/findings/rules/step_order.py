@@ -86,6 +86,7 @@ def _discarded_calls(timeline: Timeline) -> Iterator[Finding]:
     ledger = timeline.ledger
     optimized = {key for optimizer in timeline.optimizers.values() for key in optimizer.keys}
     waiting = {deposit for key in optimized for deposit in ledger.accounts[key].deposits}
+    has_starved = any(timeline.leaves[key].starved_by for key in optimized.intersection(timeline.leaves))
     by_line: dict[tuple[int, Site], list[tuple[Step, set[Deposit]]]] = defaultdict(list)
     for step in ledger.steps:
         lost: dict[Site, set[Deposit]] = defaultdict(set)
@@ -100,7 +101,7 @@ def _discarded_calls(timeline: Timeline) -> Iterator[Finding]:
         kept = {deposit for account in step.accounts.values() for deposit in account.deposits}
         discarded = next(iter(deposits))
         is_accumulation = discarded.site in {deposit.site for deposit in kept}
-        if not is_accumulation and not all(map(timeline.is_fed, timeline.optimizers.values())):
+        if not is_accumulation and has_starved:
             continue  # the call was meant for an optimizer that it does not reach, which is another rule's finding
         # A warm-up pass is thrown away once, and a bad batch now and then. A slip does it at every step.
         if len(cases) < max(timeline.stepped[optimizer] - 1, 1 if is_accumulation else 2):

@@ -1,0 +1,51 @@
+"""Hides gradtrace's own operations from the script's dispatch modes, which may count, log or cache them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+from gradtrace_cli.capture.session import Probe, Session
+from gradtrace_cli.source.positions import OURS, TORCH
+from gradtrace_cli.torch_compat.engine import BackwardCall
+from gradtrace_cli.torch_compat.patches import Patches
+from gradtrace_cli.torch_compat.tensors import DispatchMode
+
+_RUN_FOR_THE_SCRIPT = (Session.run_operation.__code__, Session.run_backward.__code__)
+
+
+class DispatchModes(Probe):
+    def install(self, patches: Patches) -> None:
+        wrapped: set[type] = set()
+        later = patches.enter_context(Patches())
+
+        def enter(original: Callable[[Any], Any], mode: Any) -> Any:
+            # Fake tensors and the like cannot do without their mode.
+            if type(mode) not in wrapped and not mode.is_infra_mode():
+                wrapped.add(type(mode))
+                later.set(type(mode), "__torch_dispatch__", self._filtered(type(mode).__torch_dispatch__))
+            return original(mode)
+
+        patches.wrap(DispatchMode, "__enter__", enter)
+
+    def _filtered(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def __torch_dispatch__(mode: Any, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+            if self._is_ours(sys._getframe(1)):
+                return func(*args, **(kwargs or {}))
+            return original(mode, func, types, args, kwargs or {})
+
+        return __torch_dispatch__
+
+    def _is_ours(self, frame: FrameType | None) -> bool:
+        """Our hooks run in the middle of the script's backward call, so only the stack tells whose operation it is."""
+        while frame is not None:
+            code, kind = frame.f_code, self.forward.positions.code_of(frame).kind
+            only_relays = (
+                code.co_name in ("__torch_function__", "__torch_dispatch__") or code is BackwardCall.run.__code__
+            )
+            if kind != TORCH and not only_relays:
+                return kind == OURS and code not in _RUN_FOR_THE_SCRIPT
+            frame = frame.f_back
+        return False
