@@ -6,6 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import FrameType
 from typing import Any
 
 _ABSENT = object()
@@ -37,3 +38,13 @@ class Patches(ExitStack):
 
         static = isinstance(inspect.getattr_static(owner, name), staticmethod)
         self.set(owner, name, staticmethod(wrapper) if static else wrapper)
+
+
+def is_passing_on(frame: FrameType, callee: FrameType | None) -> bool:
+    """Whether a frame is part of a `wrap`, on the way to the function that was wrapped."""
+    if frame.f_globals is globals():
+        return True
+    wrapper = frame.f_back
+    if callee is None or wrapper is None or wrapper.f_globals is not globals():
+        return False
+    return getattr(wrapper.f_locals.get("original"), "__code__", None) is callee.f_code

@@ -64,6 +64,12 @@ def storage_key(tensor: Tensor) -> int | None:
         return None
 
 
+def wrapped_tensors(tensor: Any) -> dict[str, Tensor]:
+    """By attribute, for a wrapper subclass such as a jagged tensor. Otherwise nothing."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    return {name: part for name in names if isinstance(part := getattr(tensor, name), Tensor)}
+
+
 def is_freed(tensor: Tensor) -> bool:
     """FSDP takes the memory away from a parameter between its uses."""
     return storage_key(tensor) is not None and tensor.untyped_storage().nbytes() == 0 and tensor.numel() > 0

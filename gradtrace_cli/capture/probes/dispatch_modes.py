@@ -10,7 +10,7 @@ from typing import Any
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.source.positions import OURS, TORCH
 from gradtrace_cli.torch_compat.engine import BackwardCall
-from gradtrace_cli.torch_compat.patches import Patches
+from gradtrace_cli.torch_compat.patches import Patches, is_passing_on
 from gradtrace_cli.torch_compat.tensors import DispatchMode
 
 _RUN_FOR_THE_SCRIPT = (Session.run_operation.__code__, Session.run_backward.__code__)
@@ -40,12 +40,17 @@ class DispatchModes(Probe):
 
     def _is_ours(self, frame: FrameType | None) -> bool:
         """Our hooks run in the middle of the script's backward call, so only the stack tells whose operation it is."""
+        callee = None
         while frame is not None:
-            code, kind = frame.f_code, self.forward.positions.code_of(frame).kind
-            only_relays = (
-                code.co_name in ("__torch_function__", "__torch_dispatch__") or code is BackwardCall.run.__code__
-            )
-            if kind != TORCH and not only_relays:
-                return kind == OURS and code not in _RUN_FOR_THE_SCRIPT
-            frame = frame.f_back
+            kind = self.forward.positions.code_of(frame).kind
+            if kind != TORCH and not _only_relays(frame, callee):
+                return kind == OURS and frame.f_code not in _RUN_FOR_THE_SCRIPT
+            callee, frame = frame, frame.f_back
         return False
+
+
+def _only_relays(frame: FrameType, callee: FrameType | None) -> bool:
+    code = frame.f_code
+    if code.co_name in ("__torch_function__", "__torch_dispatch__") or code is BackwardCall.run.__code__:
+        return True
+    return is_passing_on(frame, callee)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradtrace_cli.findings.common import related
+from gradtrace_cli.findings.common import library_line, related
 from gradtrace_cli.findings.coverage import Coverage, is_passing_copy
 from gradtrace_cli.findings.rule import Rule
 from gradtrace_cli.findings.timeline import LeafHistory, Timeline
@@ -58,6 +58,8 @@ def _left_out(coverage: Coverage, leaf: LeafHistory) -> Finding:
         (message, fix), location = _IDLE, built
     elif leaf.state.unregistered:
         (message, fix), location = _UNREGISTERED, made
+        if not leaf.facts.parameter and library_line(leaf.facts.site)[1]:
+            severity = "note"  # a library may make a constant require grad, to start a sum of losses
     elif leaf.state.made_in_forward:
         (message, fix), location = _IN_FORWARD, made
     elif coverage.came_late(leaf):
