@@ -24,12 +24,13 @@ from gradtrace_cli.findings.rule import Rule
 from gradtrace_cli.findings.timeline import Timeline
 from gradtrace_cli.model.corridor import layer_outputs
 from gradtrace_cli.model.evidence import Backward, LeafState, ModuleSites
-from gradtrace_cli.model.trace import Finding, Site
+from gradtrace_cli.model.trace import Finding, Site, Trace
 
 _WORTH_A_NOTE = 1e4
 _HOPELESS = 1e7  # even Adam, which rescales each gradient, is down at its epsilon
 _WITHOUT_STEPS = 1e6
 _LEFT_BEHIND = 1e-3  # a layer's update, relative to that of the layer that moves most
+_BYPASSED = 100
 _FEWEST_STEPS_IN_TIME = 20
 _FORGETS = 0.75  # the part of a sequence that a plain recurrence must miss; with less, the recent past may do
 
@@ -78,9 +79,9 @@ class Vanishing(Rule):
 def _across_depth(seen: Backward, layers: list[Layer]) -> _Case | None:
     trace = seen.trace
     best_uses = {layer.leaf: layer for layer in sorted(layers, key=lambda layer: layer.norm)}
-    weakest = [
-        layer for layer in sorted(best_uses.values(), key=lambda layer: layer.norm) if layer.leaf in seen.learning
-    ]
+    by_strength = sorted(best_uses.values(), key=lambda layer: layer.norm)
+    branches = _side_branches(seen.trace, layers)
+    weakest = [layer for layer in by_strength if layer.leaf in seen.learning and layer not in branches]
     if not weakest or max(layer.norm for layer in layers) < _WORTH_A_NOTE * weakest[0].norm:
         return None
     slope = slope_to(trace, weakest[0], layers, grows=False)
@@ -90,6 +91,15 @@ def _across_depth(seen: Backward, layers: list[Layer]) -> _Case | None:
     message = f"The gradient vanishes on its way back: the first layers get {1 / slope.total:.1g} of it."
     finding = _finding(seen, slope, message, parameters_behind(trace, starved))
     return _Case(finding, slope.total, seen.leaves[weakest[0].leaf].facts.key)
+
+
+def _side_branches(trace: Trace, layers: list[Layer]) -> set[Layer]:
+    """Those with a far better fed layer before them, such as the queries of an attention that is still flat."""
+    strongest = {layer.output: layer.norm for layer in layers}  # at or before each tensor
+    for edge in trace.edges:  # in forward order
+        for output in trace.outputs[edge.consumer]:
+            strongest[output] = max(strongest.get(output, 0.0), strongest.get(edge.tensor, 0.0))
+    return {layer for layer in layers if strongest[layer.output] > _BYPASSED * layer.norm}
 
 
 def _across_time(seen: Backward, layers: list[Layer]) -> _Case | None:
