@@ -1,24 +1,53 @@
-"""One backward pass that keeps every edge's gradient whole, and notices where a hook changed one."""
+"""One backward pass that keeps the edges' gradients whole, and notices where a hook changed one."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 
 from torch import Tensor
 
 from gradtrace_cli.capture.gradients.arithmetic import norm_of
+from gradtrace_cli.capture.gradients.interrupts import interruptible
 from gradtrace_cli.model.corridor import Corridor
+from gradtrace_cli.model.trace import Node
 from gradtrace_cli.replay.passes import Passes, is_zero, minus, plus, same_values
 from gradtrace_cli.torch_compat.tensors import AccumulateGrad, Gradients, has_tensor_hooks
 
 _SMALL_WEIGHT = 4096  # elements; these are copied like any other gradient
 
 
+def implied_edges(passes: Passes, between: Corridor) -> set[int]:
+    """The edges whose gradient need not be held: all that enters the node before such an edge leaves by it.
+
+    This is only for a device, where memory is scarce. On the CPU each share is measured by itself.
+    """
+    trace, implied = passes.graph.trace, set()
+    ends = {*trace.roots, *between.sources}
+    for node in between.nodes:
+        outputs = trace.outputs[node]
+        uses = [edge for tensor in outputs for edge in trace.uses[tensor] if edge in between.edges]
+        if len(uses) != 1 or not ends.isdisjoint(outputs) or uses[0] in passes.edits:
+            continue
+        edge = trace.edges[uses[0]]
+        # The root's edges are measured, so that the check of their sum tests all the tangents before them.
+        is_checked = _is_doubtful(trace.nodes[edge.consumer]) or not ends.isdisjoint(trace.outputs[edge.consumer])
+        if trace.tensors[edge.tensor].device != "cpu" and not is_checked and not trace.nodes[node].custom:
+            implied.add(uses[0])
+    return implied
+
+
+def _is_doubtful(node: Node) -> bool:
+    return node.custom or node.op == "attention"
+
+
 class EdgeGradients:
-    def __init__(self, passes: Passes, between: Corridor) -> None:
+    def __init__(self, passes: Passes, between: Corridor, implied: Collection[int] = ()) -> None:
         self._passes, self._trace, self._between = passes, passes.graph.trace, between
         self._tolerance = passes.tolerance(between)
         self.by_edge: dict[int, Tensor] = {}
+        self._implied = implied
+        self.unheld: set[int] = set()  # the implied edges that had a gradient
         self.unedited: dict[int, Tensor] = {}
         self.hook_effects: dict[int, tuple[Tensor, Tensor]] = {}  # by tensor: before and after
         self.into_doubtful: dict[int, Gradients] = {}  # what arrived at the nodes whose tangents must be checked
@@ -26,17 +55,18 @@ class EdgeGradients:
         for root, seed in zip(self._trace.roots, passes.seeds, strict=True):
             self._sums[root] = plus(self._sums.get(root), seed)
         sources = [source for source in between.sources if source in between.tensors]
-        with passes.hooks(between.nodes, self._after_node):
+        with interruptible(self._trace) as self._check_interrupt, passes.hooks(between.nodes, self._after_node):
             self.by_source = dict(zip(sources, passes.gradients(sources), strict=True))
         for source, whole in self.by_source.items():
             self._notice_hooks(source, whole)
 
     def _after_node(self, node: int, results: Gradients, gradients: Gradients) -> Gradients:
+        self._check_interrupt()
         passes, trace = self._passes, self._trace
         edited = passes.edited(node, results, report=True)
         for tensor, total in zip(trace.outputs[node], gradients, strict=True):
             self._notice_hooks(tensor, total)
-        if trace.nodes[node].custom or trace.nodes[node].op == "attention" or node in passes.hooked:
+        if _is_doubtful(trace.nodes[node]) or node in passes.hooked:
             self.into_doubtful[node] = [None if gradient is None else gradient.clone() for gradient in gradients]
         for edge in trace.inputs[node]:
             found = trace.edges[edge]
@@ -47,10 +77,13 @@ class EdgeGradients:
             if not self._is_plain_weight(found.tensor):
                 gradient = gradient.clone()
                 self._sums[found.tensor] = plus(self._sums.get(found.tensor), gradient)
-            self.by_edge[edge] = gradient
+            if edge in self._implied and node not in passes.hooked:
+                self.unheld.add(edge)
+            else:
+                self.by_edge[edge] = gradient
             if edge in passes.edits:
                 self.unedited[edge] = before.clone()
-        passes.progress("Running backward", len(self.by_edge), len(self._between.edges))
+        passes.progress("Running backward", len(self.by_edge) + len(self.unheld), len(self._between.edges))
         return edited
 
     def _is_plain_weight(self, tensor: int) -> bool:

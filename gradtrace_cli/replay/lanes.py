@@ -21,6 +21,7 @@ from torch import Tensor
 
 from gradtrace_cli.capture.gradients.arithmetic import norm_of
 from gradtrace_cli.capture.gradients.editing import apply_edit
+from gradtrace_cli.capture.gradients.interrupts import interruptible
 from gradtrace_cli.capture.records import next_order
 from gradtrace_cli.queries.inquiry import SplitRequest
 from gradtrace_cli.replay.batching import batch_size, through_product
@@ -107,7 +108,11 @@ class Lanes:
                 lane = Lane(kind, seed, 1, self._waypoints.arrive(0, root, None), -1 if request.by == "edge" else 0)
                 self._add(root, lane)
                 self._buckets[root].engine_sum = plus(self._buckets[root].engine_sum, seed)
-        with checkpoints_rereadable() as self._free_saved, passes.hooks(request.between.nodes, self._after_node):
+        with (
+            interruptible(self._trace) as self._check_interrupt,
+            checkpoints_rereadable() as self._free_saved,
+            passes.hooks(request.between.nodes, self._after_node),
+        ):
             total = passes.gradients([self._source])[0]
         # The source's own hooks can change the ranking, so the top paths are picked only after those have run.
         lanes = self._settle(self._source, total)
@@ -117,6 +122,7 @@ class Lanes:
         return total, lanes
 
     def _after_node(self, node: int, results: Gradients, gradients: Gradients) -> Gradients:
+        self._check_interrupt()
         with self._lock:
             passes, between = self._passes, self._request.between
             edited = passes.edited(node, results, report=True)

@@ -1,14 +1,16 @@
-"""Decides how many paths can be carried, and refuses a split that cannot fit before any of it is computed."""
+"""Decides how many paths can be carried, and refuses a split or a flow that cannot fit before any of it is computed."""
 
 from __future__ import annotations
 
 import bisect
 import math
 from collections import Counter
+from collections.abc import Collection
 
-import psutil
 import torch
 
+from gradtrace_cli.capture.gradients.transfers import free_bytes
+from gradtrace_cli.model.corridor import Corridor
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.queries.inquiry import SplitRequest
@@ -17,6 +19,7 @@ _LANE_BYTES = 1000  # the Python objects around each gradient
 _ROW_STEP_BYTES = 600  # a step of a row, by the time it is printed
 _SPARE_LANES = 4  # the rest, the engine's gradient, its sum and a result on its way
 _USABLE = 0.8
+_WORKING_COPIES = 6  # of the largest tensor: tangents, probes and products, while one node is passed
 WIDEST_SEARCH = 64
 _SEARCH_ELEMENTS = 300_000_000  # over all lanes and tensors; a fraction of a second
 _CALL_ELEMENTS = 20_000  # what calling a node costs, however small its tensors
@@ -46,15 +49,35 @@ def check_top_fits(trace: Trace, request: SplitRequest) -> None:
         )
 
 
+def check_flow_fits(trace: Trace, between: Corridor, implied: Collection[int]) -> None:
+    """`flow` holds the gradient of each source, and of every edge that is not `implied`."""
+    used = [trace.edges[edge].tensor for edge in between.edges if edge not in implied]
+    # A source with one use has one gradient, which is also that of the edge.
+    summed = [source for source in between.sources if len(trace.uses[source]) > 1]
+    for name in {trace.tensors[tensor].device for tensor in used}:
+        held = sum(_bytes_of(trace, tensor) for tensor in (*used, *summed) if trace.tensors[tensor].device == name)
+        made = (tensor for tensor in between.tensors if trace.tensors[tensor].device == name)
+        needed = held + _WORKING_COPIES * max(_bytes_of(trace, tensor) for tensor in made)
+        # On the CPU, a sparse gradient or swap space can make room where this estimate sees none.
+        if name.startswith("cuda") and needed > (free := free_bytes(torch.device(name))):
+            raise GradtraceError(
+                f"`flow` needs about {needed / 1e6:,.0f} MB more on {name}, and {free / 1e6:,.0f} MB is free. Use a "
+                "smaller batch, or --from with a later tensor. `grads` needs little more than backward does."
+            )
+
+
+def _bytes_of(trace: Trace, tensor: int) -> int:
+    found = trace.tensors[tensor]
+    return math.prod(found.shape or ()) * int(getattr(torch, found.dtype).itemsize)
+
+
 def _peak_bytes(trace: Trace, request: SplitRequest, top: int) -> float:
     between = request.between
     most = top * (len(request.via) + 1)
     lanes, depth = Counter(between.targets), Counter[int]()
 
     def held(tensor: int) -> int:
-        found = trace.tensors[tensor]
-        size = math.prod(found.shape or ()) * getattr(torch, found.dtype).itemsize
-        return int((lanes[tensor] + _SPARE_LANES) * (size + _LANE_BYTES)) if lanes[tensor] else 0
+        return (lanes[tensor] + _SPARE_LANES) * (_bytes_of(trace, tensor) + _LANE_BYTES) if lanes[tensor] else 0
 
     now = peak = sum(held(tensor) for tensor in list(lanes) if tensor in between.tensors)
     for node in reversed(between.nodes):
@@ -70,10 +93,3 @@ def _peak_bytes(trace: Trace, request: SplitRequest, top: int) -> float:
         now -= sum(map(held, outputs))
     source = between.sources[0]
     return peak + lanes[source] * depth[source] * _ROW_STEP_BYTES
-
-
-def free_bytes(device: torch.device) -> float:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return float(torch.cuda.mem_get_info(device)[0] + cached)
-    return float(psutil.virtual_memory().available)

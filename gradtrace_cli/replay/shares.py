@@ -15,10 +15,12 @@ import torch
 from torch import Tensor
 
 from gradtrace_cli.capture.gradients.arithmetic import inner_product, norm_of
+from gradtrace_cli.capture.gradients.interrupts import interruptible
 from gradtrace_cli.model.corridor import corridor
 from gradtrace_cli.queries.inquiry import EdgeShares
-from gradtrace_cli.replay.edge_gradients import EdgeGradients
+from gradtrace_cli.replay.edge_gradients import EdgeGradients, implied_edges
 from gradtrace_cli.replay.factors import Factors
+from gradtrace_cli.replay.memory import check_flow_fits
 from gradtrace_cli.replay.passes import CHECK_MARGIN, Passes
 from gradtrace_cli.replay.tangents import Tangents
 from gradtrace_cli.torch_compat.nodes import checkpoints_rereadable
@@ -45,7 +47,9 @@ class Shares:
     def find(self) -> EdgeShares:
         passes, between = self._passes, self._between
         passes.check_replayable(between)
-        self._gradients = EdgeGradients(passes, between)
+        implied = implied_edges(passes, between)
+        check_flow_fits(self._trace, between, implied)
+        self._gradients = EdgeGradients(passes, between, implied)
         self._wholes = self._gradients.by_source
         self._norm = math.hypot(*(norm_of(whole) for whole in self._wholes.values() if whole is not None))
         if between.nodes and 0 < self._norm < math.inf:
@@ -64,7 +68,7 @@ class Shares:
             dark.extend(self._push_forward())
             raise _Finished
 
-        with checkpoints_rereadable() as self._free_saved:
+        with interruptible(self._trace) as self._check_interrupt, checkpoints_rereadable() as self._free_saved:
             handle = self._passes.graph.nodes[self._between.nodes[-1]].register_prehook(hook)
             try:
                 with suppress(_Finished):
@@ -81,6 +85,7 @@ class Shares:
         uses_left = Counter(trace.edges[edge].tensor for edge in between.edges)
         dark = [trace.tensors[source].node or 0 for source in self._wholes if not self._start(source, tangents)]
         for done, node in enumerate(between.nodes):
+            self._check_interrupt()
             self._passes.progress("Following the flow", done, len(between.nodes))
             edges = [edge for edge in trace.inputs[node] if edge in between.edges]
             outputs = [tensor for tensor in trace.outputs[node] if tensor in between.tensors]
@@ -94,7 +99,11 @@ class Shares:
                     if node in self._gradients.into_doubtful:
                         size += norm_of(gradient) * norm_of(tangent)
                     arriving[edge] = self._factors.past_edits(edge, tangent, gradient)
-                self._shares[edge] = self._share(gradient, tangent)
+                if tangent is not None and edge in self._gradients.unheld:
+                    arriving[edge] = tangent
+                    self._shares[edge] = self._entering(trace.tensors[tensor].node or 0)
+                else:
+                    self._shares[edge] = self._share(gradient, tangent)
                 uses_left[tensor] -= 1
                 if not uses_left[tensor]:
                     del tangents[tensor]
@@ -123,6 +132,9 @@ class Shares:
         same = gradient.layout is torch.strided and gradient.is_cpu and gradient.is_set_to(tangent)
         return self._as_share(norm_of(gradient) ** 2 if same else inner_product(gradient, tangent))
 
+    def _entering(self, node: int) -> float:
+        return sum(self._shares.get(edge, 0.0) for edge in self._trace.inputs[node])
+
     def _as_share(self, product: float) -> float:
         return product / self._norm * (self._unit / self._norm)
 
@@ -138,9 +150,8 @@ class Shares:
                 pushed = pusher.push(node, arriving, outputs)
         totals = self._gradients.into_doubtful.pop(node, None)
         if pushed is not None and totals is not None:
-            entering = sum(self._shares.get(edge, 0.0) for edge in trace.inputs[node])
             leaving = sum(self._share(totals[trace.tensors[t].slot], p) for t, p in zip(outputs, pushed, strict=True))
-            if not abs(entering - leaving) <= self._tolerance * self._as_share(size):
+            if not abs(self._entering(node) - leaving) <= self._tolerance * self._as_share(size):
                 pushed = None
         if pushed is None:
             self._opaque[trace.nodes[node].op] += 1
@@ -156,7 +167,8 @@ class Shares:
                 passes.progress("Following the flow, one pass for each branch", done, len(dark))
                 uses = [e for tensor in trace.outputs[node] for e in trace.uses[tensor] if e in self._between.edges]
                 ends_here = any(tensor in trace.roots or tensor in self._wholes for tensor in trace.outputs[node])
-                last = None if ends_here or not uses or not self._factors.linear else uses.pop()
+                is_conserved = self._factors.linear or not self._gradients.unheld.isdisjoint(uses)
+                last = uses.pop() if uses and is_conserved and not ends_here else None
                 for edge in uses:
                     self._shares[edge] = 0.0
                     if (gradient := self._gradients.by_edge.pop(edge, None)) is not None:
@@ -164,8 +176,7 @@ class Shares:
                         self._shares[edge] = self._share_of_whole(arrived)
                         count += 1
                 if last is not None:
-                    entering = sum(self._shares.get(edge, 0.0) for edge in trace.inputs[node])
-                    self._shares[last] = entering - sum(self._shares[edge] for edge in uses)
+                    self._shares[last] = self._entering(node) - sum(self._shares[edge] for edge in uses)
         names = ", ".join(self._opaque)
         if count and not self._factors.linear:
             self._passes.remarks.add(_PARTS_ALONE.format(f"the shares after {names}"))
@@ -203,7 +214,7 @@ class Shares:
         trace = self._trace
         ends = {trace.tensors[root].node for root in trace.roots}
         if len(ends) == 1 and (end := ends.pop()) is not None:
-            arrived = sum(self._shares.get(edge, 0.0) for edge in trace.inputs[end])
+            arrived = self._entering(end)
             if not abs(arrived - 1) <= min(0.05, self._tolerance * max(1.0, *map(abs, self._shares.values()))):
                 self._passes.remarks.add(
                     f"Warning: the shares that reach the root add up to {arrived:.6g} and not 1. Either some "

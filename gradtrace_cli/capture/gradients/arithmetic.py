@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from gradtrace_cli.capture.gradients.transfers import fetched
 from gradtrace_cli.torch_compat.tensors import is_freed
 
 _ROW = 1024  # a float32 norm of this many values is good to 1e-8; of 40 million, only to 0.3%
@@ -19,7 +19,7 @@ _SAFE_RANGE = (1e-12, 1e15)  # outside it, float32 squares underflow or overflow
 
 def norm_of(gradient: Tensor) -> float:
     flat = flattened(gradient)
-    norm = quick_norm(flat) if flat.is_cpu else None
+    norm = quick_norm(flat) if flat.is_cpu else _quick_norm_on_device(flat)
     return norm if norm is not None else careful_norm(flat)[0].item() if flat.numel() else 0.0
 
 
@@ -32,14 +32,6 @@ def rough_norms(tensors: Sequence[Tensor | None]) -> list[float]:
     return [math.inf if math.isnan(norm) else norm for norm in found]
 
 
-def fetched(flats: Sequence[Tensor]) -> list[list[float]]:
-    """The values of several small, flat tensors, with one wait for each device."""
-    values = {}
-    for device in {flat.device for flat in flats}:
-        values[device] = iter(torch.cat([flat.double() for flat in flats if flat.device == device]).tolist())
-    return [list(itertools.islice(values[flat.device], len(flat))) for flat in flats]
-
-
 def cosine_of(first: Tensor, second: Tensor) -> float | None:
     first, second = flat_pair(first, second)
     cosine = _quick_cosine(first, second) if first.is_cpu else None
@@ -49,7 +41,7 @@ def cosine_of(first: Tensor, second: Tensor) -> float | None:
 def inner_product(first: Tensor, second: Tensor) -> float:
     pieces = _paired_chunks(*flat_pair(first, second))
     products = [_dot(a, b) for a, b in pieces]
-    return float(torch.stack(products).sum(dtype=torch.float64))
+    return float(products[0] if len(products) == 1 else torch.stack(products).sum(dtype=torch.float64))
 
 
 def scaled_by_peak(rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -120,6 +112,15 @@ def quick_norm(flat: Tensor) -> float | None:
     if _SAFE_RANGE[0] < norm < _SAFE_RANGE[1]:
         return float(norm)
     return 0.0 if norm == 0 and not flat.any() else None
+
+
+def _quick_norm_on_device(flat: Tensor) -> float | None:
+    """In float64 the squares of a narrower type neither underflow nor overflow."""
+    if flat.dtype is torch.float64 or not flat.numel():
+        return None
+    norms = [torch.linalg.vector_norm(chunk, dtype=torch.float64) for chunk in _chunks(flat)]
+    norm = math.hypot(*(norms[0].reshape(1) if len(norms) == 1 else torch.stack(norms)).tolist())
+    return norm if math.isfinite(norm) else None
 
 
 def plainly_has_no_direction(flat: Tensor) -> bool:

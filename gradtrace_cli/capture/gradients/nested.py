@@ -5,9 +5,11 @@ The graph shows no way to them, so without this they would be reported as unreac
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from gradtrace_cli.capture.gradients.arithmetic import cosine_of
 from gradtrace_cli.capture.gradients.recorder import Recorder, add_gradients
@@ -19,13 +21,19 @@ from gradtrace_cli.model.reporting import Remarks
 from gradtrace_cli.model.trace import Edge, Node
 from gradtrace_cli.torch_compat.engine import BackwardCall, intercept_backward
 from gradtrace_cli.torch_compat.patches import Patches
-from gradtrace_cli.torch_compat.tensors import Gradients, current_node, in_backward
+from gradtrace_cli.torch_compat.tensors import Gradients, Root, current_node, current_task, in_backward
+
+
+def _learns(root: Root) -> bool:
+    return not isinstance(root, Tensor) or root.requires_grad
 
 
 class NestedCalls:
     def __init__(self, snapshot: Snapshot, recorder: Recorder) -> None:
         self._snapshot, self._recorder = snapshot, recorder
         self._hidden: dict[tuple[int, int], Tensor] = {}  # by leaf and by the custom node
+        self._parents: dict[int, int | None] = {}  # by the engine's number for a nested call: the node that made it
+        self._lock = threading.Lock()  # each device's thread may be in a nested call of its own
         # What `.grad` holds afterwards is this pass's alone only if it was empty before.
         graph = snapshot.graph
         self._was_empty = {tensor for tensor in graph.leaves.values() if graph.leaf(tensor).grad is None}
@@ -39,28 +47,48 @@ class NestedCalls:
         self._add_to_trace()
 
     def _run(self, call: BackwardCall) -> Any:
-        recorder, snapshot = self._recorder, self._snapshot
-        parent = snapshot.graph.index.get(id(current_node()))
-        if recorder.suspended or not in_backward():
+        if not in_backward():
             return call.run()
+        parent, task = self._calling_node(), None
+
+        def begin(_: Gradients) -> None:
+            """The engine numbers a call only as it starts, and its hooks also fire for others that share a node."""
+            nonlocal task
+            with self._lock:
+                is_new = current_task() != self._recorder.outer_task and current_task() not in self._parents
+                if task is None and is_new:
+                    task = current_task()
+                    self._parents[task] = parent
 
         def before_leaf(gradients: Gradients) -> None:
-            leaf, gradient = current_node().variable, gradients[0]
-            known = isinstance(leaf, nn.Parameter) or snapshot.find(leaf) is not None
-            if gradient is not None and parent is not None and known:
-                key = (snapshot.index_of(leaf), parent)
-                earlier = self._hidden.get(key)
-                self._hidden[key] = gradient.detach().clone() if earlier is None else add_gradients(earlier, gradient)
+            if current_task() == task and parent is not None and gradients[0] is not None:
+                self._add_hidden(current_node().variable, parent, gradients[0])
 
         inner = LiveGraph.behind(call.roots) if call.accumulate_grad else LiveGraph()
-        handles = [inner.gradient_edge(leaf).node.register_prehook(before_leaf) for leaf in inner.leaves.values()]
-        recorder.suspended = True
+        starts = [get_gradient_edge(root) if isinstance(root, Tensor) else root for root in call.roots if _learns(root)]
+        handles = [start.node.register_prehook(begin) for start in starts]
+        handles += [inner.gradient_edge(leaf).node.register_prehook(before_leaf) for leaf in inner.leaves.values()]
         try:
             return call.run()
         finally:
-            recorder.suspended = False
             for handle in handles:
                 handle.remove()
+
+    def _calling_node(self) -> int | None:
+        """The node of the outer graph whose backward is running, however deep the calls are nested."""
+        with self._lock:
+            if self._recorder.outer_task is None:  # the first nested call can only come from the outer one
+                self._recorder.outer_task = current_task()
+            if current_task() == self._recorder.outer_task:
+                return self._snapshot.graph.index.get(id(current_node()))
+            return self._parents.get(current_task())
+
+    def _add_hidden(self, leaf: Tensor, parent: int, gradient: Tensor) -> None:
+        with self._lock:
+            if isinstance(leaf, nn.Parameter) or self._snapshot.find(leaf) is not None:
+                key = (self._snapshot.index_of(leaf), parent)
+                earlier = self._hidden.get(key)
+                self._hidden[key] = gradient.detach().clone() if earlier is None else add_gradients(earlier, gradient)
 
     def _add_to_trace(self) -> None:
         snapshot, trace, scale = self._snapshot, self._snapshot.trace, self._recorder.scale

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from gradtrace_cli.capture.gradients.editing import edit_results
+from gradtrace_cli.capture.gradients.interrupts import interruptible
 from gradtrace_cli.capture.gradients.statistics import SMALL, Meter, is_small
 from gradtrace_cli.capture.live_graph import LiveGraph
 from gradtrace_cli.capture.records import HOOKED_KEY
@@ -28,6 +29,7 @@ from gradtrace_cli.torch_compat.tensors import (
     Gradients,
     base_of,
     current_node,
+    current_task,
     has_tensor_hooks,
     storage_key,
     version_of,
@@ -63,7 +65,8 @@ class Recorder:
         self.after_node: Sequence[Callable[[int, Gradients, Gradients], None]] = ()
         self.may_have_hooks = True  # False only if it is known that the user has registered none
         self.is_last_pass = False  # the program is about to be stopped, and the graph freed
-        self.suspended = False  # inside a nested backward
+        # Set once a backward call is nested in this one. Other devices' threads go on with this one meanwhile.
+        self.outer_task: int | None = None
         self._edits = edits or {}
         self._progress = progress
         self._keep_tensors, self._keep_edges = keep_tensors, keep_edges
@@ -82,7 +85,7 @@ class Recorder:
         self._wary = self.may_have_hooks or call.create_graph or any(node.custom for node in self.trace.nodes)
         self._wary |= bool(self._keep_tensors or self._keep_edges or self.known_totals)
         hooks = NodeHooks(last_pass=self.is_last_pass and not self._wary)
-        with collector_paused():
+        with collector_paused(), interruptible(self.trace) as self._check_interrupt:
             with hooks.adding():
                 before_leaf, after_node = self._before_leaf, self._after_node
                 for node in self.graph.nodes:
@@ -108,15 +111,16 @@ class Recorder:
                 self._drop_idle_adjustments()
 
     def _before_leaf(self, gradients: Gradients) -> None:
-        if not self.suspended:
+        if self.outer_task is None or self.outer_task == current_task():
             index = self.graph.index[id(current_node())]
             with self._lock, torch.no_grad():
                 self.ran[index] = True
                 self._arrive(self.graph.first_tensor[index], gradients[0], index)
 
     def _after_node(self, results: Gradients, gradients: Gradients) -> Gradients | None:
-        if self.suspended:
+        if self.outer_task is not None and self.outer_task != current_task():
             return None
+        self._check_interrupt()
         index = self.graph.index[id(current_node())]
         with self._lock:
             if self._edits:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradtrace_cli.model.trace import SKETCH_SIZE
+from gradtrace_cli.torch_compat.precision import uses_tf32
 
 _ROW = 1024
 
@@ -22,7 +23,9 @@ def _signs(seed: int, count: int, device: torch.device, dtype: torch.dtype) -> T
 
 def sketch_of(flat: Tensor) -> Tensor:
     """The mean square of the difference of two sketches estimates the squared distance between the gradients."""
-    flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
+    # A product in TF32 would put more noise into the sketch than the gradient has.
+    is_rounded = flat.is_cuda and uses_tf32("mm")
+    flat = flat.to(torch.float64 if is_rounded else torch.promote_types(flat.dtype, torch.float32))
     whole = flat.numel() // _ROW * _ROW
     columns = _signs(0, _ROW, flat.device, flat.dtype)
     with torch.autocast(flat.device.type, enabled=False):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Protocol
 
 import torch
@@ -27,6 +27,8 @@ from gradtrace_cli.capture.gradients.arithmetic import (
     scaled_by_peak,
 )
 from gradtrace_cli.capture.gradients.sketches import sketch_of
+from gradtrace_cli.capture.gradients.staging import Stage, can_stage, products, squares_and_counts
+from gradtrace_cli.capture.gradients.transfers import on_host, queue_of
 from gradtrace_cli.model.trace import MOST_VALUES, Grad, Shape, norm_or_zero
 
 SMALL = 1024
@@ -52,6 +54,9 @@ class Meter:
         self._small: dict[object, tuple[list[Tensor], list[Grad], Shape]] = {}
         self._small_pairs: dict[object, list[tuple[Tensor, Tensor, HasCosine]]] = defaultdict(list)
         self._on_device: list[tuple[Tensor, Grad | HasCosine]] = []
+        self._staged: dict[Hashable, Stage[Grad]] = defaultdict(lambda: Stage(squares_and_counts))
+        self._staged_pairs: dict[Hashable, Stage[HasCosine]] = defaultdict(lambda: Stage(products))
+        self._devices: set[torch.device] = set()  # those that hooks have given work to
         self._copies: list[tuple[Grad, Grad]] = []
 
     def measure(self, gradient: Tensor, kind: object = None, copying: bool = True) -> tuple[Grad, Tensor]:
@@ -63,12 +68,14 @@ class Meter:
                 return self._measure_large(gradient), gradient
             kind = kind or (gradient.shape, gradient.dtype, gradient.device)
             batch = self._small.setdefault(kind, ([], [], tuple(gradient.shape)))
+            self._devices.add(gradient.device)
         tensors, grads, shape = batch
         grad, kept = Grad(0.0, shape), gradient.clone() if copying else gradient
         tensors.append(kept)
         grads.append(grad)
         if len(grads) == _BATCH and gradient.is_cpu:
-            self._reduce_batch(*self._small.pop(kind)[:2])
+            del self._small[kind]
+            self._reduce_batch(_stacked(tensors), grads)
         return grad, kept
 
     def reshaped(self, grad: Grad, shape: Shape) -> Grad:
@@ -90,7 +97,8 @@ class Meter:
             key = (whole.shape, whole.dtype, whole.device)
             self._small_pairs[key] += [(part, whole, owner) for part, owner in zip(parts, owners, strict=True)]
             if len(self._small_pairs[key]) >= _BATCH and whole.is_cpu:
-                _align_batches(self._small_pairs.pop(key))
+                for batch in _pair_batches(self._small_pairs.pop(key)):
+                    _align_batch(*batch)
             return
         # Until `finish`, a norm is 0 unless it was quick to find, which also means that products of it are safe.
         # Of two parts that make up the whole, the larger has whatever share the smaller leaves.
@@ -103,27 +111,50 @@ class Meter:
                 owner.cosine = clean_cosine(share * whole_norm / norm)
                 share_left = 1 - share if is_sum and len(pairs) == 2 and part.element_size() > 2 else None
             elif (flat := flat_pair(part, whole))[0].numel() and not any(map(plainly_has_no_direction, flat)):
-                self._on_device.append((careful_cosine(*flat), owner))
+                if all(map(can_stage, flat)):
+                    self._staged_pairs[queue_of(flat[1])].add(owner, *flat)
+                else:
+                    self._on_device.append((careful_cosine(*flat), owner))
 
     def finish(self) -> None:
-        waiting = [*(result for result, _ in self._on_device), *(batch[0][0] for batch in self._small.values())]
-        for device in {tensor.device for tensor in waiting if tensor.is_cuda}:
-            torch.cuda.synchronize(device)  # hooks ran on whichever stream their node had
-        for batch in self._small.values():
-            self._reduce_batch(*batch[:2])
-        for pairs in self._small_pairs.values():
-            _align_batches(pairs)
-        for result, owner in self._on_device:
-            if isinstance(owner, Grad):
-                self._fill(owner, *result.tolist())
-            else:
-                owner.cosine = clean_cosine(result.item())
-        for sketch, grad in self._sketches:
-            grad.sketch = (sketch.cpu() / self._scale).numpy().tobytes()
+        for device in self._devices:
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)  # hooks ran on whichever stream their node had
+        self._finish_small()
+        self._finish_large()
         for source, copy in self._copies:
             copy.norm, copy.nans, copy.infs = source.norm, source.nans, source.infs
-        for pending in (self._small, self._small_pairs, self._on_device, self._copies, self._sketches):
+        for pending in (self._small, self._small_pairs, self._staged, self._staged_pairs, self._devices):
             pending.clear()
+        self._on_device, self._copies, self._sketches = [], [], []
+
+    def _finish_small(self) -> None:
+        batches = list(self._small.values())
+        pairs = [batch for waiting in self._small_pairs.values() for batch in _pair_batches(waiting)]
+        stacks = [_stacked(tensors) for tensors, _, _ in batches]
+        fetched = iter(on_host([*stacks, *(rows for _, *both in pairs for rows in both)]))
+        for _, grads, _ in batches:
+            self._reduce_batch(next(fetched), grads)
+        for owners, _, _ in pairs:
+            _align_batch(owners, next(fetched), next(fetched))
+
+    def _finish_large(self) -> None:
+        staged = [stage.close() for stages in (self._staged, self._staged_pairs) for stage in stages.values()]
+        fetched = iter(on_host([*staged, *(result for result, _ in (*self._on_device, *self._sketches))]))
+        for stage in self._staged.values():
+            for grad, (squares, nans, infs) in stage.sums(next(fetched)):
+                self._fill(grad, math.sqrt(squares), nans, infs)
+        for pair_stage in self._staged_pairs.values():
+            for aligned, (product, *both_squares) in pair_stage.sums(next(fetched)):
+                norms = math.prod(map(math.sqrt, both_squares))
+                aligned.cosine = clean_cosine(product / norms) if norms else None
+        for _, owner in self._on_device:
+            if isinstance(owner, Grad):
+                self._fill(owner, *next(fetched).tolist())
+            else:
+                owner.cosine = clean_cosine(next(fetched).item())
+        for _, grad in self._sketches:
+            grad.sketch = (next(fetched) / self._scale).numpy().tobytes()
 
     def _fill(self, grad: Grad, norm: float, nans: float, infs: float) -> None:
         grad.nans, grad.infs = int(nans), int(infs)
@@ -137,16 +168,19 @@ class Meter:
         if self.sketching and gradient.numel():
             dense = gradient if gradient.layout is torch.strided or gradient.is_nested else gradient.to_dense()
             self._sketches.append((sketch_of(plain_tensor(dense).reshape(-1)), grad))
+        self._devices.add(gradient.device)
         flat = flattened(gradient)
         norm = quick_norm(flat) if flat.is_cpu else None
         if norm is not None:
             grad.norm = norm / self._scale
+        elif flat.numel() and can_stage(flat):
+            self._staged[queue_of(flat)].add(grad, flat)
         elif flat.numel():
             self._on_device.append((careful_norm(flat), grad))
         return grad
 
-    def _reduce_batch(self, tensors: list[Tensor], grads: list[Grad]) -> None:
-        rows = _rows(tensors)
+    def _reduce_batch(self, stacked: Tensor, grads: list[Grad]) -> None:
+        rows = stacked.double()
         peaks, scaled = scaled_by_peak(rows)
         norms = (peaks * torch.linalg.vector_norm(scaled, dim=1) / self._scale).tolist()
         for grad, norm in zip(grads, norms, strict=True):
@@ -154,7 +188,7 @@ class Meter:
         for row in (~peaks.isfinite()).nonzero().flatten().tolist():
             self._fill(grads[row], 0.0, int(rows[row].isnan().sum()), int(rows[row].isinf().sum()))
         if rows.shape[1] <= MOST_VALUES:
-            narrow = tensors[0].dtype is not torch.float64 and self._scale == 1
+            narrow = stacked.dtype is not torch.float64 and self._scale == 1
             values = rows.float() if narrow else rows / self._scale
             packed, width = values.numpy().tobytes(), rows.shape[1] * values.element_size()
             for grad, start in zip(grads, range(0, len(packed), width), strict=True):
@@ -173,17 +207,21 @@ def measure(gradient: Tensor | None, scale: float = 1.0) -> Grad | None:
     return grad
 
 
-def _rows(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.stack(list(tensors)).detach().reshape(len(tensors), -1).cpu().double()
+def _stacked(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.stack(list(tensors)).detach().reshape(len(tensors), -1)
 
 
-def _align_batches(pairs: list[tuple[Tensor, Tensor, HasCosine]]) -> None:
+def _pair_batches(
+    pairs: list[tuple[Tensor, Tensor, HasCosine]],
+) -> Iterator[tuple[Sequence[HasCosine], Tensor, Tensor]]:
     for start in range(0, len(pairs), _BATCH):
-        part_list, whole_list, owners = zip(*pairs[start : start + _BATCH], strict=True)
-        one_whole = whole_list[0] is whole_list[-1]  # a weight with many uses
-        parts, wholes = (
-            scaled_by_peak(_rows(found))[1] for found in (part_list, whole_list[:1] if one_whole else whole_list)
-        )
-        cosines = (parts * wholes).sum(dim=1) / (parts.norm(dim=1) * wholes.norm(dim=1))
-        for owner, cosine in zip(owners, cosines.clamp(-1, 1).tolist(), strict=True):
-            owner.cosine = None if math.isnan(cosine) else cosine
+        parts, wholes, owners = zip(*pairs[start : start + _BATCH], strict=True)
+        one_whole = wholes[0] is wholes[-1]  # a weight with many uses
+        yield owners, _stacked(parts), _stacked(wholes[:1] if one_whole else wholes)
+
+
+def _align_batch(owners: Sequence[HasCosine], parts: Tensor, wholes: Tensor) -> None:
+    parts, wholes = (scaled_by_peak(rows.double())[1] for rows in (parts, wholes))
+    cosines = (parts * wholes).sum(dim=1) / (parts.norm(dim=1) * wholes.norm(dim=1))
+    for owner, cosine in zip(owners, cosines.clamp(-1, 1).tolist(), strict=True):
+        owner.cosine = None if math.isnan(cosine) else cosine

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from gradtrace_cli.capture.events import CheckedCall, OperationCall
-from gradtrace_cli.capture.gradients.arithmetic import fetched, is_plain
+from gradtrace_cli.capture.gradients.arithmetic import is_plain
+from gradtrace_cli.capture.gradients.transfers import fetched
 from gradtrace_cli.capture.records import Identity
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.model import operations

@@ -10,7 +10,8 @@ from types import FrameType
 from torch import Tensor, nn
 
 from gradtrace_cli.capture.events import CheckedCall, OperationCall
-from gradtrace_cli.capture.gradients.arithmetic import fetched, flattened, is_plain
+from gradtrace_cli.capture.gradients.arithmetic import flattened, is_plain
+from gradtrace_cli.capture.gradients.transfers import fetched
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.model.evidence import LeafState
 from gradtrace_cli.model.trace import Site
@@ -100,6 +101,11 @@ def _read_values(leaves: list[tuple[LeafState, Tensor]]) -> None:
     """An update through .data leaves the version as it was, so some values are read too."""
     flats = [flattened(tensor) for _, tensor in leaves]
     samples = fetched([flat[:: max(1, len(flat) // _SAMPLE)] for flat in flats])
+    doubtful = []
     for (state, tensor), flat, sample in zip(leaves, flats, samples, strict=True):
         state.fingerprint = (version_of(tensor), str(sample))
-        state.all_zero = not any(sample) and not flat.any()
+        state.all_zero = False
+        if not any(sample):
+            doubtful.append((state, flat.any().reshape(1)))
+    for (state, _), (has_value,) in zip(doubtful, fetched([found for _, found in doubtful]), strict=True):
+        state.all_zero = not has_value

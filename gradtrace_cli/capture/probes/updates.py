@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from gradtrace_cli.capture.events import CheckedCall, OperationCall
 from gradtrace_cli.capture.forward import parameters_of
-from gradtrace_cli.capture.gradients.arithmetic import fetched, is_plain
+from gradtrace_cli.capture.gradients.arithmetic import is_plain
+from gradtrace_cli.capture.gradients.transfers import fetched
 from gradtrace_cli.capture.live_graph import type_name
 from gradtrace_cli.capture.records import TensorRecord
 from gradtrace_cli.capture.session import Probe, Session
@@ -62,9 +64,9 @@ class Updates(Probe):
                     record, after = self.records.of(parameter), _sample(parameter)
                     self._stepped[record.key] = _Stepped(record, before, after, record.last_write)
                     measured.append((parameter, record, group.get("lr")))
-                    rows.append(_statistics(before, after, _sample(parameter.grad)))
+                    rows.append((before, after, _sample(parameter.grad)))
         for (parameter, record, rate), (grad_rms, weight_rms, change_rms, moved) in zip(
-            measured, fetched(rows), strict=True
+            measured, _all_statistics(rows), strict=True
         ):
             if 0 < grad_rms < math.inf:
                 update = WeightUpdate(
@@ -112,13 +114,25 @@ def _sample(tensor: Tensor) -> Tensor:
     return flat[::stride].to(torch.promote_types(flat.dtype, torch.float32), copy=True)
 
 
+def _all_statistics(samples: list[tuple[Tensor, Tensor, Tensor]]) -> list[list[float]]:
+    """Samples of one kind are stacked, so that the kernels do not grow with the number of parameters."""
+    by_kind: dict[object, list[int]] = defaultdict(list)
+    for position, (before, _, _) in enumerate(samples):
+        by_kind[len(before), before.dtype, before.device].append(position)
+    rows: dict[int, Tensor] = {}
+    for positions in by_kind.values():
+        stacks = map(torch.stack, zip(*(samples[position] for position in positions), strict=True))
+        rows.update(zip(positions, _statistics(*stacks), strict=True))
+    return fetched([rows[position] for position in range(len(samples))])
+
+
 def _statistics(before: Tensor, after: Tensor, gradient: Tensor) -> Tensor:
-    """The RMS of the gradient, the weight and the change, and the fraction that moved, where there is a gradient."""
+    """By row, where there is a gradient: the RMS of it, the weight and the change, and the fraction that moved."""
     has_gradient = gradient != 0
     columns = torch.stack([gradient, before, after - before]).double() * has_gradient
-    count = has_gradient.sum().clamp_min(1)
-    moved = ((after != before) & has_gradient).sum() / count
-    return torch.cat([(columns.square().sum(1) / count).sqrt(), moved.double().reshape(1)])
+    count = has_gradient.sum(1).clamp_min(1)
+    moved = ((after != before) & has_gradient).sum(1) / count
+    return torch.cat([(columns.square().sum(2) / count).sqrt(), moved.double().unsqueeze(0)]).T
 
 
 def _overwritten_at(stepped: _Stepped) -> Site | None:

@@ -1,0 +1,48 @@
+"""Brings values from a device to the CPU in batches, since each trip waits for all of the device's work."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+import psutil
+import torch
+from torch import Tensor
+
+
+def on_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The same small tensors of real numbers on the CPU, with one wait for each device."""
+    found = list(tensors)
+    by_device: dict[torch.device, list[int]] = defaultdict(list)
+    for position, tensor in enumerate(tensors):
+        if not tensor.is_cpu:
+            by_device[tensor.device].append(position)
+    for positions in by_device.values():
+        parts = _joined([tensors[position] for position in positions]).cpu()
+        sizes = [tensors[position].numel() for position in positions]
+        for position, part in zip(positions, parts.split(sizes), strict=True):
+            found[position] = part.view(tensors[position].shape).to(tensors[position].dtype)
+    return found
+
+
+def fetched(flats: Sequence[Tensor]) -> list[list[float]]:
+    """The values of several small, flat tensors, with one wait for each device."""
+    return [flat.double().tolist() for flat in on_host(flats)]
+
+
+def queue_of(tensor: Tensor) -> Hashable:
+    """Equal for work that a device does in order."""
+    return tensor.device, torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
+
+
+def free_bytes(device: torch.device) -> float:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return float(torch.cuda.mem_get_info(device)[0] + cached)
+    return float(psutil.virtual_memory().available)
+
+
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    """cat widens its operands to a type that holds them all, except for the 8-bit floats."""
+    flats = [tensor.detach().reshape(-1) for tensor in tensors]
+    return torch.cat([flat.float() if flat.element_size() == 1 else flat for flat in flats])
