@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from gradtrace_cli.capture.building import TraceBuilder
 from gradtrace_cli.capture.events import CheckedCall, OperationCall
 from gradtrace_cli.capture.forward import parameters_of
-from gradtrace_cli.capture.gradients.arithmetic import is_plain
-from gradtrace_cli.capture.operations import Operation
+from gradtrace_cli.capture.gradients.transfers import fetched
+from gradtrace_cli.capture.guard import random_state_kept
+from gradtrace_cli.capture.probes.unread_values import Computed, UnreadValues, can_be_nonfinite, is_finite
 from gradtrace_cli.capture.records import ModuleCall, origin_of, tensors_in
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.model import operations
@@ -24,14 +27,9 @@ from gradtrace_cli.torch_compat.nodes import saved_tensors
 from gradtrace_cli.torch_compat.tensors import Gradients, grad_fn_of
 
 _OPERANDS = {"self": "input", "result": "result", "other": "second operand"}
-
-
-def is_finite(tensor: Tensor) -> bool:
-    if not is_plain(tensor) or not tensor.is_floating_point() or tensor.element_size() < 2:
-        return True
-    tensor = tensor.detach()
-    # One sum settles nearly every tensor. It can overflow by itself, so a bad one is checked properly.
-    return math.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
+# On a GPU these check their operands inside the kernel. After a failure there, nothing more can be read.
+_ASSERTING = ("binary_cross_entropy", "multinomial", "bernoulli", "poisson", "assert_async")
+_ASSERT_AVOIDED = "{} was given NaN, so it ran on the CPU. On the device its assert would have hidden the cause."
 
 
 class RiskyValues(Probe):
@@ -44,34 +42,38 @@ class RiskyValues(Probe):
         super().__init__(session)
         self._last_step: dict[int, CodePosition] = {}  # by the key of a parameter
         self._found_any = False
+        self._unread = UnreadValues(self._follow)
         self._calls: dict[int, tuple[NonFinite, ModuleCall | None]] = {}  # by id: the module that each was made in
 
     def after_step(self, optimizer: Optimizer, where: CodePosition) -> None:
         self._last_step.update((self.records.of(parameter).key, where) for parameter in parameters_of(optimizer))
 
     def after_operation(self, call: OperationCall) -> None:
-        operation, origin = call.operation, call.origin
-        if not (self.checks_everything or self._found_any or operation.risky):
-            return
-        inputs = call.inputs
-        known = [record.nonfinite for record in map(self.records.get, inputs) if record and record.nonfinite]
+        if self.checks_everything:
+            self._unread.add(call)
+        elif self._found_any or call.operation.risky:
+            self._follow(Computed.of(call))
+
+    def _follow(self, computed: Computed) -> None:
+        operation, origin = computed.operation, computed.origin
+        known = [record.nonfinite for record in map(self.records.get, computed.inputs) if record and record.nonfinite]
         faults = [found for found in known if found.source != "mask"]
         origin.nonfinite = faults[0] if faults else None
         if "empty" in operation.name or (operation.is_view and not known):
             return
-        for output in call.outputs:
+        for output in computed.outputs:
             if not (self.checks_everything or known or (operation.risky and output.is_cpu)):
                 continue
-            if is_finite(output):
+            if computed.is_finite(output):
                 if known and (record := self.records.get(output)):
                     record.nonfinite = None
                 continue
             if faults:
                 found = faults[0]
-            elif known and not output.isnan().any():
+            elif known and not computed.has_nan(output):
                 found = known[0]
             else:
-                found = self._first(operation, [*call.args, *call.kwargs.values()], inputs, output, origin.where)
+                found = self._first(computed, output)
                 found = replace(found, masked_at=known[0].site) if known else found
                 self._calls[id(found)] = (found, origin.call)
             self.records.of(output, origin.where).nonfinite = origin.nonfinite = found
@@ -100,45 +102,34 @@ class RiskyValues(Probe):
         call = self._calls.get(id(found), (found, None))[1]
         return replace(found, module=built.trace.calls[built.calls[call]].module) if call in built.calls else found
 
-    def _first(
-        self,
-        operation: Operation,
-        arguments: Sequence[object],
-        inputs: Sequence[Tensor],
-        output: Tensor,
-        where: CodePosition,
-    ) -> NonFinite:
-        has_nan = bool(output.isnan().any())
-        for tensor in inputs:
+    def _first(self, computed: Computed, output: Tensor) -> NonFinite:
+        name, where, values = computed.operation.name, computed.origin.where, computed.values_of(output)
+        has_nan = computed.has_nan(output)
+        for tensor in computed.inputs:
             record = self.records.get(tensor)
-            if tensor is output or (record and record.nonfinite) or is_finite(tensor):
+            if tensor is output or (record and record.nonfinite) or computed.is_finite(tensor):
                 continue
-            if not has_nan and not tensor.isposinf().any() and not tensor.requires_grad:
-                return _describe(operation.name, where, output, "mask")
-            return self._unexplained(tensor, where)
+            if not has_nan and not computed.values_of(tensor).isposinf().any() and not tensor.requires_grad:
+                return _describe(name, where, values, "mask")
+            return self._unexplained(tensor, computed.values_of(tensor), where)
+        arguments = [computed.values_of(value) if isinstance(value, Tensor) else value for value in computed.arguments]
         if not has_nan and any(isinstance(value, float) and math.isinf(value) for value in arguments):
-            return _describe(operation.name, where, output, "mask")
-        if not inputs or any(isinstance(value, float) and math.isnan(value) for value in arguments):
-            return _describe(operation.name, where, output, "data")
-        return _describe(
-            operation.name,
-            where,
-            output,
-            "made",
-            _operands(arguments[: 1 if "softmax" in operation.name else None], output),
-        )
+            return _describe(name, where, values, "mask")
+        if not computed.inputs or any(isinstance(value, float) and math.isnan(value) for value in arguments):
+            return _describe(name, where, values, "data")
+        return _describe(name, where, values, "made", _operands(arguments[: 1 if "softmax" in name else None], values))
 
-    def _unexplained(self, tensor: Tensor, used_at: CodePosition) -> NonFinite:
+    def _unexplained(self, tensor: Tensor, values: Tensor, used_at: CodePosition) -> NonFinite:
         """For an input that went bad out of sight."""
         record = self.records.of(tensor, used_at)
         node = grad_fn_of(tensor)
         origin = origin_of(node.metadata) if node else None
         if record.key in self._last_step:
-            record.nonfinite = _describe("step", self._last_step[record.key], tensor, "step")
+            record.nonfinite = _describe("step", self._last_step[record.key], values, "step")
         elif origin is not None:
-            record.nonfinite = _describe("an operation at or before this line", origin.where, tensor, "made")
+            record.nonfinite = _describe("an operation at or before this line", origin.where, values, "made")
         else:
-            record.nonfinite = _describe("data", record.where or used_at, tensor, "data")
+            record.nonfinite = _describe("data", record.where or used_at, values, "data")
         return record.nonfinite
 
 
@@ -149,18 +140,74 @@ class AllValues(RiskyValues):
     checks_everything = True
     costly = True
 
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._suspects: list[tuple[int, str, Tensor]] = []  # a node, its operand, and what `_singular_point` gave
+
+    def prepare_operation(self, call: OperationCall) -> None:
+        if not self._unread:
+            return
+        if call.operation.name in _ASSERTING:
+            self._unread.read()
+            self._raise_as_the_cpu_would(call)
+        elif call.writes:
+            self._unread.keep_values(call.operation.written_to(call.args, call.kwargs))
+
+    def before_step(self, optimizer: Optimizer, where: CodePosition) -> None:
+        self._unread.read()  # the step writes to the parameters
+
+    def before_backward(self, checked: CheckedCall) -> Iterable[object]:
+        self._unread.read()
+        return ()
+
+    def start_afresh(self) -> None:
+        self._unread.read()  # after a call that was not judged
+
     def after_node(self, checked: CheckedCall, node: int, results: Gradients, gradients: Gradients) -> None:
         name = operations.SINGULAR_AT.get(checked.seen.trace.nodes[node].op)
         if name is None or gradients[0] is None:
             return
         for result in results:
-            if result is None or is_finite(result):
+            if result is None or not can_be_nonfinite(result) or (result.is_cpu and is_finite(result)):
                 continue
             # Reading a checkpointed value would use it up, and those are not among the saved tensors.
             value = dict(saved_tensors(checked.built.graph.nodes[node])).get(name)
-            if value is not None and is_finite(gradients[0]):
-                bad = value[~result.isfinite()] if value.shape == result.shape else value.flatten()
-                checked.seen.evidence.append(SingularValue(node, _OPERANDS[name], bad[bad.abs().argmin()].item()))
+            if value is not None and can_be_nonfinite(gradients[0]) and value.numel():
+                self._suspects.append((node, _OPERANDS[name], _singular_point(value, result, gradients[0])))
+
+    def after_backward(self, checked: CheckedCall) -> Iterable[ForwardValues]:
+        suspects, self._suspects = self._suspects, []
+        points = fetched([point for _, _, point in suspects])
+        for (node, operand, _), (is_singular, value) in zip(suspects, points, strict=True):
+            if is_singular:
+                checked.seen.evidence.append(SingularValue(node, operand, value))
+        return super().after_backward(checked)
+
+    def _raise_as_the_cpu_would(self, call: OperationCall) -> None:
+        records = (self.records.get(tensor) for tensor in call.inputs if not tensor.is_cpu)
+        if not any(record and record.nonfinite and record.nonfinite.nans for record in records):
+            return
+        args = [_copy_on_cpu(value) for value in call.args]
+        kwargs = {name: _copy_on_cpu(value) for name, value in call.kwargs.items() if name != "generator"}
+        try:
+            with random_state_kept():
+                inspect.unwrap(call.function)(*args, **kwargs)
+        except RuntimeError:
+            self.forward.remarks.add(_ASSERT_AVOIDED.format(call.operation.name))
+            raise
+
+
+def _copy_on_cpu(value: object) -> object:
+    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
+
+
+def _singular_point(value: Tensor, result: Tensor, gradient: Tensor) -> Tensor:
+    """Whether a finite gradient gave a result that is not, and the smallest saved value there. Nothing is read."""
+    value, bad = value.detach().to(result.device), ~result.isfinite()
+    sizes = torch.where(bad, value.abs(), math.inf) if value.shape == result.shape else value.abs()
+    smallest = value.flatten().index_select(0, sizes.argmin().reshape(1))
+    is_singular = bad.any() & gradient.isfinite().all()
+    return torch.cat([is_singular.reshape(1), smallest.real])
 
 
 def _describe(op: str, where: CodePosition, tensor: Tensor, source: str, operands: tuple[str, ...] = ()) -> NonFinite:
