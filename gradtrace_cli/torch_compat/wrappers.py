@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 MODULE_CALL = "_call_impl"
+_ORIGINALS: weakref.WeakKeyDictionary[torch.nn.Module, torch.nn.Module] = weakref.WeakKeyDictionary()
 
 
 def own_members(module: torch.nn.Module) -> dict[str, Any]:
@@ -44,6 +46,20 @@ def unwrap_module(module: torch.nn.Module) -> torch.nn.Module:
             module = own_members(module)["_orig_mod"]
         else:
             return module
+
+
+def note_replica(replica: torch.nn.Module, original: torch.nn.Module) -> None:
+    _ORIGINALS.update(zip(replica.modules(), original.modules(), strict=False))
+
+
+def original_of(module: torch.nn.Module) -> torch.nn.Module:
+    """The module that one of DataParallel's short-lived replicas stands for."""
+    return _ORIGINALS.get(module, module) if "_is_replica" in vars(module) else module
+
+
+def parameter_broadcast() -> tuple[object, str]:
+    """DataParallel's function that gives, for each device, its copies of some tensors."""
+    return sys.modules["torch.nn.parallel.replicate"], "_broadcast_coalesced_reshape"
 
 
 def gathered_parameters(module: torch.nn.Module) -> Iterator[tuple[Tensor, Tensor]]:

@@ -20,7 +20,7 @@ from gradtrace_cli.source.positions import LIBRARY, CodePosition
 from gradtrace_cli.torch_compat.jit import is_torchscript_class
 from gradtrace_cli.torch_compat.patches import Patches
 from gradtrace_cli.torch_compat.tensors import in_backward, is_transforming, modes_disabled
-from gradtrace_cli.torch_compat.wrappers import MODULE_CALL, unwrap_module
+from gradtrace_cli.torch_compat.wrappers import MODULE_CALL, original_of, unwrap_module
 
 # Under any torch function mode these give up their fused inference kernels, whose numbers differ.
 _FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
@@ -77,7 +77,7 @@ class ModuleCalls(Probe):
         driven = is_outermost and self._is_library_calling_library(module, where)
         if driven:
             self._name_as_locals(module, kwargs, where)
-        call = enter_module(session, module, where)
+        call = enter_module(session, original_of(module), where)
         try:
             result = self._run(original, module, args, kwargs)
         finally:
