@@ -1,8 +1,16 @@
 """What can be shown about devices without a GPU."""
 
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from plain_run import assert_same_bits, plain_run, saved_gradients
+from simulated_cuda.build import why_unavailable
 
 from gradtrace_cli.capture.gradients.recorder import Recorder
 from gradtrace_cli.capture.gradients.statistics import Meter
@@ -20,6 +28,79 @@ x = torch.randn(4, 3).cuda()
 y = torch.ones(4, 2, device="cuda") + torch.tensor(1.0).to("cuda", torch.float32)
 (model.cuda()(x) - y).square().sum().backward()
 """
+
+
+def simulated(*arguments):
+    """Runs a script or a module in a process that has the simulated CUDA devices."""
+    if (reason := why_unavailable()) is not None:
+        pytest.skip(reason)
+    tests = Path(__file__).parent
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tests.parent), str(tests)])}
+    command = [sys.executable, "-m", "simulated_cuda", *map(str, arguments)]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1200)
+
+
+def test_the_gpu_tests_pass_on_the_simulated_devices(tmp_path):
+    tests = Path(__file__).with_name("test_gpu.py")
+    done = simulated("pytest", tests, "-q", "-p", "no:cacheprovider", "--basetemp", tmp_path / "inner")
+    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
+    assert re.search(r"\d+ passed", done.stdout)
+    assert not re.search(r"\d+ skipped", done.stdout)
+
+
+COUNTED = """
+import torch
+from simulated_cuda import backend
+from torch import nn
+
+layers = [layer for _ in range(DEPTH) for layer in (nn.Linear(40, 40), nn.LayerNorm(40), nn.ReLU(True))]
+model, x = torch.nn.Sequential(*layers).cuda(), torch.randn(50, 40).cuda()
+for _ in range(3):
+    before = backend.waits()
+    model.zero_grad()
+    model(x).square().sum(1).add(1).sqrt().mean().backward()
+    print("waits", backend.waits() - before)
+"""
+
+
+def test_the_waits_of_check_do_not_grow_with_the_model(write):
+    def waits(depth):
+        done = simulated("gradtrace_cli", "check", write(COUNTED.replace("DEPTH", str(depth))), "--steps", 3)
+        return int(re.findall(r"waits (\d+)", done.stderr)[1])
+
+    assert 0 < waits(8) <= waits(2) <= 10
+
+
+@pytest.mark.parametrize("command", ["leaves", "check", "paths --from x", "flow"])
+def test_ctrl_c_ends_a_pass_on_a_device_thread(command, write):
+    write("""
+        import signal, threading, torch
+
+        x = h = torch.ones(3, device="cuda", requires_grad=True)
+        for number in range(20):
+            h = h * 2
+            h.register_hook(lambda _, number=number: print("passed", number, flush=True))
+        # Sent to this very thread, so that it has arrived by the time that the hook returns.
+        h.register_hook(lambda _: signal.pthread_kill(threading.get_ident(), signal.SIGINT))
+        h.sum().backward()
+    """)
+    done = simulated("gradtrace_cli", *command.split(), "train.py")
+    assert done.returncode == 130, done.stderr
+    assert re.findall(r"passed (\d+)", done.stderr) == ["19"]
+
+
+def test_a_device_side_assert_does_not_lose_the_nan(write):
+    script = write("""
+        import torch
+
+        model = torch.nn.Linear(4, 1).cuda()
+        scores = (model(torch.randn(8, 4).cuda()) - 9).log()
+        torch.nn.functional.binary_cross_entropy(scores.sigmoid(), torch.ones(8, 1).cuda()).backward()
+    """)
+    assert "device-side assert" in simulated(script).stderr
+    done = simulated("gradtrace_cli", "check", script, "--json")
+    (finding,) = json.loads(done.stdout)["findings"]
+    assert (done.returncode, finding["kind"], finding["line"]) == (1, "nonfinite", 4)
 
 
 def test_a_script_for_a_gpu_runs_on_the_cpu(write, gradtrace):
