@@ -26,13 +26,15 @@ def implied_edges(passes: Passes, between: Corridor) -> set[int]:
     ends = {*trace.roots, *between.sources}
     for node in between.nodes:
         outputs = trace.outputs[node]
+        if trace.tensors[outputs[0]].device == "cpu" or trace.nodes[node].custom:
+            continue
         uses = [edge for tensor in outputs for edge in trace.uses[tensor] if edge in between.edges]
         if len(uses) != 1 or not ends.isdisjoint(outputs) or uses[0] in passes.edits:
             continue
         edge = trace.edges[uses[0]]
         # The root's edges are measured, so that the check of their sum tests all the tangents before them.
         is_checked = _is_doubtful(trace.nodes[edge.consumer]) or not ends.isdisjoint(trace.outputs[edge.consumer])
-        if trace.tensors[edge.tensor].device != "cpu" and not is_checked and not trace.nodes[node].custom:
+        if not is_checked:
             implied.add(uses[0])
     return implied
 

@@ -54,12 +54,13 @@ def check_flow_fits(trace: Trace, between: Corridor, implied: Collection[int]) -
     used = [trace.edges[edge].tensor for edge in between.edges if edge not in implied]
     # A source with one use has one gradient, which is also that of the edge.
     summed = [source for source in between.sources if len(trace.uses[source]) > 1]
-    for name in {trace.tensors[tensor].device for tensor in used}:
+    devices = {trace.tensors[tensor].device for tensor in used}
+    # On the CPU, a sparse gradient or swap space can make room where this estimate sees none.
+    for name in (device for device in devices if device.startswith("cuda")):
         held = sum(_bytes_of(trace, tensor) for tensor in (*used, *summed) if trace.tensors[tensor].device == name)
         made = (tensor for tensor in between.tensors if trace.tensors[tensor].device == name)
         needed = held + _WORKING_COPIES * max(_bytes_of(trace, tensor) for tensor in made)
-        # On the CPU, a sparse gradient or swap space can make room where this estimate sees none.
-        if name.startswith("cuda") and needed > (free := free_bytes(torch.device(name))):
+        if needed > (free := free_bytes(torch.device(name))):
             raise GradtraceError(
                 f"`flow` needs about {needed / 1e6:,.0f} MB more on {name}, and {free / 1e6:,.0f} MB is free. Use a "
                 "smaller batch, or --from with a later tensor. `grads` needs little more than backward does."
