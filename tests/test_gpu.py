@@ -200,6 +200,17 @@ F.mse_loss(model(x.cuda()), torch.randn(5, 3, 8).cuda()).backward()
     assert "the replay raised" not in " ".join(result.out.split())
 
 
+@pytest.mark.parametrize(
+    ("case", "kind"),
+    [("chord_sequences", "future_leak"), ("river_stage", "future_leak"), ("clinic_staffing", "wrong_backward")],
+)
+def test_the_experiments_find_under_device_what_they_do_on_the_cpu(case, kind, write, gradtrace):
+    write((DATA.parent / "cases" / f"{case}.py").read_text())
+    on_cpu, on_gpu = ([found[:2] for found in findings_of(gradtrace, flag)] for flag in ("", "--device cuda"))
+    assert on_cpu[0][0] == kind
+    assert on_gpu == on_cpu
+
+
 DATA_PARALLEL = """
 import torch
 from torch import nn

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import torch
 
-from gradtrace_cli.capture.events import OperationCall
+from gradtrace_cli.capture.events import CheckedCall, Events, OperationCall
 from gradtrace_cli.capture.probes.cuda_guards import allow_backward_in_eval
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.model.errors import GradtraceError
@@ -47,6 +47,7 @@ class Steering(Probe):
         if self._placement is not None:
             self._placement.install(patches)
             patches.wrap(torch.nn.Module, "to", partial(self._module_to, self._placement))
+            self._place_experiments(self._placement)
 
     def prepare_operation(self, call: OperationCall) -> None:
         if self._placement is not None:
@@ -62,6 +63,17 @@ class Steering(Probe):
         if self._train is not None and any(part.training != self._train for part in model.modules()):
             model.train(self._train)
             self.forward.remarks.add(f"The script's models were put in {'train' if self._train else 'eval'} mode.")
+
+    def _place_experiments(self, placement: Placement) -> None:
+        """They compute with the script's own tensors, of which some are still on the CPU."""
+
+        def placed(look: Callable[[CheckedCall], Iterable[object]], checked: CheckedCall) -> Any:
+            return placement.placing(lambda: list(look(checked)))
+
+        looks = self.session.subscribers.of(Events.before_backward)
+        for probe in self.session.probes:
+            if probe.costly and probe.before_backward in looks:
+                looks[looks.index(probe.before_backward)] = partial(placed, probe.before_backward)
 
     def _changes_recurrent_layers(self) -> bool:
         """Whether it is the flags, and not the script, that put them on cuDNN in eval mode."""

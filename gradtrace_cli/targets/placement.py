@@ -56,7 +56,7 @@ class Placement:
         else:
             # The session sees nothing of the user's code that runs inside backward.
             around_recomputation(patches, lambda: _Placing(self))
-            patches.wrap(CustomNode, "apply", self._placing)
+            patches.wrap(CustomNode, "apply", self.placing)
 
     def prepare(self, call: OperationCall) -> None:
         call.function, call.args, call.kwargs = self.adapt(call.operation, call.function, call.args, call.kwargs)
@@ -84,7 +84,7 @@ class Placement:
         if self._device.type == "cpu":
             return (Tensor.contiguous, args[:1], {}) if operation.name == "pin_memory" else (function, args, kwargs)
         if operation.name == "register_hook" and len(args) > 1:
-            return function, (args[0], partial(self._placing, args[1])), kwargs
+            return function, (args[0], partial(self.placing, args[1])), kwargs
         if operation.role not in (Role.COMPUTE, Role.ESCAPE) or operation.name in _MOVES:
             return function, args, kwargs
         # The copies are made inside the function, so the probes see the script's own tensors, whose past they know.
@@ -109,7 +109,7 @@ class Placement:
         if has_cpu_generator(kwargs) or (not self.script_chose and is_random(operation, args, kwargs)):
             return draw_on_cpu(operation, function, args, kwargs, self._device)
         if operation.custom is not None:
-            return self._placing(function, *args, **kwargs)
+            return self.placing(function, *args, **kwargs)
         return function(*args, **kwargs)
 
     def _operands(
@@ -137,7 +137,8 @@ class Placement:
             value.grad.data = value.grad.data.to(self._device)
         return value
 
-    def _placing(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def placing(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function whose operations the session does not see, and place them all the same."""
         with _Placing(self):
             return function(*args, **kwargs)
 

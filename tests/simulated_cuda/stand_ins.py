@@ -13,6 +13,11 @@ MEMORY = 8 << 30
 _KERNELS = torch.library.Library("aten", "IMPL")
 
 
+class _Stream(nullcontext):
+    def is_capturing(self):
+        return False
+
+
 def _device(named):
     return torch.device("cuda", named) if isinstance(named, int) else torch.device(named)
 
@@ -90,7 +95,7 @@ def _install_data_parallel():
     comm.reduce_add_coalesced = _reduce_add
     comm.scatter = _scatter
     comm.gather = _gather
-    torch.accelerator.current_stream = lambda *_: nullcontext()
+    torch.accelerator.current_stream = lambda *_: _Stream()
     torch.accelerator.device_index = lambda *_: nullcontext()
     torch.cuda.stream = lambda *_: nullcontext()
     importlib.import_module("torch.nn.parallel.data_parallel")._check_balance = lambda *_: None
