@@ -22,6 +22,7 @@ from gradtrace_cli.model.reporting import Progress, Remarks, no_progress
 from gradtrace_cli.model.trace import EditedEdge
 from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.nodes import NodeHooks, call_backward_of
+from gradtrace_cli.torch_compat.precision import TF32_EPSILON, uses_tf32
 from gradtrace_cli.torch_compat.tensors import Gradients, current_node
 
 CHECK_MARGIN = 10  # rounding builds up along a whole corridor, so checks of it allow this many times `tolerance`
@@ -131,13 +132,13 @@ class Passes:
 
     def tolerance(self, between: Corridor) -> float:
         """How far two ways of summing the same gradient may differ, relative to the size of the terms."""
-        tensors = self.graph.trace.tensors
-        kinds = {(tensors[tensor].dtype, tensors[tensor].device) for tensor in between.tensors}
-        # Convolutions on a GPU round float32 to ten bits by default.
-        rounding = [
-            2.0**-10 if (dtype, device[:4]) == ("float32", "cuda") else torch.finfo(getattr(torch, dtype)).eps
-            for dtype, device in kinds
-        ]
+        trace = self.graph.trace
+        dtypes = {trace.tensors[tensor].dtype for tensor in between.tensors}
+        rounding = [torch.finfo(getattr(torch, dtype)).eps for dtype in dtypes]
+        made = (trace.tensors[tensor] for tensor in between.tensors)
+        on_cuda = {trace.nodes[t.node or 0].op for t in made if (t.dtype, t.device[:4]) == ("float32", "cuda")}
+        if any(map(uses_tf32, on_cuda)):
+            rounding.append(TF32_EPSILON)
         return max(eps * (4 if eps > 1e-4 else 100) for eps in rounding)
 
     def check_replayable(self, between: Corridor) -> None:

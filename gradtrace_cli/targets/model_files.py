@@ -41,7 +41,10 @@ def open_torchscript(path: str, device: torch.device) -> Model:
     with zipfile.ZipFile(path) as archive:
         has_inputs = any(name.endswith("traced_inputs.pkl") for name in archive.namelist())
     try:
-        module = load_torchscript(path, device, has_inputs)
+        # A trace stores its inputs without their values, and torch crashes if it copies those to a device.
+        module = on_cpu = load_torchscript(path, torch.device("cpu"), has_inputs)
+        if device.type != "cpu":
+            module = load_torchscript(path, device, False)
     except (ImportError, AttributeError) as error:
         raise GradtraceError(
             f"torch {torch.__version__} can no longer load TorchScript. Open {path} with torch 2.6 to 2.16."
@@ -49,7 +52,7 @@ def open_torchscript(path: str, device: torch.device) -> Model:
     except (RuntimeError, ValueError, IndexError) as error:
         raise _unreadable(path, "TorchScript", error) from error
     retarget_devices(module, device, every=has_inputs)
-    shapes = [InputSpec("", shape=shape, dtype=type_name(dtype)) for shape, dtype in traced_inputs(module)]
+    shapes = [InputSpec("", shape=shape, dtype=type_name(dtype)) for shape, dtype in traced_inputs(on_cpu)]
     return Model(module, shapes, fixed_mode=not reads_training_flag(module))
 
 

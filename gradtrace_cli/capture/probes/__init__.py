@@ -7,6 +7,7 @@ from collections.abc import Collection
 from gradtrace_cli.capture.probes.all_pairs import PairBroadcasts
 from gradtrace_cli.capture.probes.build_sites import BuildSites
 from gradtrace_cli.capture.probes.checkpoints import Checkpoints
+from gradtrace_cli.capture.probes.cuda_guards import CudaGuards
 from gradtrace_cli.capture.probes.custom_functions import BackwardReturns, BackwardTrials
 from gradtrace_cli.capture.probes.cuts import Cuts
 from gradtrace_cli.capture.probes.eager import EagerCode
@@ -23,6 +24,7 @@ from gradtrace_cli.capture.probes.modules import ModuleCalls
 from gradtrace_cli.capture.probes.nonfinite import AllValues, RiskyValues
 from gradtrace_cli.capture.probes.old_graphs import OldGraphs
 from gradtrace_cli.capture.probes.optimizers import Optimizers
+from gradtrace_cli.capture.probes.replicas import Replicas
 from gradtrace_cli.capture.probes.torchscript import TorchScriptInsides
 from gradtrace_cli.capture.probes.updates import Updates
 from gradtrace_cli.capture.probes.wrapped_calls import WrappedCalls
@@ -36,6 +38,8 @@ TRACE_PROBES: list[type[Probe]] = [
     LossScaling,
     WrappedCalls,
     ModuleCalls,
+    Replicas,
+    CudaGuards,
     TorchScriptInsides,
     ExportInsides,
     Optimizers,

@@ -49,6 +49,8 @@ class Leaks(Probe):
         if not self._is_taping or self._obstacle is not None:
             return
         tensors, outputs = [*tensors_in(call.args), *tensors_in(call.kwargs)], call.outputs
+        if call.origin.call is None and any(isinstance(output, nn.Parameter) for output in outputs):
+            return  # a parameter is taken as it is now, since it may have moved to a device after it was made
         learns = any(tensor.requires_grad for tensor in tensors)
         if not learns:
             self._selections.add(call)
