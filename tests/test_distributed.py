@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from plain_run import plain_run
 
 needs_fsdp = pytest.mark.skipif(
     not hasattr(torch.cpu.Stream, "record_event"), reason="this torch has no FSDP2 on the CPU"
@@ -102,3 +103,35 @@ def test_under_fsdp_check_is_clean_and_flow_refuses(torchrun):
     assert (done.returncode, done.stdout.count("No findings in 10 backward calls")) == (0, 1), done.stdout + done.stderr
     refused = torchrun("flow train.py -- fsdp")
     assert refused.returncode != 0 and refused.stdout == "" and "FSDP frees a layer's weights" in refused.stderr
+
+
+@needs_fsdp
+def test_under_fsdp_a_parameter_that_a_comprehension_named_is_not_unreached(torchrun, write):
+    write(
+        SCRIPT.replace(
+            "optimizer =", "sizes = {p.shape for p in model.parameters() if p.abs().sum() is not None}\noptimizer ="
+        )
+    )
+    done = torchrun("leaves train.py --json -- fsdp")
+    assert json.loads(done.stdout)["unreached"] == []
+
+
+TENSOR_PARALLEL = """
+import torch
+from torch import nn
+model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 8))
+x = torch.randn(4, 8, requires_grad=True)
+if __import__("os").environ.get("RANK"):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+    parallelize_module(model, init_device_mesh("cpu", (2,)), {"0": ColwiseParallel(), "2": RowwiseParallel()})
+loss = (x + model(x)).square().sum()
+loss.backward()
+"""
+
+
+def test_tensor_parallel_norms_are_those_of_the_whole_model(torchrun, write):
+    plain = plain_run(write(TENSOR_PARALLEL))
+    expected = {name: p.grad.norm().item() for name, p in [*plain["model"].named_parameters(), ("x", plain["x"])]}
+    leaves = json.loads(torchrun("leaves train.py --json").stdout)["leaves"]
+    assert {leaf["name"]: leaf["grad"]["norm"] for leaf in leaves} == pytest.approx(expected, rel=1e-5)

@@ -185,3 +185,10 @@ def test_a_deep_graph_is_freed_on_a_stack_that_cannot_grow(write):
 def test_csv_is_utf8_whatever_the_console_uses(gradtrace_process, write):
     write("import torch\nθ = torch.ones(2, requires_grad=True)\nθ.sum().backward()")
     assert "θ" in gradtrace_process("leaves train.py --csv", env={**os.environ, "PYTHONIOENCODING": "cp1252"}).out
+
+
+def test_an_error_in_our_own_hook_is_not_blamed_on_the_script(gradtrace, write, monkeypatch):
+    monkeypatch.setattr("gradtrace_cli.capture.gradients.statistics.is_small", None)
+    write(script(CUT))
+    result = gradtrace("check train.py")
+    assert (result.code, "fault in gradtrace" in result.err) == (70, True)

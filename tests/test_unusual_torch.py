@@ -44,7 +44,7 @@ PROGRAMS = {
     "the extra outputs of a group norm": """
         h = enc(x)
         out, mean, rstd = torch.native_group_norm(h, None, None, 16, 8, 1, 2, 1e-5)
-        loss = (h + out.sin()).square().mean()
+        loss = (h + out.sin()).square().mean() + mean.square().sum() + rstd.sum()
     """,
     "vmap of grad": """
         h = enc(x)
@@ -57,6 +57,10 @@ PROGRAMS = {
             return head(hidden).sum()
         h = enc(x)
         loss = head(h + torch.func.vmap(torch.func.hessian(energy))(h).sum(1)).square().mean()
+    """,
+    "a double backward that is NaN at zero": """
+        h = enc(x)
+        loss = (h + h.logcumsumexp(1)).square().mean()
     """,
     "jvp": """
         h = enc(x)
@@ -75,11 +79,13 @@ def test_every_command_agrees_with_plain_autograd(gradtrace, write, name):
     paths = gradtrace("paths train.py --from x --json").json
     assert paths["total"]["norm"] == pytest.approx(plain["x"].grad.norm().item(), rel=1e-5)
     assert len(paths["rows"]) > 1
+    assert "Warning" not in str(paths["remarks"])
     assert sum(row["share"] for row in paths["rows"]) == pytest.approx(1, abs=1e-3) or paths["remainder"]
 
     flow = gradtrace("flow train.py --from x --json").json
     in_series = [row["share"] for row in flow["modules"] if row["class"] == "Linear" and row["module"] != "head"]
     assert in_series[0] == pytest.approx(1, abs=1e-3)
+    assert "Warning" not in str(flow["remarks"])
     assert gradtrace("check train.py --json").json["findings"] == []
 
 

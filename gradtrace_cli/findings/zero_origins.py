@@ -10,7 +10,9 @@ from gradtrace_cli.model import operations
 from gradtrace_cli.model.trace import Trace, norm_or_zero
 
 # What is left of a gradient that is zero in exact arithmetic is rounding noise of about this relative size.
-_NOISE = 1e-6
+# Half precision keeps float32's: its own is so high that a gradient which only partly cancels would be reported.
+_NOISE = {"float64": 1e-15, "complex128": 1e-15}
+_USUAL_NOISE = 1e-6
 _NOISY = (operations.SATURATING | operations.NORMALISATIONS) - {"exp"}
 
 
@@ -59,7 +61,8 @@ def _is_wiped_out(trace: Trace, tensor: int) -> bool:
     total, uses = norm_or_zero(trace.tensors[tensor].grad), trace.uses[tensor]
     if len(uses) < 2 or trace.tensors[tensor].summed is not None:
         return total == 0
-    return total == 0 or total < _NOISE * sum(norm_or_zero(trace.edges[edge].grad) for edge in uses) < math.inf
+    noise = _noise_of(trace, tensor)
+    return total == 0 or total < noise * sum(norm_or_zero(trace.edges[edge].grad) for edge in uses) < math.inf
 
 
 def _is_noise(trace: Trace, edge: int) -> bool:
@@ -73,7 +76,7 @@ def _is_noise(trace: Trace, edge: int) -> bool:
     # its noise by the root of its epsilon.
     margin = 1e-3 if op == "attention" else 1e3 if op == "layer_norm" and is_one_wide(trace, found.tensor) else 1
     scale = max(norm_or_zero(trace.tensors[tensor].grad) for tensor in trace.outputs[found.consumer])
-    return norm_or_zero(found.grad) < _NOISE * margin * scale < math.inf
+    return norm_or_zero(found.grad) < _noise_of(trace, found.tensor) * margin * scale < math.inf
 
 
 def is_one_wide(trace: Trace, tensor: int) -> bool:
@@ -90,3 +93,7 @@ def _origin_on(trace: Trace, edge: int, origins: dict[int, ZeroOrigin]) -> ZeroO
         if norm_or_zero(found.grad) == 0 or _is_noise(trace, edge)
         else None
     )
+
+
+def _noise_of(trace: Trace, tensor: int) -> float:
+    return _NOISE.get(trace.tensors[tensor].dtype, _USUAL_NOISE)

@@ -40,7 +40,8 @@ def implied_edges(passes: Passes, between: Corridor) -> set[int]:
 
 
 def _is_doubtful(node: Node) -> bool:
-    return node.custom or node.op == "attention"
+    """Its tangent comes from the user's code, from our own formula, or from a double backward that is fragile."""
+    return node.custom or node.op in ("attention", "logcumsumexp", "matrix_exp", "linalg_matrix_exp")
 
 
 class EdgeGradients:

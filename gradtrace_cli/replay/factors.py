@@ -11,7 +11,7 @@ import math
 import torch
 from torch import Tensor
 
-from gradtrace_cli.capture.gradients.arithmetic import norm_of
+from gradtrace_cli.capture.gradients.arithmetic import dense_values, norm_of
 from gradtrace_cli.replay.edge_gradients import EdgeGradients
 from gradtrace_cli.replay.passes import Passes, is_linear, noise_like, same_values
 from gradtrace_cli.torch_compat.nodes import checkpoints_rereadable
@@ -100,11 +100,11 @@ class Factors:
             self.linear = False
 
     def _close(self, first: Tensor, second: Tensor) -> bool:
-        return norm_of(first.to_dense() - second.to_dense()) <= self._tolerance * norm_of(second)
+        return norm_of(dense_values(first) - dense_values(second)) <= self._tolerance * norm_of(second)
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([tensor.to_dense().flatten().to(tensors[0].device) for tensor in tensors])
+    return torch.cat([dense_values(tensor).flatten().to(tensors[0].device) for tensor in tensors])
 
 
 def _ratio(after: Tensor, before: Tensor) -> Tensor:

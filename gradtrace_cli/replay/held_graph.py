@@ -181,8 +181,17 @@ class LiveInquiry(Inquiry):
             )
         passes = self._held.passes()
         passes.remarks = self.remarks
-        with _failures_explained(), passes.guard(), torch.no_grad():
-            yield passes
+        try:
+            with passes.guard(), torch.no_grad():
+                yield passes
+        except (RuntimeError, ValueError, AssertionError) as error:
+            with _failures_explained():  # if a plain pass fails too, the fault is the script's
+                passes.gradients(list(passes.graph.leaves.values()))
+            reason = str(error).strip().partition("\n")[0]
+            raise GradtraceError(
+                f"{command} calls each node by itself, which fails for this graph although its backward works "
+                f"({reason}). Use `paths --by edge`, `fanin` or `grads`."
+            ) from error
         self.trace.edits = [edit for done in passes.edits_done.values() for edit in done]
 
 

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradtrace_cli.capture.gradients.arithmetic import norm_of
+from gradtrace_cli.capture.gradients.arithmetic import dense_values, is_plain, norm_of
 from gradtrace_cli.capture.gradients.editing import edit_results
 from gradtrace_cli.capture.gradients.recorder import add_gradients
 from gradtrace_cli.capture.gradients.statistics import measure
@@ -101,6 +101,9 @@ class Passes:
             gradients = [
                 self.zeros(t) if g is None else g.clone() for t, g in zip(trace.outputs[node], gradients, strict=True)
             ]
+        elif len(gradients) in (2, 3):  # native_group_norm takes another formula, or none, for each mix of None
+            used = zip(trace.outputs[node], gradients, strict=True)
+            gradients = [self.zeros(t) if g is None and trace.uses[t] else g for t, g in used]
         results = call_backward_of(live, gradients, backward)
         return [self.conform(results[trace.edges[edge].slot], trace.edges[edge].tensor) for edge in edges]
 
@@ -180,8 +183,8 @@ def minus(first: Tensor | None, second: Tensor | None) -> Tensor | None:
 def same_values(first: Tensor | None, second: Tensor | None) -> bool:
     if first is None or second is None:
         return first is second
-    if first.layout is not torch.strided or second.layout is not torch.strided:
-        first, second = first.to_dense(), second.to_dense()
+    if not (is_plain(first) and is_plain(second)) or first.is_complex():
+        first, second = dense_values(first), dense_values(second)
     with suppress(RuntimeError):  # eight bytes at a time is four times as fast, where the layout allows it
         if torch.equal(first.view(-1).view(torch.int64), second.view(-1).view(torch.int64)):
             return True

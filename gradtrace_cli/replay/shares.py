@@ -115,7 +115,7 @@ class Shares:
 
     def _start(self, source: int, tangents: dict[int, Tensor | None]) -> bool:
         whole = self._wholes[source]
-        tangent = None if whole is None else self._in_units(whole.to_dense())
+        tangent = None if whole is None else self._in_units(whole if whole.is_nested else whole.to_dense())
         return self._arrive([source], [tangent], tangents)
 
     def _arrive(self, tensors: list[int], pushed: Gradients, tangents: dict[int, Tensor | None]) -> bool:

@@ -31,6 +31,7 @@ from gradtrace_cli.run.roots import hold_graph
 from gradtrace_cli.source.positions import CodePosition
 from gradtrace_cli.source.scope import Scope
 from gradtrace_cli.source.spellings import may_yet_be_bound
+from gradtrace_cli.targets.tracebacks import is_from_our_hook
 from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.errors import describe_error
 from gradtrace_cli.torch_compat.wrappers import is_distributed
@@ -201,6 +202,8 @@ class Controller:
         return result
 
     def _backward_failed(self, checked: CheckedCall, held: HeldGraph, error: Exception) -> None:
+        if is_from_our_hook(error, self.session.forward.positions):
+            raise error
         is_explained = self._judge(checked, error if checked.is_users else error.__cause__ or error)
         if self.plan.stops_before_backward and isinstance(error, TargetError):
             held.trace.remarks.append(f"{str(error).splitlines()[0]} The gradients past that point are missing.")

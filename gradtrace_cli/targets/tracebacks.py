@@ -9,8 +9,9 @@ import traceback
 from types import FrameType
 
 from gradtrace_cli.model.errors import TargetError
-from gradtrace_cli.source.positions import OUR_FOLDER, USER, Positions
+from gradtrace_cli.source.positions import OUR_FOLDER, OURS, TORCH, USER, Positions
 from gradtrace_cli.targets.options import RunOptions
+from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.frames import REDISPATCH
 
 _STARTERS = (runpy.__file__, importlib.__file__, "<frozen runpy>", "<frozen importlib.")
@@ -50,3 +51,11 @@ def failure_of(error: BaseException, options: RunOptions) -> TargetError:
             f"{options.invocation} exited {how} before the backward call. Its own arguments go after --."
         )
     return TargetError(users_traceback(error))
+
+
+def is_from_our_hook(error: BaseException, positions: Positions) -> bool:
+    """Our hooks run inside the script's backward call, and what goes wrong in them is not the script's fault."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    calls = [at for at, frame in enumerate(frames) if frame.f_code is BackwardCall.run.__code__]
+    kinds = [positions.code_of(frame).kind for frame in frames[calls[-1] + 1 :]] if calls else []
+    return kinds[:1] == [OURS] and max(kinds) <= TORCH

@@ -18,7 +18,7 @@ _SAFE_RANGE = (1e-12, 1e15)  # outside it, float32 squares underflow or overflow
 
 
 def norm_of(gradient: Tensor) -> float:
-    flat = flattened(gradient)
+    flat = flattened(gathered(gradient))
     norm = quick_norm(flat) if flat.is_cpu else _quick_norm_on_device(flat)
     return norm if norm is not None else careful_norm(flat)[0].item() if flat.numel() else 0.0
 
@@ -62,6 +62,17 @@ def is_plain(tensor: Tensor) -> bool:
     return not is_freed(tensor)
 
 
+def gathered(gradient: Tensor) -> Tensor:
+    """All of a tensor that is spread over ranks. Each rank runs the same nodes in the same order, so they meet."""
+    return gradient.detach().full_tensor() if hasattr(gradient, "full_tensor") else gradient  # type: ignore[attr-defined]
+
+
+def dense_values(gradient: Tensor) -> Tensor:
+    """For comparing two gradients of one tensor, whatever their layout."""
+    gradient = gathered(gradient)
+    return plain_tensor(gradient if gradient.is_nested else gradient.to_dense())
+
+
 def plain_tensor(gradient: Tensor) -> Tensor:
     gradient = gradient.detach()
     if hasattr(gradient, "to_local"):
@@ -82,9 +93,7 @@ def flattened(gradient: Tensor) -> Tensor:
 
 
 def flat_pair(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    first, second = (
-        plain_tensor(t if t.layout is torch.strided or t.is_nested else t.to_dense()) for t in (first, second)
-    )
+    first, second = dense_values(first), dense_values(second)
     order = _memory_order(second)
     return first.permute(order).reshape(-1), second.permute(order).reshape(-1)
 

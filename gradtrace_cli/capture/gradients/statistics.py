@@ -20,6 +20,7 @@ from gradtrace_cli.capture.gradients.arithmetic import (
     clean_cosine,
     flat_pair,
     flattened,
+    gathered,
     inner_product,
     plain_tensor,
     plainly_has_no_direction,
@@ -64,6 +65,7 @@ class Meter:
         write to it, that is a copy. `kind`, equal for equal shape, dtype and device, saves asking torch for those."""
         batch = self._small.get(kind)
         if batch is None or type(gradient) is not Tensor or gradient.layout is not torch.strided:
+            gradient = gathered(gradient)
             if not is_small(gradient):
                 return self._measure_large(gradient), gradient
             kind = kind or (gradient.shape, gradient.dtype, gradient.device)

@@ -25,8 +25,8 @@ from gradtrace_cli.capture.probes.modules import ModuleCalls
 from gradtrace_cli.capture.probes.nonfinite import AllValues, RiskyValues
 from gradtrace_cli.capture.probes.old_graphs import OldGraphs
 from gradtrace_cli.capture.probes.optimizers import Optimizers
-from gradtrace_cli.capture.probes.saved_tensors import SavedTensors
 from gradtrace_cli.capture.probes.replicas import Replicas
+from gradtrace_cli.capture.probes.saved_tensors import SavedTensors
 from gradtrace_cli.capture.probes.torchscript import TorchScriptInsides
 from gradtrace_cli.capture.probes.updates import Updates
 from gradtrace_cli.capture.probes.warning_lines import WarningLines
