@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
+CORPUS_VENV ?= .venv-corpus
 
-.PHONY: setup demo test lint matrix bench
+.PHONY: setup demo test lint matrix bench corpus
 
 setup: $(VENV)/.installed
 
@@ -36,3 +37,13 @@ matrix:
 bench: setup
 	$(BIN)/pip install --quiet --editable ".[bench]"
 	$(BIN)/python -m benchmarks
+
+# torch is named again, or pip may replace it to suit the newest torchvision.
+$(CORPUS_VENV)/.corpus-installed: pyproject.toml
+	$(PYTHON) -m venv $(CORPUS_VENV)
+	$(CORPUS_VENV)/bin/pip install --quiet "$(TORCH)"
+	$(CORPUS_VENV)/bin/pip install --quiet "$(TORCH)" --editable ".[corpus]"
+	touch $@
+
+corpus: $(CORPUS_VENV)/.corpus-installed
+	$(CORPUS_VENV)/bin/pytest corpus
