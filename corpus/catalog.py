@@ -21,6 +21,10 @@ class Program:
         return "-".join([self.path.stem, *self.arguments])
 
     @property
+    def is_coarse(self):
+        return "bfloat16" in self.arguments
+
+    @property
     def has_input(self):
         names = (node for node in ast.walk(ast.parse(self.path.read_bytes())) if isinstance(node, ast.Name))
         return any(name.id == "x" and isinstance(name.ctx, ast.Store) for name in names)

@@ -5,7 +5,7 @@ from commands import ask
 from plain import plain_gradient, plain_result, take_result
 from pytest import approx
 from safetensors.torch import load_file
-from tables import ROUNDING, assert_flow_adds_up, assert_flow_is_the_sum_of_paths, assert_paths_add_up
+from tables import COARSE_ROUNDING, ROUNDING, assert_flow_adds_up, assert_flow_is_the_sum_of_paths, assert_paths_add_up
 
 TO_THE_END = ("--steps", "1000")
 
@@ -33,6 +33,10 @@ def check_finds_nothing_and_changes_nothing(program):
         assert_same_bits(found[name], tensor, name)
 
 
+def _precision(program):
+    return COARSE_ROUNDING if program.is_coarse else ROUNDING
+
+
 def _root(program):
     return ("--to", "loss") if plain_gradient(program).of_loss else ()
 
@@ -40,7 +44,7 @@ def _root(program):
 def paths_add_up(program, source):
     paths = ask("paths", program, "--from", source, *_root(program), "--save", "paths.safetensors")
     saved = load_file("paths.safetensors")
-    assert_paths_add_up(paths, saved)
+    assert_paths_add_up(paths, saved, _precision(program))
     return saved["total"]
 
 
@@ -52,12 +56,12 @@ def flow_adds_up_and_agrees_with_paths(program):
     """The two commands get their shares by different methods."""
     between = ("--from", "watched", *_root(program))
     flow = ask("flow", program, *between)
-    assert_flow_adds_up(flow)
+    assert_flow_adds_up(flow, _precision(program))
     assert flow["norm"] == approx(torch.linalg.vector_norm(plain_gradient(program).value).item(), rel=ROUNDING)
     if flow["modules"]:
         module = min(flow["modules"], key=lambda row: abs(row["share"] - 0.5))
         paths = ask("paths", program, *between, "--via", module["module"], "--top", "0")
-        assert module["share"] == approx(paths["selected"]["share"] or 0.0, abs=ROUNDING, rel=ROUNDING), module
+        assert module["share"] == approx(paths["selected"]["share"] or 0.0, abs=_precision(program)), module
     else:
         paths = ask("paths", program, *between, "--top", "64")
         if paths["remainder"] is None:
@@ -65,4 +69,4 @@ def flow_adds_up_and_agrees_with_paths(program):
 
 
 def flow_to_all_leaves_adds_up(program):
-    assert_flow_adds_up(ask("flow", program, *_root(program)))
+    assert_flow_adds_up(ask("flow", program, *_root(program)), _precision(program))

@@ -3,10 +3,10 @@
 import sys
 
 import torch
-from operator_samples import load, loss_of
+from operator_samples import healthy_samples, loss_of
 
-operator, leaves = load(sys.argv[1], int(sys.argv[2]))
+results, leaves = healthy_samples(sys.argv[1])[int(sys.argv[2])].run()
 watched = leaves[0]
-loss = loss_of(operator(leaves))
+loss = loss_of(results)
 loss.backward()
 torch.save({"loss": loss.detach(), **{str(place): leaf.grad for place, leaf in enumerate(leaves)}}, "result.pt")

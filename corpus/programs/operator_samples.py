@@ -5,7 +5,7 @@ from itertools import islice
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 DTYPE = torch.float32
 MOST_TRIED = 40
@@ -27,29 +27,29 @@ def loss_of(results):
     return first + second
 
 
-def _bind(info, sample):
-    """The operator as a function of the sample's differentiable tensors, and fresh copies of those."""
-    values, layout = tree_flatten((sample.input, sample.args, sample.kwargs))
-    values = [
-        value.detach().clone().requires_grad_(value.requires_grad) if isinstance(value, torch.Tensor) else value
-        for value in values
-    ]
+class Sample:
+    """Holds its tensors without history, so that each run makes leaves of its own and cuts nothing."""
 
-    def operator(leaves):
-        remaining = iter(leaves)
-        filled = [next(remaining) if _is_differentiable(value) else value for value in values]
-        first, args, kwargs = tree_unflatten(filled, layout)
-        return sample.output_process_fn_grad(info.op(first, *args, **kwargs))
+    def __init__(self, info, sample):
+        values, self._layout = tree_flatten((sample.input, sample.args, sample.kwargs))
+        self._places = [place for place, value in enumerate(values) if _is_differentiable(value)]
+        self._values = tree_map_only(torch.Tensor, torch.Tensor.detach, values)
+        self._operator, self._finish = info.op, sample.output_process_fn_grad
 
-    return operator, [value for value in values if _is_differentiable(value)]
+    def run(self):
+        """The operator's results, and the leaves that they were made from."""
+        values = tree_map_only(torch.Tensor, torch.clone, self._values)
+        leaves = [values[place].requires_grad_() for place in self._places]
+        first, args, kwargs = tree_unflatten(values, self._layout)
+        return self._finish(self._operator(first, *args, **kwargs)), leaves
 
 
-def _is_healthy(info, sample):
+def _is_healthy(sample):
     """Every input gets a finite gradient that is more than rounding, so any finding would be false."""
-    operator, leaves = _bind(info, sample)
     torch.manual_seed(0)
     try:
-        loss = loss_of(operator(leaves))
+        results, leaves = sample.run()
+        loss = loss_of(results)
         gradients = torch.autograd.grad(loss, leaves)
         return bool(loss.isfinite()) and all(g.isfinite().all() and g.norm() > 1e-3 for g in gradients)
     except (RuntimeError, TypeError):
@@ -61,10 +61,6 @@ def healthy_samples(name):
     """The first healthy sample and the last, which has more of the optional arguments."""
     info = OPERATORS[name]
     torch.manual_seed(0)
-    samples = list(islice(info.sample_inputs("cpu", DTYPE, requires_grad=True), MOST_TRIED))
-    healthy = [sample for sample in samples if _is_healthy(info, sample)]
+    samples = [Sample(info, one) for one in islice(info.sample_inputs("cpu", DTYPE, requires_grad=True), MOST_TRIED)]
+    healthy = [sample for sample in samples if _is_healthy(sample)]
     return healthy[:1] + healthy[1:][-1:]
-
-
-def load(name, number):
-    return _bind(OPERATORS[name], healthy_samples(name)[number])

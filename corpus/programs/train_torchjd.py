@@ -5,7 +5,7 @@ from cases import case, chosen
 from torch import nn
 from torch.nn import functional as F
 from torchjd import autojac
-from torchjd.aggregation import MGDA, PCGrad, UPGrad
+from torchjd.aggregation import IMTLG, MGDA, PCGrad
 
 trunk = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 8))
 heads = nn.ModuleList([nn.Linear(8, 1), nn.Linear(8, 1)])
@@ -18,8 +18,8 @@ def whole_jacobian(losses, aggregator):
 
 
 @case
-def upgrad():
-    return lambda losses, features: whole_jacobian(losses, UPGrad())
+def impartial():
+    return lambda losses, features: whole_jacobian(losses, IMTLG())
 
 
 @case

@@ -235,17 +235,18 @@ def clip():
     return tf.CLIPModel(config), captioned
 
 
-model, make_batch = chosen()
-model.train()
-trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+# Several have a submodule called `model`, which a variable of that name would hide.
+network, make_batch = chosen()
+network.train()
+trained = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
 # LoRA's first factor gets no gradient until its second has moved from zero.
 watched = next(parameter for name, parameter in trained.items() if parameter.ndim > 1 and "lora_A" not in name)
 optimizer = torch.optim.AdamW(trained.values(), lr=1e-3)
 for _ in range(10):
     x, rest = make_batch()
-    loss = model(x, **rest).loss
+    loss = network(x, **rest).loss
     loss.backward()
     torch.nn.utils.clip_grad_norm_(trained.values(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
-torch.save(model.state_dict(), "result.pt")
+torch.save(network.state_dict(), "result.pt")
