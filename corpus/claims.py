@@ -65,7 +65,7 @@ def flow_adds_up_and_agrees_with_paths(program):
     else:
         paths = ask("paths", program, *between, "--top", "64")
         if paths["remainder"] is None:
-            assert_flow_is_the_sum_of_paths(flow, paths)
+            assert_flow_is_the_sum_of_paths(flow, paths, _precision(program))
 
 
 def flow_to_all_leaves_adds_up(program):

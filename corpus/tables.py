@@ -46,7 +46,7 @@ def assert_flow_adds_up(flow, precision=ROUNDING):
         assert sum(entering[node]) == approx(sum(leaving[node]), abs=rounding), node
 
 
-def assert_flow_is_the_sum_of_paths(flow, paths):
+def assert_flow_is_the_sum_of_paths(flow, paths, precision=ROUNDING):
     """For a table that lists every path."""
     from_paths, from_flow = defaultdict(float), defaultdict(float)
     for row in paths["rows"]:
@@ -54,4 +54,4 @@ def assert_flow_is_the_sum_of_paths(flow, paths):
             from_paths[source, consumer] += row["share"] or 0.0
     for edge in flow["edges"]:
         from_flow[edge["source"], edge["consumer"]] += edge["share"]
-    assert dict(from_flow) == approx(dict(from_paths), abs=ROUNDING, rel=ROUNDING)
+    assert dict(from_flow) == approx(dict(from_paths), abs=precision, rel=precision)
