@@ -29,10 +29,10 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Each needs its Python on the path. The oldest torch has no build for the newest Python.
 matrix:
-	$(MAKE) test VENV=.venv-oldest TORCH=torch==2.6.0
-	$(MAKE) test
-	$(MAKE) test VENV=.venv-newest TORCH=torch
+	$(MAKE) test VENV=.venv-oldest PYTHON=python3.10 TORCH=torch==2.6.0
+	$(MAKE) test VENV=.venv-newest PYTHON=python3.14 TORCH=torch
 
 bench: setup
 	$(BIN)/pip install --quiet --editable ".[bench]"

@@ -136,6 +136,8 @@ class Tangents:
             backward = getattr(custom_backward(passes.graph.nodes[node]), "__wrapped__", None)
         with torch.enable_grad():
             probes = {tensor: zeros + self._anchor for tensor in outputs if (zeros := passes.zeros(tensor)) is not None}
+            if len(probes) < len(outputs):
+                raise NotImplementedError("a jagged tensor has no one shape to probe with")
             given = [probes.get(tensor) for tensor in trace.outputs[node]]
             results = passes.call_node(node, given, list(tangents), backward)
         pairs = [(r, t) for r, t in zip(results, tangents.values(), strict=True) if r is not None and r.requires_grad]

@@ -19,6 +19,7 @@ from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.tensors import AccumulateGrad, AutogradNode, Root
 from gradtrace_cli.torch_compat.wrappers import is_distributed
 
+_PER_RANK = "Gradients are each rank's own, before they are averaged across ranks. A DTensor's norm is of all shards."
 _MOST_NODES_AFTER_SCALING = 32  # as in (scaler.scale(first) + scaler.scale(second)) / steps
 
 
@@ -61,7 +62,7 @@ class PausedProgram:
         trace.remarks = [*self.session.forward.remarks, *(promotions.remarks_about(built) if promotions else ())]
         if is_distributed():
             trace.about.update(rank=str(torch.distributed.get_rank()), ranks=str(torch.distributed.get_world_size()))
-            trace.remarks.append("Gradients are each rank's own, before they are averaged across ranks.")
+            trace.remarks.append(_PER_RANK)
         return built
 
 
