@@ -25,6 +25,11 @@ class Program:
         return "bfloat16" in self.arguments
 
     @property
+    def is_refused(self):
+        """All its backward calls run under vmap, which gradtrace cannot measure."""
+        return any(argument.startswith("batched_") for argument in self.arguments) and "torchjd" in self.path.stem
+
+    @property
     def has_input(self):
         names = (node for node in ast.walk(ast.parse(self.path.read_bytes())) if isinstance(node, ast.Name))
         return any(name.id == "x" and isinstance(name.ctx, ast.Store) for name in names)

@@ -4,8 +4,10 @@ import claims
 import pytest
 from catalog import training_programs
 
+from gradtrace_cli.cli.main import run
 
-@pytest.fixture(scope="module", params=training_programs(), ids=str)
+
+@pytest.fixture(scope="module", params=[program for program in training_programs() if not program.is_refused], ids=str)
 def program(request):
     return request.param
 
@@ -23,3 +25,9 @@ def test_paths(program):
 def test_flow(program):
     claims.flow_adds_up_and_agrees_with_paths(program)
     claims.flow_to_all_leaves_adds_up(program)
+
+
+@pytest.mark.parametrize("refused", [program for program in training_programs() if program.is_refused], ids=str)
+def test_what_cannot_be_measured_is_refused_with_the_reason(refused, capsys):
+    assert run(["check", str(refused.path), "--", *refused.arguments]) == 2
+    assert "under vmap" in capsys.readouterr().err

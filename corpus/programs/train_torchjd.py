@@ -18,12 +18,12 @@ def whole_jacobian(losses, aggregator):
 
 
 @case
-def impartial():
+def batched_impartial():
     return lambda losses, features: whole_jacobian(losses, IMTLG())
 
 
 @case
-def pcgrad():
+def batched_pcgrad():
     return lambda losses, features: whole_jacobian(losses, PCGrad())
 
 

@@ -184,7 +184,7 @@ class LiveInquiry(Inquiry):
         try:
             with passes.guard(), torch.no_grad():
                 yield passes
-        except (RuntimeError, ValueError, AssertionError) as error:
+        except (RuntimeError, ValueError, AssertionError, AttributeError) as error:  # subclasses raise any of them
             with _failures_explained():  # if a plain pass fails too, the fault is the script's
                 passes.gradients(list(passes.graph.leaves.values()))
             reason = str(error).strip().partition("\n")[0]
