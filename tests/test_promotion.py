@@ -124,12 +124,12 @@ def test_a_script_that_wants_the_gradient_itself(prepare, script, gradtrace):
     assert prepare != "pass" or "turned that on" not in result.err
 
 
-@pytest.mark.parametrize("data", ["x[None]", "x[None] * 1"])
-def test_dataloader_workers(data, script, gradtrace):
+@pytest.mark.parametrize(("data", "method"), [("x[None]", "fork"), ("x[None] * 1", "fork"), ("x[None] * 1", "spawn")])
+def test_dataloader_workers(data, method, script, gradtrace):
     script(f"""
         dataset = torch.utils.data.TensorDataset({data})
-        for _ in range(2):
-            for (x,) in torch.utils.data.DataLoader(dataset, num_workers=1):
+        for _ in range(2 if __name__ == "__main__" else 0):
+            for (x,) in torch.utils.data.DataLoader(dataset, num_workers=1, multiprocessing_context="{method}"):
                 (w * x).sum().backward()
     """)
     assert gradients(gradtrace("grads train.py --of x --of w --step 2 --json")) == [[2, 3], [5, 7]]

@@ -21,7 +21,7 @@ class Patches(ExitStack):
         else:
             self.callback(setattr, owner, name, before)
 
-    def set_item(self, mapping: dict[str, Any], key: str, value: object) -> None:
+    def set_item(self, mapping: dict[Any, Any], key: object, value: object) -> None:
         if key in mapping:
             self.callback(mapping.__setitem__, key, mapping[key])
         else:

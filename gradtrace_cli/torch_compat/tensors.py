@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from gradtrace_cli.torch_compat.patches import Patches
 
 AutogradNode = Any
 Root = Tensor | GradientEdge
@@ -114,6 +117,13 @@ def remove_mode(mode: object) -> None:
     for other in reversed(stack):
         if other is not mode:
             _C._push_on_torch_function_stack(other)
+
+
+def send_without_history(patches: Patches) -> None:
+    """A process that is not forked gets its tensors by pickle, which refuses any that has history."""
+    reducers = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+    reduce = reducers[Tensor]
+    patches.set_item(reducers, Tensor, lambda tensor: reduce(tensor.detach()))
 
 
 def dereference(reference: Callable[[], Tensor | None]) -> Tensor | None:

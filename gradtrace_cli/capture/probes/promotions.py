@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -20,7 +19,14 @@ from gradtrace_cli.capture.operations import Operation, Role
 from gradtrace_cli.capture.records import TensorRecord, tensors_in
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.torch_compat.patches import Patches
-from gradtrace_cli.torch_compat.tensors import AccumulateGrad, base_of, creation_order, grad_fn_of, next_creation_order
+from gradtrace_cli.torch_compat.tensors import (
+    AccumulateGrad,
+    base_of,
+    creation_order,
+    grad_fn_of,
+    next_creation_order,
+    send_without_history,
+)
 
 
 def only_through_promotion(forward: Forward, tensors: Sequence[Tensor]) -> bool:
@@ -77,9 +83,10 @@ class Promotions(Probe):
         """Workers cannot send tensors that have history."""
         if not (loader.num_workers and self._promoted):
             return original(loader)
-        with self.session.aside(), ExitStack() as undo:
+        with self.session.aside(), Patches() as undo:
             held = [t for t in tensors_in(getattr(loader.dataset, "__dict__", ())) if t.requires_grad]
             if only_through_promotion(self.forward, held):
+                send_without_history(undo)
                 self.forward.remarks.add(
                     "No gradient passes back through DataLoader workers. Name the batch, not the data set."
                 )
