@@ -185,7 +185,8 @@ optimizer.step(closure)
 model = Net()
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 data = torch.utils.data.TensorDataset(x, y)
-for inputs, targets in torch.utils.data.DataLoader(data, batch_size=2, shuffle=True, num_workers=1, multiprocessing_context="fork"):
+loader = torch.utils.data.DataLoader(data, batch_size=2, shuffle=True, num_workers=1, multiprocessing_context="fork")
+for inputs, targets in loader:
     optimizer.zero_grad()
     loss = (model(inputs) - targets).square().mean()
     loss.backward()

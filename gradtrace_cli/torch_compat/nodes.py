@@ -92,6 +92,14 @@ def saved_tensors(node: AutogradNode) -> Iterator[tuple[str, Tensor]]:
         yield from ((name, tensor) for tensor in held if isinstance(tensor, Tensor))
 
 
+def needed_tensors(node: AutogradNode) -> list[Tensor]:
+    """As `saved_tensors`. Older torch shows them only by unpacking, which may rerun a checkpoint."""
+    if hasattr(torch._C._autograd.SavedTensor, "data"):
+        return [tensor for _, tensor in saved_tensors(node)]
+    values = (saved_value(node, name) for name in _saved_tensor_names(type(node)))
+    return [value for value in values if isinstance(value, Tensor)]
+
+
 def overwritten_tensors(node: AutogradNode) -> Iterator[tuple[str, Tensor, int]]:
     """Those that have changed since they were saved, each with the version that it had then."""
     for name, tensor in saved_tensors(node):

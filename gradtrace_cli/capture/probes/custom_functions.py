@@ -26,7 +26,7 @@ from gradtrace_cli.model.experiments import BackwardTrial, Damage, Unchecked
 from gradtrace_cli.model.trace import Location, norm_or_zero
 from gradtrace_cli.source.positions import TORCH, USER, CodePosition
 from gradtrace_cli.source.returns import return_line
-from gradtrace_cli.torch_compat.nodes import custom_backward, saved_tensors
+from gradtrace_cli.torch_compat.nodes import custom_backward, needed_tensors
 from gradtrace_cli.torch_compat.tensors import is_transforming, storage_key
 from gradtrace_cli.torch_compat.wrappers import is_distributed
 
@@ -165,6 +165,6 @@ def _argument_names(function: Any, count: int) -> list[str]:
 def _saver(graph: LiveGraph, node: int, storage: int | None) -> int | None:
     """A node that backward reaches after this one, and that has saved the same memory."""
     for other in reversed(range(node)):
-        if any(storage_key(tensor) == storage for _, tensor in saved_tensors(graph.nodes[other])):
+        if any(storage_key(tensor) == storage for tensor in needed_tensors(graph.nodes[other])):
             return other
     return None

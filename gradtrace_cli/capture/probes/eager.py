@@ -39,5 +39,11 @@ class EagerCode(Probe):
 
     def _run_whole(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """torch.cond and FlexAttention need the compiler to find what their functions use. Each is then one node."""
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with Patches() as patches:  # older torch runs backward in here, on stand-ins, to trace it
+                patches.set(self.session.thread, "in_own_work", True)
+                return compiled(*args, **kwargs)
+
         with torch.compiler.set_stance("default"):
-            return self.session.as_operation(Operation("control_flow"), compiled, *args, **kwargs)
+            return self.session.as_operation(Operation("control_flow"), run, *args, **kwargs)
