@@ -96,7 +96,8 @@ def needed_tensors(node: AutogradNode) -> list[Tensor]:
     """As `saved_tensors`. Older torch shows them only by unpacking, which may rerun a checkpoint."""
     if hasattr(torch._C._autograd.SavedTensor, "data"):
         return [tensor for _, tensor in saved_tensors(node)]
-    values = (saved_value(node, name) for name in _saved_tensor_names(type(node)))
+    kind: type = type(node)
+    values = (saved_value(node, name) for name in _saved_tensor_names(kind))
     return [value for value in values if isinstance(value, Tensor)]
 
 
