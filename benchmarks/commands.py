@@ -60,7 +60,9 @@ def experiments(folder):
     script.write_text(TRAINING.replace("(1, 128)", "(2, 64)"))  # with one sample, none could leak into another
 
     def step_seconds(*launcher):
-        first, *later = map(float, re.findall(r"step ([\d.]+)", run_python(*launcher, script)[2]))
+        printed = run_python(*launcher, script)[2]
+        assert "Not checked" not in printed, printed
+        first, *later = map(float, re.findall(r"step ([\d.]+)", printed))
         return first, statistics.median(later)
 
     ratios = []

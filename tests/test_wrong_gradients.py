@@ -163,3 +163,14 @@ def test_one_traced_step_gives_a_note_for_a_dropped_layer():
     result = traced.check().to_dict()
     assert result["findings"] == []
     assert [note["tensors"] for note in result["notes"]] == [["1.weight", "1.bias"]]
+
+
+def test_a_model_that_was_built_on_the_meta_device_is_checked_for_leaks(gradtrace, write):
+    body = """
+        with torch.device("meta"):
+            layer = nn.Linear(4, 8)
+        layer.load_state_dict(enc.state_dict(), assign=True)
+        train(lambda: F.mse_loss(head(layer(x).softmax(0)), y), layer, head)
+    """
+    write(script(body))
+    assert [kind for kind, _ in said(gradtrace("check train.py --json"))] == ["sample_leak"]

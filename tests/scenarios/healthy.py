@@ -211,6 +211,16 @@ HEALTHY = {
             return F.mse_loss(head(enc(x)), y)
         train(step, enc)
     """,
+    "the log-probability of a squashed action from a rollout": """
+        from torch.distributions import Normal, TanhTransform, TransformedDistribution
+        def policy():
+            return TransformedDistribution(Normal(head(enc(x)), 0.3), TanhTransform())
+        def step():
+            with torch.no_grad():
+                action = policy().rsample()
+            return -(policy().log_prob(action) * y).mean()
+        train(step, enc, head, lr=0.01)
+    """,
     "adversarial training": """
         def step():
             probe = x.clone().requires_grad_()

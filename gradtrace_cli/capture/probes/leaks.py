@@ -59,6 +59,8 @@ class Leaks(Probe):
             return
         if not outputs or not (in_forward or any(self._made_on_tape(tensor) for tensor in tensors)):
             return
+        if any(output.is_meta for output in outputs):  # a model is being built, to have its weights loaded later
+            return
         if call.function is not_callable or not all(map(is_plain, outputs)):
             self._obstacle = "the model runs in TorchScript, or on tensors that are not plain and dense"
         elif len(self._entries) == _MOST_ENTRIES:

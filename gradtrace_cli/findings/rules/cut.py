@@ -174,8 +174,10 @@ def _constant_terms(trace: Trace, learning: Collection[int]) -> Iterator[Finding
     terms = loss_terms(trace)
     added: dict[int, list[Cut]] = defaultdict(list)
     for cut in trace.cuts:
-        if set(cut.consumers) <= set(cut.added_at):  # a value that is also a target or weight was cut on purpose
-            for tensor in terms.intersection(trace.outputs[node][0] for node in cut.added_at):
+        sums = [trace.outputs[node][0] for node in cut.added_at]
+        # A value that is also a target or a weight was cut on purpose.
+        if set(cut.consumers) <= set(cut.added_at) and terms.issuperset(sums):
+            for tensor in sums:
                 added[tensor].append(cut)
     for index in terms.intersection(trace.leaves):
         facts = trace.tensors[index].facts
