@@ -48,8 +48,9 @@ def render(
             process.say(f"Wrote {path}")
         return 0
 
-    is_page = path is not None and format_of(path) == "html"
+    if path is not None:
+        format_of(path)  # a wrong suffix should not wait for the script
     destination = path and path.absolute()  # the script may change the working folder
     options = PictureOptions(source, depth, focus or (), hide or (), full, seconds, megabytes)
     request = Request(shared, path)
-    return request.ask(answer, [source] if source else (), judged=is_page)
+    return request.ask(answer, [source] if source else (), judged=True)
