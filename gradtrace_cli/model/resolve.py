@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from gradtrace_cli.model.errors import GradtraceError, UnknownNameError
+from gradtrace_cli.model.indexing import Item, Selection, narrowed, split_index
 from gradtrace_cli.model.modules import nodes_inside, outputs_of
 from gradtrace_cli.model.naming import local_stems
 from gradtrace_cli.model.reporting import Remarks
@@ -52,6 +53,40 @@ class Resolver:
         spelling = parse_name(text)
         return self._pick(spelling, self._match(spelling))
 
+    def selection(self, text: str) -> Selection:
+        """One tensor, or the elements of it that an index picks."""
+        indexed = self._indexed(text)
+        if indexed is None:
+            return Selection(self.tensor(text))
+        stem, items = indexed
+        outer = self.selection(stem)
+        if (own := self._expression(parse_name(text))) is not None:
+            self._remarks.add(
+                f"{text} means those elements of {stem}, with all their uses. The tensor that the script made by "
+                f"that index is {self.trace.name_of(own.values[0])}."
+            )
+        return narrowed(outer, self.trace.tensors[outer.tensor].shape, items, stem, text)
+
+    def _indexed(self, text: str) -> tuple[str, list[Item]] | None:
+        """`batch[0]` and `net[0]` are whole names if there is such a list or module."""
+        found, spelling = split_index(text), parse_name(text)
+        if found is None or self._variable(spelling) or self._parameter_or_module(spelling):
+            return None
+        module = self.module(found[0])
+        if module is not None and f"{module}.0".lstrip(".") in self.trace.names.modules:
+            return None
+        is_tensor = self.knows(found[0]) or self._indexed(found[0]) is not None
+        return found if is_tensor else None
+
+    def knows(self, text: str) -> bool:
+        return self._find(parse_name(text)) is not None
+
+    def module(self, text: str) -> str | None:
+        """The path of the module that a name means, if it means one."""
+        spelling = parse_name(text)
+        match = self._find(spelling) if spelling.stem == spelling.text else None
+        return match.module if match else None
+
     def region(self, text: str) -> Region:
         """A module or a line stands for all that it computed, at every call."""
         spelling = parse_name(text)
@@ -84,12 +119,21 @@ class Resolver:
         return [values[index]]
 
     def _match(self, spelling: Spelling) -> _Match:
-        rules = (self._variable, self._parameter_or_module, self._local, self._line, self._node)
-        for rule in (*rules, self._expression, self._path_ending):
-            match = rule(spelling)
-            if match is not None:
-                return match
-        raise self._unknown(spelling)
+        match = self._find(spelling)
+        if match is None:
+            raise self._unknown(spelling)
+        return match
+
+    def _find(self, spelling: Spelling) -> _Match | None:
+        rules = (self._gradient_of, self._variable, self._parameter_or_module, self._local, self._line, self._node)
+        return next(filter(None, (rule(spelling) for rule in (*rules, self._expression, self._path_ending))), None)
+
+    def _gradient_of(self, spelling: Spelling) -> _Match | None:
+        """Whoever asks about `w.grad` means the gradient of w."""
+        owner = spelling.text.removesuffix(".grad")
+        if owner in (spelling.text, "") or not self.knows(owner) or self.module(owner) is not None:
+            return None
+        return _Match(self.tensors(owner))
 
     def _variable(self, spelling: Spelling) -> _Match | None:
         variable, names = spelling.variable, self.trace.names
@@ -221,6 +265,11 @@ class Resolver:
     def _unknown(self, spelling: Spelling) -> UnknownNameError:
         if spelling.line is not None:
             return UnknownNameError(f"No tensor in the graph was made at {spelling.stem}.")
+        if (indexed := self._indexed(spelling.text)) is not None:
+            return UnknownNameError(f"'{spelling.text}': a whole tensor is needed here, such as {indexed[0]}.")
+        before, bracket, _ = spelling.text.rpartition("[")
+        if bracket and before.strip() and self.knows(before) and self.module(before) is None:
+            return UnknownNameError(f"'{spelling.text}': an index holds only whole numbers, slices and '...'.")
         names, stem = self.trace.names, spelling.stem
         known = [*names.variables, *names.parameters, *filter(None, names.modules), *local_stems(self.trace)]
         known = list(dict.fromkeys(known))

@@ -11,6 +11,7 @@ from gradtrace_cli.model.naming import every_name
 from gradtrace_cli.model.trace import Grad, Trace
 from gradtrace_cli.queries.common.absence import describe_absence
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor
+from gradtrace_cli.queries.common.picking import pick_many, single_names
 from gradtrace_cli.queries.inquiry import Inquiry
 from gradtrace_cli.queries.question import Answer, Flag, Question, Save
 
@@ -35,13 +36,13 @@ class Grads(Answer):
 class GradsQuestion(Question[Grads]):
     """Show any intermediate's gradient. Bare, list every name."""
 
-    of: Annotated[list[str] | None, Flag("--of", "NAME", "Only this tensor; 'h#*' is every value of h.")] = None
+    of: Annotated[list[str] | None, Flag("--of", "NAME", "Only this tensor, or a glob such as '*.mlp'.")] = None
     save: Save = None
     one_pass = True
 
     @property
     def sources(self) -> Sequence[str]:
-        return self.of or ()
+        return single_names(self.of)
 
     def answer(self, inquiry: Inquiry) -> Grads:
         trace = inquiry.trace
@@ -63,10 +64,7 @@ class GradsQuestion(Question[Grads]):
 def _chosen(inquiry: Inquiry, names: Sequence[str]) -> dict[str, int]:
     chosen = {}
     for name in names:
-        if name.endswith("#*"):
-            chosen.update({f"{name[:-1]}{n}": value for n, value in enumerate(inquiry.resolver.tensors(name), 1)})
-        else:
-            chosen[name] = inquiry.source(name)
+        chosen.update(pick_many(inquiry, name) or {name: inquiry.source(name)})
     return chosen
 
 

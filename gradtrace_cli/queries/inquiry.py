@@ -94,6 +94,16 @@ class Inquiry:
         """The tensor that `--from` means."""
         return self.resolver.tensor(name)
 
+    def whole_source(self, name: str, flag: str) -> int:
+        """The same, for a flag that takes no index."""
+        if self.resolver.selection(name).axes is not None:
+            raise GradtraceError(f"{flag} takes a whole tensor here, and '{name}' is a part of one.")
+        return self.source(name)
+
+    def weight_norm(self, tensor: int) -> float | None:
+        """The norm of a leaf's own values, where it can be known."""
+        return None
+
     def measure(
         self, tensors: Collection[int] = (), edges: Collection[int] = (), all_cosines: bool = False
     ) -> WholeGradients:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradtrace_cli.capture.gradients.arithmetic import is_plain, norm_of
 from gradtrace_cli.capture.gradients.nested import NestedCalls
 from gradtrace_cli.capture.gradients.recorder import Recorder
 from gradtrace_cli.capture.guard import program_kept
@@ -124,6 +125,13 @@ class LiveInquiry(Inquiry):
             "differentiable tensor made from it."
         )
         return made
+
+    def weight_norm(self, tensor: int) -> float | None:
+        node = self.trace.tensors[tensor].node
+        if node is None or not self.trace.nodes[node].is_leaf:
+            return None
+        weight = self._held.snapshot.graph.leaf(tensor)
+        return norm_of(weight) if is_plain(weight) else None  # FSDP has freed it
 
     def name_of(self, tensor: Tensor) -> str:
         return self._held.snapshot.name_of(tensor)

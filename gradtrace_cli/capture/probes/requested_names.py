@@ -18,6 +18,7 @@ from gradtrace_cli.capture.probes.promotions import Promotions
 from gradtrace_cli.capture.records import ModuleCall, TensorRecord
 from gradtrace_cli.capture.session import Session
 from gradtrace_cli.model import operations
+from gradtrace_cli.model.indexing import shorter_names
 from gradtrace_cli.model.spelling import Purpose, Spelling, function_matches, parse_name
 from gradtrace_cli.model.trace import Location
 from gradtrace_cli.source.positions import CodePosition
@@ -42,7 +43,9 @@ def _frames_at(where: CodePosition, file: str, line: int) -> list[Location]:
 class RequestedNames(Promotions):
     def __init__(self, session: Session, names: Iterable[tuple[str, Purpose]]) -> None:
         super().__init__(session)
-        self._requests = [_Request(parse_name(name), purpose) for name, purpose in names]
+        self._requests = [
+            _Request(parse_name(text), purpose) for name, purpose in names for text in (name, *shorter_names(name))
+        ]
         spellings = [request.spelling for request in self._requests]
         self.forward.requested += [spelling.variable for spelling in spellings if spelling.variable]
         self._roots = {variable.root for variable in self.forward.requested}
