@@ -62,6 +62,7 @@ class TraceBuilder:
         snapshot.retained = [tensor for tensor in held if tensor is not None and tensor.retains_grad]
         made_before_session = self.origins.count(None) > len(graph.leaves)
         snapshot.may_have_hooks = made_before_session or hooks_registered() != forward.hooks_at_start
+        graph.hookless_at = None if made_before_session else forward.hooks_at_start
 
     def index_of(self, tensor: Root) -> int:
         """A tensor that is not in the graph is added beside it."""

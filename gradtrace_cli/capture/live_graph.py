@@ -17,7 +17,7 @@ from gradtrace_cli.model import trace as model
 from gradtrace_cli.model.collector import collector_paused
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.trace import MOST_NODES, NOWHERE, Edge, Node, Shape, Trace
-from gradtrace_cli.torch_compat.nodes import grad_fn_name
+from gradtrace_cli.torch_compat.nodes import grad_fn_name, hooks_registered
 from gradtrace_cli.torch_compat.tensors import (
     AccumulateGrad,
     AutogradNode,
@@ -25,6 +25,7 @@ from gradtrace_cli.torch_compat.tensors import (
     Root,
     creation_order,
     grad_fn_of,
+    has_tensor_hooks,
     output_types,
 )
 
@@ -114,6 +115,7 @@ class LiveGraph:
         self.leaves: dict[int, int] = {}  # by id of the leaf tensor, the index of its tensor
         self.first_tensor: list[int] = []
         self.first_edge: list[int] = [0]
+        self.hookless_at: int | None = None  # what `hooks_registered` gave when the nodes were known to have no hooks
         self._most_nodes = most_nodes
         self._numbers = numbers
         self._types: dict[object, tuple[Shape | None, str, str]] = {}  # shared, to save memory
@@ -152,6 +154,12 @@ class LiveGraph:
 
     def leaf(self, tensor: int) -> Tensor:
         return self.gradient_edge(tensor).node.variable  # type: ignore[attr-defined,no-any-return]
+
+    def runs_user_code(self) -> bool:
+        """Whether a hook or a custom backward may see a gradient, and so change it or write to its memory."""
+        if self.hookless_at != hooks_registered() or any(node.custom for node in self.trace.nodes):
+            return True
+        return any(has_tensor_hooks(self.leaf(leaf)) for leaf in self.leaves.values())
 
     def own_rows(self) -> None:
         """Before a copy of a trace is measured again, it gets rows of its own."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradtrace_cli.torch_compat.nodes import saved_value
+from gradtrace_cli.torch_compat.products import matrix_product
 from gradtrace_cli.torch_compat.tensors import AutogradNode
 
 _LEFT_OPERAND = {"MmBackward0": 0, "AddmmBackward0": 1}
@@ -29,4 +30,4 @@ def batch_size(node: AutogradNode, slots: Sequence[int], gradient: Tensor) -> in
 def through_product(node: AutogradNode, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
     """The gradient of the left operand, for each gradient of the product."""
     weight: Tensor = saved_value(node, "mat2")
-    return (torch.cat(list(gradients)) @ weight.T).chunk(len(gradients))
+    return matrix_product(torch.cat(list(gradients)), weight.T).chunk(len(gradients))

@@ -18,15 +18,12 @@ _SMALL_WEIGHT = 4096  # elements; these are copied like any other gradient
 
 
 def implied_edges(passes: Passes, between: Corridor) -> set[int]:
-    """The edges whose gradient need not be held: all that enters the node before such an edge leaves by it.
-
-    This is only for a device, where memory is scarce. On the CPU each share is measured by itself.
-    """
+    """The edges whose gradient need not be held: all that enters the node before such an edge leaves by it."""
     trace, implied = passes.graph.trace, set()
     ends = {*trace.roots, *between.sources}
     for node in between.nodes:
         outputs = trace.outputs[node]
-        if trace.tensors[outputs[0]].device == "cpu" or trace.nodes[node].custom:
+        if trace.nodes[node].custom:
             continue
         uses = [edge for tensor in outputs for edge in trace.uses[tensor] if edge in between.edges]
         if len(uses) != 1 or not ends.isdisjoint(outputs) or uses[0] in passes.edits:
@@ -50,6 +47,7 @@ class EdgeGradients:
         self._tolerance = passes.tolerance(between)
         self.by_edge: dict[int, Tensor] = {}
         self._implied = implied
+        self._wary = passes.graph.runs_user_code()  # otherwise each tensor's gradient is just the sum of its edges
         self.unheld: set[int] = set()  # the implied edges that had a gradient
         self.unedited: dict[int, Tensor] = {}
         self.hook_effects: dict[int, tuple[Tensor, Tensor]] = {}  # by tensor: before and after
@@ -77,7 +75,7 @@ class EdgeGradients:
             if edge not in self._between.edges or gradient is None or before is None:
                 continue
             # A hook may write to the buffer, so it is copied. A large weight without hooks is spared that cost.
-            if not self._is_plain_weight(found.tensor):
+            if self._wary and not self._is_plain_weight(found.tensor):
                 gradient = gradient.clone()
                 self._sums[found.tensor] = plus(self._sums.get(found.tensor), gradient)
             if edge in self._implied and node not in passes.hooked:
@@ -101,7 +99,7 @@ class EdgeGradients:
 
     def _notice_hooks(self, tensor: int, total: Tensor | None) -> None:
         summed = self._sums.pop(tensor, None)
-        if summed is None or total is None or self._is_plain_weight(tensor):
+        if not self._wary or summed is None or total is None or self._is_plain_weight(tensor):
             return
         if same_values(summed, total):
             # If branches cancel to zero, a hook that scales them leaves the sum as it was, so it has to be probed.

@@ -96,6 +96,7 @@ class Lanes:
         self._buckets: dict[int, Bucket] = defaultdict(Bucket)
         self._lock = threading.RLock()
         self._done = 0
+        self._wary = passes.graph.runs_user_code()  # otherwise each tensor's gradient is just the sum of its edges
         self.tolerance = passes.tolerance(request.between)
         self.exhaustive = True
 
@@ -143,8 +144,8 @@ class Lanes:
     def _pass_on(self, node: int, arrived: deque[tuple[int, Lane]], edges: list[int], actual: Gradients) -> None:
         passes, trace = self._passes, self._trace
         outputs = trace.outputs[node]
-        # A hook upstream may write to the engine's buffers.
-        actual = [None if gradient is None else gradient.clone() for gradient in actual]
+        if self._wary:  # a hook upstream may write to the engine's buffers
+            actual = [None if gradient is None else gradient.clone() for gradient in actual]
         carrying = [lane for _, lane in arrived if lane.gradient is not None]
         maybe_nonlinear = trace.nodes[node].custom or node in passes.hooked or any(e in passes.edits for e in edges)
         # A lone lane needs no call, as the engine's result is its own. After a non-linear node that holds only if
@@ -163,7 +164,8 @@ class Lanes:
                     sizes[position] += norm_of(result)
         for edge, gradient, summed, size in zip(edges, actual, sums, sizes, strict=True):
             bucket = self._buckets[trace.edges[edge].tensor]
-            bucket.engine_sum = plus(bucket.engine_sum, gradient)
+            if self._wary:
+                bucket.engine_sum = plus(bucket.engine_sum, gradient)
             if compare and (unowned := self._difference(gradient, summed, size)) is not None:
                 self._cross(edge, outputs[0], self._adjustment(unowned, states), unowned)
 
@@ -237,6 +239,8 @@ class Lanes:
         """A tensor's lanes, changed as the hooks on that tensor changed its gradient."""
         bucket = self._buckets.pop(tensor)
         lanes = list(bucket)
+        if not self._wary:
+            return lanes
         carrying = [lane for lane in lanes if lane.gradient is not None]
         # If branches cancel to zero, a hook that scales them leaves the sum as it was, so it has to be probed.
         cancels = len(carrying) > 1 and len(self._trace.uses[tensor]) > 1 and total is not None and is_zero(total)

@@ -23,7 +23,7 @@ from gradtrace_cli.replay.factors import Factors
 from gradtrace_cli.replay.memory import check_flow_fits
 from gradtrace_cli.replay.passes import CHECK_MARGIN, Passes
 from gradtrace_cli.replay.tangents import Tangents
-from gradtrace_cli.torch_compat.nodes import checkpoints_rereadable
+from gradtrace_cli.torch_compat.nodes import NodeHooks, checkpoints_rereadable
 from gradtrace_cli.torch_compat.tensors import Gradients
 
 _PARTS_ALONE = (
@@ -69,12 +69,14 @@ class Shares:
             raise _Finished
 
         with interruptible(self._trace) as self._check_interrupt, checkpoints_rereadable() as self._free_saved:
-            handle = self._passes.graph.nodes[self._between.nodes[-1]].register_prehook(hook)
+            hooks = NodeHooks()
             try:
+                with hooks.adding():
+                    self._passes.graph.nodes[self._between.nodes[-1]].register_prehook(hook)
                 with suppress(_Finished):
                     self._passes.gradients(list(self._wholes))
             finally:
-                handle.remove()
+                hooks.remove()
         return dark
 
     def _push_forward(self) -> list[int]:

@@ -13,12 +13,13 @@ from gradtrace_cli.model import operations
 from gradtrace_cli.replay.passes import Passes, plus
 from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.nodes import custom_backward, saved_value
+from gradtrace_cli.torch_compat.products import matrix_product
 from gradtrace_cli.torch_compat.tensors import AutogradNode, Gradients
 
 
 def _product(node: AutogradNode, left: Tensor | None, right: Tensor | None, left_name: str) -> Tensor | None:
-    first = None if left is None else left @ saved_value(node, "mat2")
-    return plus(first, None if right is None else saved_value(node, left_name) @ right)
+    first = None if left is None else matrix_product(left, saved_value(node, "mat2"))
+    return plus(first, None if right is None else matrix_product(saved_value(node, left_name), right))
 
 
 def _mm(node: AutogradNode, tangents: Gradients) -> Tensor | None:
@@ -74,6 +75,19 @@ def _attention(node: AutogradNode, tangents: Gradients) -> Tensor | None:
     return result
 
 
+def _embedding(node: AutogradNode, tangents: Gradients) -> Tensor | None:
+    """A double backward would first make a gradient of the whole table."""
+    indices = saved_value(node, "indices")
+    rows = None if tangents[0] is None else torch.embedding(tangents[0], indices)
+    if rows is not None and saved_value(node, "scale_grad_by_freq"):
+        rows = rows / indices.flatten().bincount()[indices].unsqueeze(-1)
+    # Where there is no padding, its index is -1, which torch shows as an unsigned number.
+    padding = saved_value(node, "padding_idx")
+    if rows is not None and 0 <= padding < 1 << 63:
+        rows = rows.masked_fill((indices == padding).unsqueeze(-1), 0)
+    return rows
+
+
 def _add(node: AutogradNode, tangents: Gradients) -> Tensor | None:
     alpha = saved_value(node, "alpha")
     return plus(tangents[0], tangents[1] if tangents[1] is None or alpha == 1 else tangents[1] * alpha)
@@ -96,6 +110,7 @@ _RULES: dict[str, Callable[[AutogradNode, Gradients], Tensor | None]] = {
     "MmBackward0": _mm,
     "AddmmBackward0": _addmm,
     "ConvolutionBackward0": _convolution,
+    "EmbeddingBackward0": _embedding,
 }
 # On real numbers, an elementwise function has a diagonal Jacobian, so its backward is also its forward derivative.
 _ELEMENTWISE = tuple(f"{name}Backward0" for name in ("Tanh", "Sigmoid", "Relu", "Gelu", "Silu", "Pow", "Clone"))
