@@ -19,11 +19,11 @@ import executing
 import torch
 
 from gradtrace_cli.model.trace import NOWHERE, Location, Site
+from gradtrace_cli.source.abbreviations import abbreviated
 
 # Kinds of code. Among the frames below the user's, the highest kind is shown as the library's line.
 OURS, TORCH, LIBRARY, USER, BOUNDARY = range(5)
 
-_LONGEST_EXPRESSION = 60
 _STORES = {"STORE_FAST", "STORE_NAME", "STORE_DEREF", "STORE_GLOBAL", "DELETE_FAST", "STORE_FAST_STORE_FAST"}
 
 T = TypeVar("T")
@@ -191,8 +191,8 @@ class CodePosition:
         if self.library is not None and self.library.kind == LIBRARY:
             return None
         syntax = self.syntax
-        text = ast.unparse(syntax) if isinstance(syntax, ast.expr) else ""
-        return text if 0 < len(text) <= _LONGEST_EXPRESSION and "#" not in text else None
+        text = abbreviated(syntax) if isinstance(syntax, ast.expr) else None
+        return text if text and "#" not in text else None
 
 
 class Positions:
