@@ -10,6 +10,7 @@ import typer
 from gradtrace_cli import __version__
 from gradtrace_cli.cli.commands import check, diff, record, render, why
 from gradtrace_cli.cli.commands.questions import question_command
+from gradtrace_cli.cli.help import GroupedCommands
 from gradtrace_cli.cli.process import Process
 from gradtrace_cli.report.questions import QUESTIONS
 from gradtrace_cli.targets.options import SpawnedRank
@@ -35,6 +36,7 @@ def _program(
 @functools.cache
 def _program_command() -> Callable[..., object]:
     app = typer.Typer(
+        cls=GroupedCommands,
         callback=_program,
         no_args_is_help=True,
         rich_markup_mode=None,

@@ -20,7 +20,7 @@ class Reduce(str, Enum):
 
 
 def option(flag: str, metavar: str | None, text: str, **settings: Any) -> Any:
-    return typer.Option(*flag.split(), metavar=metavar, help=text, **settings)
+    return typer.Option(*flag.split(), metavar=metavar, help=text, case_sensitive=False, **settings)
 
 
 Ignore = Annotated[

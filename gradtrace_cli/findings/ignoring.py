@@ -13,9 +13,9 @@ from gradtrace_cli.model.trace import Finding
 
 def parse_ignore(text: str) -> tuple[str, str | None]:
     kind, _, name = (part.strip() for part in text.partition(":"))
-    if kind not in KINDS:
+    if kind.lower() not in KINDS:
         raise GradtraceError(f"--ignore {text}: there is no kind '{kind}'. The kinds are {', '.join(KINDS)}.")
-    return kind, name or None
+    return kind.lower(), name or None
 
 
 def _covers(pattern: str, name: str) -> bool:

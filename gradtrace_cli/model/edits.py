@@ -31,10 +31,10 @@ EditPlan = dict[int, list[Edit]]  # by edge, in the order given
 def parse_edit(text: str) -> Edit:
     # The last colon, because a name such as model.py:42 has one too.
     names, colon, action = text.rpartition(":")
-    parts = re.split(r"\svia\s", names, maxsplit=1)
+    parts = re.split(r"\svia\s", names, maxsplit=1, flags=re.IGNORECASE)
     if not colon or len(parts) != 2 or not all(part.strip() for part in parts) or not action.split():
         raise GradtraceError(f'--edit "{text}" is not of the form "A via B: ACTION", as in "x via b1: scale 0.5".')
-    verb, *amounts = action.split()
+    verb, *amounts = action.lower().split()
     if verb not in _AMOUNTS_TAKEN:
         raise GradtraceError(f"--edit: there is no action '{verb}'. Use {_ACTIONS}.")
     if len(amounts) != _AMOUNTS_TAKEN[verb]:
