@@ -92,7 +92,7 @@ def test_ancestry_warns_of_double_counting(write, gradtrace):
     result = gradtrace("ancestry train.py --from h --from x --from a --json")
     pairs = {(overlap["earlier"], overlap["later"]) for overlap in result.json["overlaps"]}
     assert pairs == {("x", "h"), ("x", "a"), ("h", "a")}
-    assert "paths --from h --avoid a" in gradtrace("ancestry train.py --from a --from h").out
+    assert "paths train.py --from h --avoid a" in gradtrace("ancestry train.py --from a --from h").out
     assert "nothing is counted twice" in gradtrace("ancestry train.py --from a --from b").out
 
 

@@ -206,7 +206,8 @@ def test_a_large_remainder_points_to_the_tables_that_hold_it_all(sample, gradtra
     assert "--by length" not in gradtrace("paths residual_mlp.py --from x").out
     sample("deep_residual.py")
     table = gradtrace("paths deep_residual.py --from x --top 1").out
-    assert "paths --from x --by length" in table and "flow --from x" in table and "ranking is a search" in table
+    assert "paths deep_residual.py --from x --by length" in table and "flow deep_residual.py --from x" in table
+    assert "ranking is a search" in table
 
 
 def test_save_writes_every_row(paths):

@@ -2,9 +2,11 @@ import csv
 import io
 
 import pytest
+from rich.text import Text
 
-from gradtrace_cli.model.trace import Grad
+from gradtrace_cli.model.trace import Grad, Names
 from gradtrace_cli.report.bars import bar_maker
+from gradtrace_cli.report.endings import Endings
 from gradtrace_cli.report.text import grad_text, number, percent, short_count
 
 COMMANDS = [
@@ -32,13 +34,14 @@ def test_the_users_text_stays_text(command, write, gradtrace):
     write(AWKWARD)
     table, sheet = (gradtrace(f"{command.format('x')} train.py --all {flag}") for flag in ("", "--csv"))
     assert table.code == sheet.code == 0
-    assert "\x1b" not in table.out + sheet.out and max(map(len, table.out.splitlines())) <= 80
+    assert "\x1b" not in table.out + sheet.out
+    assert all(len(line) <= 80 or " " not in line.strip() for line in table.out.splitlines())
     header, *rows = csv.reader(io.StringIO(sheet.out))
     assert rows and {len(row) for row in rows} == {len(header)}
     for cell in (cell for row in rows for cell in row if cell[:1] in tuple("=+-@")):
         float(cell)
     if not command.startswith("ancestry"):
-        assert "[bold red]x[/nope]" in table.out and ":smile:" in table.out
+        assert "[bold red]x[/nope]" in table.out and ":smile:" in table.out and "long" * 40 in table.out
         assert any("=SUM(A1)" in cell for row in rows for cell in row)
 
 
@@ -50,16 +53,64 @@ def test_tables_fit_80_columns_without_cutting_a_number(command, sample, gradtra
     assert "…" not in table and all(line.count("‖") % 2 == 0 for line in table.splitlines())
 
 
-def test_a_table_says_what_it_left_out_and_keeps_what_is_wrong(write, gradtrace):
+DEEP_NAMES = """
+    import torch
+    from torch import nn
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.post_attention_layernorm = nn.LayerNorm(4)
+            self.block_sparse_mixture_of_experts = nn.ModuleDict({"intermediate_projection": nn.Linear(4, 4)})
+
+        def forward(self, x):
+            return x + self.block_sparse_mixture_of_experts["intermediate_projection"](self.post_attention_layernorm(x))
+
+    layers = nn.Sequential(Block(), Block(), Block())
+    model = nn.ModuleDict({"base_model": nn.ModuleDict({"language_model": nn.ModuleDict({"layers": layers})})})
+    model.base_model.language_model.layers[2].post_attention_layernorm.register_forward_hook(lambda *a: a[2].detach())
+    x = torch.randn(2, 4, requires_grad=True)
+    model.base_model.language_model.layers(x).square().sum().backward()
+"""
+
+
+@pytest.mark.parametrize("columns", [40, 80])
+def test_no_word_is_cut_and_a_shortened_name_means_the_same(columns, write, gradtrace, monkeypatch):
+    script = write(DEEP_NAMES, "a_training_script_with_a_name_that_goes_on.py").name
+    for command in [*COMMANDS, "check"]:
+        tables = []
+        for width in (1000, columns):
+            monkeypatch.setenv("COLUMNS", str(width))
+            tables.append(gradtrace(f"{command.format('x')} {script}").out)
+        wide, narrow = ({word for word in table.split() if word.strip("─█▒▏▎▍▌▋▊▉")} for table in tables)
+        assert all(any(f".{whole}".endswith(f".{word}") for word in narrow) for whole in wide - {"module"}), command
+        assert all(any(f".{whole}".endswith(f".{word}") for whole in wide) for word in narrow), command
+        assert all(len(line) <= columns or " " not in line.strip() for line in tables[1].splitlines()), command
+    whole = gradtrace(f"leaves {script} --json").json["leaves"][-1]
+    printed = next(word for word in gradtrace(f"leaves {script}").out.split()[::-1] if word.endswith("projection.bias"))
+    assert len(printed) < len(whole["name"])
+    assert gradtrace("grads", script, "--of", printed, "--json").json["tensors"][0]["id"] == whole["id"]
+
+
+def test_a_path_keeps_the_parts_that_tell_it_from_another():
+    paths = [f"model.{side}.block.0.attention.query" for side in ("encoder", "decoder")]
+    for shorten in Endings(Names(modules=dict.fromkeys(paths, "Linear"))).shorteners:
+        assert shorten(Text(paths[0])).plain == "encoder.block.0.attention.query"
+
+
+def test_a_long_expression_names_its_result_by_its_outline(write, gradtrace):
     write("""
         import torch
-        weights = torch.nn.ParameterList(torch.ones(1) for _ in range(50))
-        loss = sum(weight * (number != 45) for number, weight in enumerate(weights))
+        import torch.nn.functional as F
+        student_logits, teacher_logits = torch.randn(3, 4, requires_grad=True), torch.randn(3, 4)
+        loss = student_logits.mean() + F.kl_div(
+            F.log_softmax(student_logits / 2, dim=-1), F.softmax(teacher_logits / 2, dim=-1), reduction="batchmean"
+        )
         loss.backward()
     """)
-    table = gradtrace("leaves train.py").out
-    assert "20 more leaves" in table and "--all" in table and "45" in table and "44" not in table
-    assert "44" in gradtrace("leaves train.py --all").out
+    term = gradtrace("ancestry train.py --from 'student_logits / 2' --json").json["witness"][-2]
+    assert term["label"] == "F.kl_div(...)"
+    assert gradtrace("grads", "train.py", "--of", term["label"], "--json").json["tensors"][0]["id"] == term["id"]
 
 
 def test_csv_rows_add_up(sample, gradtrace):

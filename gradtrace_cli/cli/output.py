@@ -90,9 +90,12 @@ class Output:
             emoji=False,
             highlight=False,
         )
-        console.print(report)
+        console.print(*report.lines(console.width, self.process.suggestions.completed), sep="\n", soft_wrap=True)
         table = "".join(line.rstrip() + "\n" for line in text.getvalue().splitlines())
         return table if (out.encoding or "utf").lower().startswith("utf") else table.translate(_ASCII)
 
 
-_ASCII = str.maketrans({"→": "->", "‖": "|", "×": "x", "─": "-", "█": "#", "▒": "=", **dict.fromkeys("▏▎▍▌▋▊▉", "")})
+_ASCII = {
+    **str.maketrans("‖×─█▒▁▂▃▄▅▆▇", "|x-#=1234567", "▏▎▍▌▋▊▉"),
+    ord("→"): "->",
+}

@@ -14,6 +14,9 @@ from contextlib import suppress
 from os import _exit  # the real one: a script's own call is watched
 from typing import NoReturn, TextIO
 
+from rich.text import Text
+
+from gradtrace_cli.cli.suggestions import Suggestions
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.targets.options import SpawnedRank
 
@@ -35,6 +38,7 @@ class Process:
         self.err: TextIO = sys.stderr
         self.rerun = rerun  # the same command, as a rank that the script has spawned
         self.spawned: SpawnedRank | None = None
+        self.suggestions = Suggestions()
         self.ran_user_code = False
         self.stop_script: Callable[[], None] | None = None  # after this, it can neither train nor save
         self._leaving_with: int | None = None
@@ -70,7 +74,7 @@ class Process:
         from gradtrace_cli.report.text import printable
 
         with suppress(BrokenPipeError):
-            print(printable(text), file=self.err, flush=True)
+            print(self.suggestions.completed(Text(printable(text))).plain, file=self.err, flush=True)
 
     def note(self, text: str) -> None:
         if not self.rank:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -65,12 +64,14 @@ class Request:
             running.to or [],
             running.step,
             running.seed,
-            running.device,
+            running.device and running.device.lower(),
             running.train,
             running.reduce.value if running.reduce else None,
             [parse_edit(text) for text in running.edit or ()],
             running.max_nodes or MOST_NODES,
+            running.unpickle,
         )
+        process.suggestions.run = remembered.command_line(invocation, self.options.flags)
         self.target = identify(invocation, running.unpickle)
         if writes is not None:
             if writes.exists() and any(os.path.exists(f) and writes.samefile(f) for f in (self.target.where, *read)):
@@ -133,10 +134,10 @@ class Request:
 
     def saved_inquiry(self) -> Inquiry:
         trace, options = load_trace(Path(self.target.where)), self.options
-        words = [word for word in self.process.arguments if word != self.target.where]
-        recorded = trace.about.get("command", "TARGET").partition(" -- ")
-        again = f"gradtrace {shlex.join(words[:1])} {recorded[0]} {shlex.join(words[1:])}{recorded[1]}{recorded[2]}"
-        inquiry = Inquiry(trace, how_to_run=f"Run this where the model is:\n  {again.strip()}")
+        suggestions = self.process.suggestions
+        suggestions.saved, suggestions.run = self.target.where, trace.about.get("command", "TARGET")
+        again = suggestions.command([word for word in self.process.arguments if word != self.target.where], live=True)
+        inquiry = Inquiry(trace, how_to_run=f"Run this where the model is:\n  {again}")
         invocation = options.invocation
         changes = {
             "--edit": options.edits,

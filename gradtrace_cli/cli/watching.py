@@ -14,12 +14,12 @@ from gradtrace_cli.findings.why import Why, explain_recorded
 from gradtrace_cli.model.spelling import parse_name
 from gradtrace_cli.report.findings import FindingsReport, Verdict
 from gradtrace_cli.run.plan import Plan
+from gradtrace_cli.targets.options import USUAL_CALLS
 
 if TYPE_CHECKING:
     from gradtrace_cli.run.target_run import TargetRun
 
 
-_USUAL_CALLS = 10
 _FEWEST_STEPS = 3
 _MOST_CALLS = 400  # three steps of 128 micro-batches
 
@@ -29,7 +29,7 @@ def _has_seen_some_steps(timeline: Timeline) -> bool:
         any(map(timeline.is_fed, timeline.optimizers.values()))
         and max(timeline.stepped.values(), default=0) < _FEWEST_STEPS
     )
-    return timeline.calls >= (_MOST_CALLS if waits else _USUAL_CALLS)
+    return timeline.calls >= (_MOST_CALLS if waits else USUAL_CALLS)
 
 
 def watch(
@@ -69,7 +69,7 @@ def watch(
         return checker.timeline.calls == calls if calls else _has_seen_some_steps(checker.timeline)
 
     def is_in_overtime(checker: Checker) -> bool:
-        return not (calls or until_nonfinite) and checker.timeline.calls >= _USUAL_CALLS
+        return not (calls or until_nonfinite) and checker.timeline.calls >= USUAL_CALLS
 
     def respond(run: TargetRun) -> int:
         from gradtrace_cli.run.answers import verdict_of

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import shlex
 import statistics
 from dataclasses import dataclass, replace
 
@@ -124,7 +125,8 @@ class Why:
             if note.kind == "vanishing":
                 return replace(note, severity="warning", evidence=[*note.evidence, *evidence])
         message = f"The gradient of {self.name} arrives, and is vanishingly small."
-        fix = f"`gradtrace paths --from {self.name}` shows its route, and `gradtrace grads` where it shrinks."
+        fix = f"`gradtrace paths --from {shlex.quote(self.name)}` shows its route, and "
+        fix += "`gradtrace grads` where it shrinks."
         return Finding("vanishing", "warning", message, self._made_at, [self.name], fix, evidence)
 
 

@@ -61,7 +61,9 @@ class FlowQuestion(Question[Flow]):
         trace, remarks = inquiry.trace, inquiry.remarks
         found = inquiry.edge_shares(trace.leaves if self.source is None else [_used_source(inquiry, self.source)])
         if not found.shares:
-            remarks.add(f"The gradient's norm is {found.norm:g}, so it has no shares. `gradtrace why` finds the cause.")
+            remarks.add(
+                f"The gradient's norm is {found.norm:g}, so it has no shares. `gradtrace check` finds the cause."
+            )
         edges = []
         for index in sorted(found.between.edges):
             edge = trace.edges[index]

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
-from gradtrace_cli.model.trace import Grad, Tensor, Trace
+from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.trace import Tensor, Trace
 from gradtrace_cli.queries.common.absence import Absence, explain_absence
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor
+from gradtrace_cli.queries.common.listing import Arrangement, Entry, Group, Listing
+from gradtrace_cli.queries.common.picking import pick_parameters
 from gradtrace_cli.queries.inquiry import Inquiry
-from gradtrace_cli.queries.question import Answer, Question, Save
+from gradtrace_cli.queries.question import Answer, Flag, Question, Save
 
 
-@dataclass
-class Leaf:
-    name: str
+@dataclass(kw_only=True)
+class Leaf(Entry):
     step: TensorInfo
     dtype: str
     device: str
-    grad: Grad | None
 
 
 @dataclass
@@ -28,33 +32,69 @@ class Unreached:
 
 @dataclass
 class Leaves(Answer):
-    leaves: list[Leaf]
+    listing: Listing[Leaf]
     unreached: list[Unreached]
+    left_out: int = 0  # the leaves that --of did not pick
+
+    @property
+    def leaves(self) -> list[Leaf]:
+        return self.listing.entries
+
+    @property
+    def groups(self) -> list[Group] | None:
+        return self.listing.groups
 
 
 @dataclass
-class LeavesQuestion(Question[Leaves]):
+class LeavesQuestion(Arrangement, Question[Leaves]):
     """List the loss's leaves, and the parameters it misses."""
 
     save: Save = None
+    of: Annotated[
+        list[str] | None, Flag("--of", "NAME", "Only this leaf, a module's, or those of a glob such as '*.mlp'.")
+    ] = None
     one_pass = True
 
     def answer(self, inquiry: Inquiry) -> Leaves:
         trace = inquiry.trace
-        wholes = inquiry.measure(set(trace.leaves) if self.save else ())
         # Inputs first, then parameters as their model lists them.
         position = {tensor: at for at, tensor in enumerate(dict.fromkeys(trace.names.parameters.values()))}
         found = sorted(trace.leaves, key=lambda tensor: position.get(tensor, -1))
-        if self.save:
-            inquiry.save(self.save, {trace.name_of(tensor): wholes.tensors.get(tensor) for tensor in found})
         missed = [index for index, tensor in enumerate(trace.tensors) if _is_missed(tensor)]
+        if self.of:
+            picked = _picked(inquiry, self.of, {*found, *missed})
+            found, missed = ([index for index in indices if index in picked] for indices in (found, missed))
+        inquiry.measure_and_save(self.save, {trace.name_of(tensor): tensor for tensor in found})
         unreached = [Unreached(trace.name_of(index), explain_absence(trace, index)) for index in missed]
-        return Leaves(trace, inquiry.remarks, [_leaf(trace, index) for index in found], unreached)
+        listing = self.arrange(inquiry, [_leaf(trace, index, self.weight_norm(inquiry, index)) for index in found])
+        return Leaves(trace, inquiry.remarks, listing, unreached, len(trace.leaves) - len(found))
 
 
-def _leaf(trace: Trace, index: int) -> Leaf:
-    tensor = trace.tensors[index]
-    return Leaf(trace.name_of(index), describe_tensor(trace, index), tensor.dtype, tensor.device, tensor.grad)
+def _picked(inquiry: Inquiry, names: Sequence[str], leaves: set[int]) -> set[int]:
+    picked = set()
+    for name in names:
+        found = leaves.intersection(pick_parameters(inquiry, [name]))
+        if not found:
+            raise GradtraceError(
+                f"'{name}' names no parameter, and no leaf that requires grad. "
+                f"`gradtrace grads --of {shlex.quote(name)}` gives the gradient of any tensor."
+            )
+        picked |= found
+    return picked
+
+
+def _leaf(trace: Trace, index: int, weight_norm: float | None) -> Leaf:
+    tensor, step = trace.tensors[index], describe_tensor(trace, index)
+    return Leaf(
+        name=trace.name_of(index),
+        shape=tensor.shape,
+        grad=tensor.grad,
+        module=step.module,
+        weight_norm=weight_norm,
+        step=step,
+        dtype=tensor.dtype,
+        device=tensor.device,
+    )
 
 
 def _is_missed(tensor: Tensor) -> bool:

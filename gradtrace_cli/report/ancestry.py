@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 
 from gradtrace_cli.queries.ancestry import Ancestry, Descent
-from gradtrace_cli.queries.common.describe import names_of_roots
+from gradtrace_cli.queries.common.describe import TensorInfo, names_of_roots
 from gradtrace_cli.report import base
 from gradtrace_cli.report.base import Report, Row, Table, places, plain
 from gradtrace_cli.report.text import exact_count, grad_text, plural
 
 _ROWS_AT_EACH_END = 6
+_ROOM = 24  # for a name and its module
 
 
 def _descent_json(source: Descent) -> Row:
@@ -53,9 +54,15 @@ class AncestryReport(Report[Ancestry]):
             warning = f"{earlier} is in the history of {later}, so adding their gradients counts some paths twice."
             yield from ("", plain(warning, "yellow"))
             command = shlex.join(["gradtrace", "paths", "--from", earlier, "--avoid", later])
-            yield plain(f"The part that {later} does not account for: {command}")
+            yield plain(f"The part that {later} does not account for:\n  {command}")
         if len(answer.sources) > 1 and not answer.overlaps:
             yield from ("", plain("None of them is in the history of another, so nothing is counted twice."))
+
+    def _module_of(self, step: TensorInfo) -> str | None:
+        """A name that is a path says nearly the same as the module, and two long paths do not fit a row."""
+        names, stem = self.trace.names, step.label.partition("#")[0]
+        is_path = stem in names.modules or stem in names.parameters
+        return None if step.module == stem or (is_path and len(stem) + len(step.module or "") > _ROOM) else step.module
 
     def _answer(self, source: Descent) -> Iterator[RenderableType]:
         roots = names_of_roots(self.trace)
@@ -76,7 +83,7 @@ class AncestryReport(Report[Ancestry]):
             yield plain(f"One route: {source.route}")
             return
         rows: list[tuple[RenderableType | None, ...]] = [
-            (info.label, info.op, None if info.module == info.label else info.module, place)
+            (info.label, info.op, self._module_of(info), place)
             for info, place in zip(source.witness, places(source.witness), strict=True)
         ]
         hidden = 0

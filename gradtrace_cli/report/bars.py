@@ -10,6 +10,10 @@ from rich.text import Text
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
+def is_bar(cell: Text) -> bool:
+    return not cell.plain.strip(f"█▒{_EIGHTHS}")
+
+
 def bar_maker(shares: Iterable[float | None], width: int) -> Callable[[float | None], Text]:
     """Negative shares grow leftward from a common axis, in another texture."""
     known = [share for share in shares if share is not None and math.isfinite(share)]

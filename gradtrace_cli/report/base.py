@@ -8,18 +8,24 @@ import io
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-import rich.table
-from rich import box
-from rich.console import Console, RenderableType
+from rich.console import Console, ConsoleOptions, RenderableType
+from rich.padding import Padding
+from rich.segment import Segment
 from rich.text import Text
 
 from gradtrace_cli.model.trace import Grad, Location
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_use, label_of
 from gradtrace_cli.queries.question import Answer
+from gradtrace_cli.report.endings import Endings
+from gradtrace_cli.report.table import Labelled, Shortener
+from gradtrace_cli.report.table import Table as Table
+from gradtrace_cli.report.table import left_out as left_out
+from gradtrace_cli.report.table import plain as plain
 from gradtrace_cli.report.text import grad_text, printable, trouble_of
+from gradtrace_cli.report.wrapping import as_they_are, wrapped
 
 SCHEMA = 1
 _TROUBLE_STYLES = {None: "", "zero": "yellow", "nonfinite": "bold red"}
@@ -86,8 +92,18 @@ class Report(Generic[A]):
         writer.writerows({key: _csv_cell(value) for key, value in row.items()} for row in self.csv_rows())
         return out.getvalue()
 
-    def __rich_console__(self, console: Console, options: object) -> Iterator[RenderableType]:
-        yield from self.blocks()
+    def lines(self, width: int, completed: Callable[[Text], Text] = lambda text: text) -> Iterator[Text]:
+        """`completed` fills in the commands that the report suggests."""
+        shorteners = Endings(self.trace.names).shorteners
+        for block in [*self.blocks(), *self._edit_blocks()]:
+            if isinstance(block, Labelled):
+                block.rewrite(completed)
+            yield from _lines_of(completed(block) if isinstance(block, Text) else block, width, shorteners)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Segment]:
+        return as_they_are(self.lines(options.max_width), console)
+
+    def _edit_blocks(self) -> Iterator[RenderableType]:
         if self.trace.edits:
             table = Table("edit", "at", ">before", ">after")
             for edit in self.shown(self.trace.edits):
@@ -96,8 +112,7 @@ class Report(Generic[A]):
             yield from ("", *table.with_left_out(self.trace.edits, "edited edges"))
 
     def __str__(self) -> str:
-        console = Console(file=io.StringIO(), width=80, color_system=None, force_jupyter=False)
-        lines = ["".join(piece.text for piece in line).rstrip() for line in console.render_lines(self, pad=False)]
+        lines = [line.plain.rstrip() for line in self.lines(80)]
         return "\n".join([*lines, *(f"note: {printable(remark)}" for remark in self.remarks)])
 
     __repr__ = __str__
@@ -107,6 +122,17 @@ class Report(Generic[A]):
 
     def shown(self, rows: Sequence[T]) -> Sequence[T]:
         return rows[: self.limit]
+
+
+def _lines_of(block: RenderableType, width: int, shorteners: Sequence[Shortener]) -> Iterable[Text]:
+    if isinstance(block, Padding):
+        return [Text(" " * block.left) + line for line in _lines_of(block.renderable, width - block.left, shorteners)]
+    if isinstance(block, Table):
+        return block.lines(width, shorteners)
+    text = block if isinstance(block, Text) else plain(str(block))
+    if text.cell_len > width and (shorter := shorteners[0](text)).cell_len <= width:
+        return wrapped(shorter, width)
+    return wrapped(text, width)
 
 
 def _csv_cell(value: object) -> object:
@@ -162,29 +188,6 @@ def info_csv(info: TensorInfo) -> Row:
 # Tables
 
 
-def plain(text: str, style: str = "") -> Text:
-    """rich reads markup in a str but not in a Text, so whatever the user wrote must pass through here."""
-    return Text(printable(text), style)
-
-
-class Table(rich.table.Table):
-    def __init__(self, *headers: str) -> None:
-        """A header that starts with > is that of a column of numbers."""
-        super().__init__(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-        for header in headers:
-            numeric = header.startswith(">")
-            self.add_column(
-                header.lstrip(">"), justify="right" if numeric else "left", no_wrap=numeric, overflow="fold"
-            )
-
-    def add_row(self, *cells: RenderableType | None, **settings: Any) -> None:
-        super().add_row(*(plain(cell) if isinstance(cell, str) else cell for cell in cells), **settings)
-
-    def with_left_out(self, items: Sized, what: str, how: str = "--all shows them") -> list[RenderableType]:
-        """The table, and a line that counts the items that have no row in it."""
-        return [self, *left_out(len(items) - self.row_count, what, how)]
-
-
 def grad_cell(grad: Grad | None) -> Text:
     return Text(grad_text(grad), _TROUBLE_STYLES[trouble_of(grad)])
 
@@ -204,7 +207,3 @@ def places(rows: Sequence[TensorInfo]) -> list[Text]:
         return place(row.library) if rows_at[row.location] > 1 else plain(f"{row.location} {row.library}", "dim")
 
     return [cell(row) for row in rows]
-
-
-def left_out(count: int, what: str, how: str = "--all shows them") -> list[Text]:
-    return [Text(f"{count:,} more {what} not shown; {how}.", "dim")] if count > 0 else []

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from rich.console import RenderableType
-from rich.table import Table
 from rich.text import Text
 
 from gradtrace_cli.findings.rules import KINDS, KINDS_OF_LOSS
@@ -19,6 +18,7 @@ from gradtrace_cli.queries.ancestry import Descent
 from gradtrace_cli.queries.question import Answer
 from gradtrace_cli.report import base
 from gradtrace_cli.report.base import Report, Row, plain
+from gradtrace_cli.report.table import Labelled
 from gradtrace_cli.report.text import exact_count, grad_text, plural
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold"}
@@ -149,19 +149,15 @@ class FindingsReport(Report[Verdict]):
         yield Text.assemble(
             (f"{finding.severity}[{finding.kind}]: ", _STYLES[finding.severity]), plain(finding.message, "bold")
         )
-        lines = Table.grid(padding=(0, 1))
-        lines.add_column(justify="right", style="cyan", no_wrap=True, min_width=10)
-        lines.add_column(overflow="fold")
+        lines = Labelled(margin=10)
         for role, location in [("", finding.location), *finding.related]:
             if location is not None:
-                lines.add_row(
-                    "-->", Text.assemble(plain(_where(location)), plain(f"  {role}" if role else "", "italic"))
-                )
+                lines.add("-->", Text.assemble(plain(_where(location)), plain(f"  {role}" if role else "", "italic")))
                 if location.text:
-                    lines.add_row(f"{location.line} |", plain(location.text, "dim" if role else "bold"))
+                    lines.add(f"{location.line} |", plain(location.text, "dim" if role else "bold"))
         if finding.tensors:
-            lines.add_row("affects:", plain(self._names(finding)))
+            lines.add("affects:", plain(self._names(finding)))
         for evidence in finding.evidence:
-            lines.add_row("evidence:", plain(evidence))
-        lines.add_row("fix:", plain(finding.fix))
+            lines.add("evidence:", plain(evidence))
+        lines.add("fix:", plain(finding.fix))
         yield lines

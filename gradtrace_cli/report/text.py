@@ -28,8 +28,9 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 
 
-def number(value: float) -> str:
-    return f"{value + 0.0:.4g}".replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
+def number(value: float, digits: int = 4) -> str:
+    rounded = float(f"{value:.{digits}g}")  # and then 120 prints as that, and not as 1.2e2
+    return f"{rounded + 0.0:.4g}".replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
 
 
 def percent(share: float | None) -> str:
@@ -37,8 +38,7 @@ def percent(share: float | None) -> str:
         return "-"
     if share == 0 or 0.001 <= abs(share) < 100:
         return f"{100 * share + 0.0:.1f}%"  # adding 0.0 turns -0.0 into 0.0
-    two_digits = float(f"{100 * share:.2g}")
-    return f"{number(two_digits)}%"
+    return f"{number(100 * share, 2)}%"
 
 
 def exact_count(count: int) -> str:

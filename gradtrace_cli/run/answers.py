@@ -27,7 +27,7 @@ def inquiry_of(run: TargetRun, needs_graph: bool, one_pass: bool) -> Inquiry:
         is_scripts_own = run.controller.calls and not (run.is_model or options.to)
         kind = TargetError if is_scripts_own else GradtraceError
         raise kind(f"There is no graph to inspect. {reason} `gradtrace check` says more.")
-    command = command_line(options.invocation, f"--step {options.step}" if options.step > 1 else "")
+    command = command_line(options.invocation, options.flags)
     trace.about.update(target=str(options.invocation), command=command, step=str(options.step))
     trace.remarks += [remark for remark in run.controller.remarks if remark not in trace.remarks]
     if checker is not None:

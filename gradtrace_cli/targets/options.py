@@ -13,6 +13,8 @@ from gradtrace_cli.model.trace import MOST_NODES
 
 Reduction = Literal["sum", "mean", "square", "random"]
 
+USUAL_CALLS = 10  # the backward calls that `check` and `why` watch
+
 
 @dataclass
 class Invocation:
@@ -39,6 +41,23 @@ class RunOptions:
     reduce: Reduction | None = None
     edits: list[Edit] = field(default_factory=list)
     most_nodes: int = MOST_NODES
+    unpickle: bool = False
+
+    @property
+    def flags(self) -> list[str]:
+        """The options that are not at their defaults, as they are typed."""
+        given = [
+            ("--step", self.step if self.step > 1 else None),
+            *(("--to", name) for name in self.to),
+            *(("--edit", edit.text) for edit in self.edits),
+            ("--seed", self.seed or None),
+            ("--device", self.device),
+            ("--reduce", self.reduce),
+            ("--max-nodes", None if self.most_nodes == MOST_NODES else self.most_nodes),
+        ]
+        switches = {"--train": self.train is True, "--eval": self.train is False, "--unpickle": self.unpickle}
+        words = [word for flag, value in given if value is not None for word in (flag, str(value))]
+        return words + [flag for flag, is_on in switches.items() if is_on]
 
 
 # How a run ended: an exit code, or an error to be shown.

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import shlex
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -49,10 +50,10 @@ def default_target(given: Invocation) -> tuple[Invocation, str]:
     raise GradtraceError("There is no target. Name a script or a model file, as in `gradtrace leaves train.py`.")
 
 
-def command_line(invocation: Invocation, options: str = "") -> str:
+def command_line(invocation: Invocation, options: Sequence[str] = ()) -> str:
     words = ["-m", invocation.target] if invocation.is_module else [invocation.target]
     words += [word for spec in invocation.inputs for word in ("--input", spec)]
     if invocation.weights:
         words += ["--weights", invocation.weights]
-    arguments = f"-- {shlex.join(invocation.arguments)}" if invocation.arguments else ""
-    return " ".join(filter(None, (shlex.join(words), options, arguments)))
+    arguments = ["--", *invocation.arguments] if invocation.arguments else []
+    return shlex.join([*words, *options, *arguments])

@@ -1,0 +1,193 @@
+"""Shows a list of tensors: on one screen as a table, and whole as JSON or CSV."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from gradtrace_cli.queries.common.listing import E, Entry, Group, Listing
+from gradtrace_cli.report import base
+from gradtrace_cli.report.base import Row, Table, plain
+from gradtrace_cli.report.rolling import families, name_of_family, outliers
+from gradtrace_cli.report.text import number, plural, shape_text, short_count, trouble_of
+
+_STATS = ("rms", "weight_norm", "ratio")
+_GROUP_COLUMNS = ("name", "module", "leaves", "count", "elements", "norm")
+
+
+def stats_json(listing: Listing[E], entry: Entry) -> Row:
+    """The keys that --stats adds to a row."""
+    return {key: base.number_json(value) for key, value in stats_csv(listing, entry).items()}
+
+
+def stats_csv(listing: Listing[E], entry: Entry) -> Row:
+    return {key: getattr(entry, key) for key in _STATS} if listing.with_stats else {}
+
+
+def csv_columns(listing: Listing[E], usual: Sequence[str]) -> list[str]:
+    return [*(usual if listing.groups is None else _GROUP_COLUMNS), *(_STATS if listing.with_stats else ())]
+
+
+def groups_json(listing: Listing[E]) -> Row:
+    """The key that --depth adds."""
+    if listing.groups is None:
+        return {}
+    return {"groups": [{**_about(g), "grad": base.grad_json(g.grad), **stats_json(listing, g)} for g in listing.groups]}
+
+
+def groups_csv(listing: Listing[E]) -> Iterator[Row]:
+    return ({**_about(g), **base.grad_csv(g.grad), **stats_csv(listing, g)} for g in listing.groups or ())
+
+
+def _about(group: Group) -> Row:
+    counts = {"count": len(group.members), "elements": group.size}
+    return {"name": group.name, "module": group.module, "leaves": group.is_leaf, **counts}
+
+
+@dataclass
+class _Line(Generic[E]):
+    """One row of the table."""
+
+    members: list[E]
+    factor: float | None = None  # of an outlier, over the median of its family
+
+    @property
+    def is_wrong(self) -> bool:
+        return trouble_of(self.members[0].grad) is not None
+
+
+# The cells of a further column, given the entries of each row.
+Column = Callable[[Sequence[Sequence[E]]], Sequence[Text | str]]
+
+
+def listing_blocks(
+    listing: Listing[E], room: int | None, noun: str, more: Mapping[str, Column[E]] | None = None
+) -> list[RenderableType]:
+    """A table of at most `room` rows, with what it leaves out. `noun` heads it, and `more` adds columns by header."""
+    if listing.groups is not None:
+        grouped = Listing(listing.groups, None, listing.is_sorted, listing.with_stats)
+        return _blocks(grouped, room, "module", {">tensors": _member_counts, ">elements": _elements}, {})
+    # RMS allows for size, and with it there is no room for a shape.
+    return _blocks(listing, room, noun, {} if listing.with_stats else {"shape": _shapes}, more or {})
+
+
+def _blocks(
+    listing: Listing[E], room: int | None, noun: str, before: Mapping[str, Column[E]], after: Mapping[str, Column[E]]
+) -> list[RenderableType]:
+    lines = _lines(listing, room)
+    rows = [line.members for line in lines]
+    names, is_rolled = [_name(row) for row in rows], any(len(row) > 1 for row in rows)
+    columns: dict[str, Sequence[Text | str]] = {noun: names}
+    if is_rolled and any("*" in name for name in names):  # a range shows its own count
+        columns[">count"] = [f"{len(row):,}" for row in rows]
+    columns.update({header: column(rows) for header, column in before.items()})
+    columns[">gradient"] = [_marked(line.factor) + _gradients(line.members) for line in lines]
+    if listing.with_stats:
+        columns[">rms"] = [_span([entry.rms for entry in row]) for row in rows]
+        columns[">ratio"] = [_span([entry.ratio for entry in row]) for row in rows]
+    columns.update({header: column(rows) for header, column in after.items()})
+    table = Table(*columns)
+    for cells in zip(*columns.values(), strict=True):
+        table.add_row(*cells)
+    return [table, *(plain(text, "dim") for text in _footnotes(listing, lines, noun, is_rolled))]
+
+
+def _lines(listing: Listing[E], room: int | None) -> list[_Line[E]]:
+    """A long list is rolled, with what is wrong first. If it is still too long, it drops healthy rows."""
+    entries = listing.entries
+    if room is None or len(entries) <= room or listing.is_sorted:
+        return [_Line([entry]) for entry in entries[:room]]
+    rolled = families(entries, lambda entry: entry.name, room, _kind)
+    lines = sorted(map(_Line, rolled), key=lambda line: _urgency(line.members[0]))
+    odd = [(line, at, factor) for line in lines if not line.is_wrong for at, factor in _outliers(line).items()]
+    odd.sort(key=lambda found: -abs(math.log(found[2])))
+    apart = {id(line.members[at]): factor for line, at, factor in odd[: max(room - len(lines), room // 4)]}
+    with_outliers = []
+    for line in lines:
+        with_outliers.append(_Line([entry for entry in line.members if id(entry) not in apart]))
+        with_outliers += [_Line([entry], apart[id(entry)]) for entry in line.members if id(entry) in apart]
+    by_worth = sorted(with_outliers, key=lambda line: (_urgency(line.members[0]), line.factor is None))
+    kept = set(map(id, by_worth[:room]))
+    return [line for line in with_outliers if id(line) in kept]
+
+
+def _kind(entry: Entry) -> object:
+    """A gradient that is zero, missing or not finite must not hide in the range of a healthy row."""
+    return trouble_of(entry.grad), entry.grad is None, entry.is_leaf
+
+
+def _urgency(entry: Entry) -> int:
+    if entry.grad is None and not entry.is_leaf:  # such as a metric, which the loss was never meant to depend on
+        return 3
+    return {"nonfinite": 0, "zero": 1, None: 2}[trouble_of(entry.grad)]
+
+
+def _outliers(line: _Line[E]) -> dict[int, float]:
+    return outliers([entry.grad.norm for entry in line.members if entry.grad])
+
+
+def _footnotes(listing: Listing[E], lines: Sequence[_Line[E]], noun: str, is_rolled: bool) -> Iterator[str]:
+    shown = {id(entry) for line in lines for entry in line.members}
+    dropped = [entry for entry in listing.entries if id(entry) not in shown]
+    if dropped:
+        wrong = sum(trouble_of(entry.grad) is not None for entry in dropped)
+        state = f"{wrong:,} with a gradient that is missing, zero or not finite" if wrong else "all finite and not zero"
+        count, word = plural(len(dropped), noun).split()
+        yield f"{count} more {word} not shown, {state}; --all shows them."
+    elif is_rolled:
+        yield "Repeated layers share a row; --all lists each one."
+    if any(line.factor for line in lines):
+        yield "An outlier has a row of its own, with its factor over the median of its kind."
+    if listing.with_stats and any(entry.weight_norm == 0 for line in lines for entry in line.members):
+        yield "The ratio is ‖gradient‖ / ‖weight‖. A weight that is all zero has none."
+
+
+def _name(row: Sequence[Entry]) -> str:
+    name = name_of_family([entry.name for entry in row])
+    is_inside = isinstance(row[0], Group) and row[0].module and not row[0].is_leaf
+    return f"{name} (intermediates)" if is_inside else name
+
+
+def _shapes(rows: Sequence[Sequence[Entry]]) -> list[str]:
+    return [shape_text(row[0].shape) if len({entry.shape for entry in row}) == 1 else "various" for row in rows]
+
+
+def _elements(rows: Sequence[Sequence[Group]]) -> list[str]:
+    return ["?" if any(g.size is None for g in row) else short_count(sum(g.size or 0 for g in row)) for row in rows]
+
+
+def _member_counts(rows: Sequence[Sequence[Group]]) -> list[Text]:
+    """A module's sum would hide a member that gets nothing."""
+
+    def cell(row: Sequence[Group]) -> Text:
+        members = [member for group in row for member in group.members]
+        zero = sum(trouble_of(member.grad) == "zero" for member in members)
+        return Text.assemble(f"{len(members):,}", (f" ({zero:,} zero)" if zero else "", "yellow"))
+
+    return [cell(row) for row in rows]
+
+
+def _gradients(row: Sequence[Entry]) -> Text:
+    first = row[0].grad
+    if len(row) == 1 or first is None or first.norm == 0:
+        return base.grad_cell(first)
+    if not first.finite:
+        kinds = {"nan" if entry.grad and entry.grad.nans else "inf" for entry in row}
+        return Text(" or ".join(sorted(kinds, reverse=True)), base.grad_cell(first).style)
+    return Text(_span([entry.grad.norm for entry in row if entry.grad], "‖"))
+
+
+def _span(values: Sequence[float | None], bars: str = "") -> str:
+    known = sorted(value for value in values if value is not None)
+    if len(known) < 2:
+        return f"{bars}{number(known[0], 3)}{bars}" if known else "-"
+    return " to ".join(dict.fromkeys(f"{bars}{number(end, 2)}{bars}" for end in (known[0], known[-1])))
+
+
+def _marked(factor: float | None) -> Text:
+    return Text() if factor is None else Text.assemble((f"({number(factor, 2)}×) ", "yellow"))

@@ -1,0 +1,135 @@
+"""A table that fits its width without cutting a word.
+
+It gives up, in turn: the leading parts of module paths, columns that hold only bars or nothing, and one line for each
+row. At last a long word runs over the columns to its right, and the rest of its row goes on below, as in `df`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence, Sized
+
+from rich.console import Console, ConsoleOptions, RenderableType
+from rich.segment import Segment
+from rich.text import Text
+
+from gradtrace_cli.report.bars import is_bar
+from gradtrace_cli.report.text import printable
+from gradtrace_cli.report.wrapping import as_they_are, longest_word, wrapped
+
+Shortener = Callable[[Text], Text]
+
+
+def plain(text: str, style: str = "") -> Text:
+    """rich reads markup in a str but not in a Text, so whatever the user wrote must pass through here."""
+    return Text(printable(text), style)
+
+
+def left_out(count: int, what: str, how: str = "--all shows them") -> list[Text]:
+    return [Text(f"{count:,} more {what} not shown; {how}.", "dim")] if count > 0 else []
+
+
+class Table:
+    gap = 2
+
+    def __init__(self, *headers: str) -> None:
+        """A header that starts with > is that of a column of numbers."""
+        self._numeric = [header.startswith(">") for header in headers]
+        self._headers = [plain(header.removeprefix(">"), "bold") for header in headers]
+        self._rows: list[list[Text]] = []
+        self._sections: set[int] = set()
+
+    @property
+    def row_count(self) -> int:
+        return len(self._rows)
+
+    def add_row(self, *cells: RenderableType | None) -> None:
+        texts = [cell if isinstance(cell, Text) else plain(str(cell or "")) for cell in cells]
+        self._rows.append(texts + [Text()] * (len(self._headers) - len(texts)))
+
+    def add_section(self) -> None:
+        self._sections.add(len(self._rows))
+
+    def with_left_out(self, items: Sized, what: str, how: str = "--all shows them") -> list[RenderableType]:
+        """The table, and a line that counts the items that have no row in it."""
+        return [self, *left_out(len(items) - self.row_count, what, how)]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Segment]:
+        return as_they_are(self.lines(options.max_width), console)
+
+    def lines(self, width: int, shorteners: Sequence[Shortener] = ()) -> Iterator[Text]:
+        """Each of the `shorteners` goes further than the one before."""
+        whole = columns = [list(column) for column in zip(self._headers, *self._rows, strict=True)]
+        for shorten in shorteners:
+            if self._span(_widest(columns)) > width:
+                columns = [list(map(shorten, column)) for column in whole]
+        if self._span(_widest(columns)) > width:
+            columns = [[Text()] * len(column) if all(map(is_bar, column[1:])) else column for column in columns]
+        widths = self._fitted(columns, width)
+        header, *rows = zip(*columns, strict=True)
+        if any(header):
+            yield from self._row_lines(header, widths, width)
+            yield Text("─" * min(self._span(widths), width))
+        for position, row in enumerate(rows):
+            if position and position in self._sections:
+                yield Text()
+            yield from self._row_lines(row, widths, width)
+
+    def _span(self, widths: Sequence[int]) -> int:
+        return sum(width + self.gap for width in widths if width) - self.gap
+
+    def _fitted(self, columns: list[list[Text]], width: int) -> list[int]:
+        """The widest column of text gives way first: down to its longest word, and if need be, to its header."""
+        widths = [min(widest, width) for widest in _widest(columns)]
+        if self._span(widths) <= width:
+            return widths
+        words = [max(map(longest_word, column)) for column in columns]
+        headers = [max(column[0].cell_len, 1) for column in columns]
+        for least in (words, headers):
+            trial = widths.copy()
+            while self._span(trial) > width:
+                loose = [at for at, numeric in enumerate(self._numeric) if not numeric and trial[at] > least[at]]
+                if not loose:
+                    break
+                trial[max(loose, key=trial.__getitem__)] -= 1
+            if self._span(trial) <= width:
+                break
+        return trial
+
+    def _row_lines(self, row: Sequence[Text], widths: Sequence[int], width: int) -> list[Text]:
+        lines, top, start = [Text()], 0, 0
+        for cell, room, numeric in zip(row, widths, self._numeric, strict=True):
+            if cell:
+                pieces = wrapped(cell, room)
+                needed = max(piece.cell_len for piece in pieces)
+                left = max(0, min(start + (room - needed if numeric else 0), width - needed))
+                if any(line and line.cell_len + self.gap > left for line in lines[top : top + len(pieces)]):
+                    top = len(lines)
+                lines += [Text() for _ in range(top + len(pieces) - len(lines))]
+                for line, piece in zip(lines[top:], pieces, strict=False):
+                    line.append(" " * (left - line.cell_len))
+                    line.append(piece)
+            start += room + self.gap if room else 0
+        return lines
+
+
+class Labelled(Table):
+    """Lines of text, each with a label in the margin."""
+
+    gap = 1
+
+    def __init__(self, margin: int) -> None:
+        super().__init__(">", "")
+        self._margin = margin
+
+    def add(self, label: str, text: Text) -> None:
+        self.add_row(Text(label.rjust(self._margin), "cyan"), text)
+
+    def rewrite(self, change: Callable[[Text], Text]) -> None:
+        self._rows = [[label, change(text)] for label, text in self._rows]
+
+    def lines(self, width: int, shorteners: Sequence[Shortener] = ()) -> Iterator[Text]:
+        return super().lines(width)  # source code is quoted as it is written
+
+
+def _widest(columns: list[list[Text]]) -> list[int]:
+    return [max(cell.cell_len for cell in column) for column in columns]
