@@ -84,6 +84,8 @@ QUESTIONS = {
     "paths by edge": lambda p: p.trace.paths("hidden", by="edge"),
     "paths by length": lambda p: p.trace.paths("x", by="length"),
     "flow": lambda p: p.trace.flow(),
+    "split by term": lambda p: p.trace.split("term"),
+    "split by a named term": lambda p: p.trace.split(term="image", of="x"),
     "check": lambda p: p.trace.check(),
     "why": lambda p: p.trace.why("spare.weight"),
     "render": lambda p: p.trace.render(source="x").dot(),

@@ -46,6 +46,7 @@ class Recording:
         options = RunOptions(Invocation(""), edits=[parse_edit(text) for text in edits], most_nodes=max_nodes)
         self._checker = Checker()
         plan = Plan(options, inputs, self._checker, in_users_program=True, keep_graph=keep_graph, thorough=thorough)
+        plan.detailed = keep_graph
         self._controller = Controller(plan, lambda call, proceed: proceed())
         self._entered_from: FrameType | None = None
         self._used = False

@@ -26,6 +26,7 @@ from gradtrace_cli.queries.grads import GradsQuestion
 from gradtrace_cli.queries.inquiry import By
 from gradtrace_cli.queries.leaves import LeavesQuestion
 from gradtrace_cli.queries.paths import PathsQuestion
+from gradtrace_cli.queries.split import Cause, SplitQuestion
 from gradtrace_cli.replay.held_graph import LiveInquiry
 from gradtrace_cli.report.ancestry import AncestryReport
 from gradtrace_cli.report.fanin import FaninReport
@@ -34,6 +35,7 @@ from gradtrace_cli.report.flow import FlowReport
 from gradtrace_cli.report.grads import GradsReport
 from gradtrace_cli.report.leaves import LeavesReport
 from gradtrace_cli.report.paths import PathsReport
+from gradtrace_cli.report.split_terms import TermsReport
 
 if TYPE_CHECKING:
     from gradtrace_cli.report.pictures import Picture
@@ -91,6 +93,17 @@ class Traced(Recording):
     def flow(self, source: Name | None = None, *, depth: int | None = None) -> FlowReport:
         with self._asking() as inquiry:
             return FlowReport(FlowQuestion(_name(inquiry, source), depth).answer(inquiry))
+
+    def split(
+        self,
+        by: Cause = "term",
+        *,
+        of: Name | Iterable[Name] = (),
+        term: Name | Iterable[Name] = (),
+        depth: int | None = None,
+    ) -> TermsReport:
+        with self._asking() as inquiry:
+            return TermsReport(SplitQuestion(by, _names(inquiry, of), _names(inquiry, term), depth).answer(inquiry))
 
     @property
     def findings(self) -> list[Finding]:

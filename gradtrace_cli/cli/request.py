@@ -94,6 +94,7 @@ class Request:
         needs_graph: bool = False,
         one_pass: bool = False,
         judged: bool = False,
+        detailed: bool = False,
     ) -> int:
         """Gives the exit code of `answer`. With `judged`, the trace has its gradients and its findings."""
         for name in sources:
@@ -109,7 +110,7 @@ class Request:
             return code
 
         checker = Checker() if judged else None
-        return self.run(Plan(self.options, sources, checker, stops_before_backward=True), respond)
+        return self.run(Plan(self.options, sources, checker, stops_before_backward=True, detailed=detailed), respond)
 
     def run(self, plan: Plan, respond: Callable[[TargetRun], int]) -> int:
         process, progress = self.process, self.output.progress

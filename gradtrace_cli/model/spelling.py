@@ -66,9 +66,10 @@ class Spelling:
 
     @cached_property
     def local(self) -> tuple[str | None, str] | None:
-        """The function, if one is given, and the variable."""
-        match = re.fullmatch(rf"(?:([^:]+):)?({_IDENTIFIER})", self.stem)
-        return (match[1], match[2]) if match else None
+        """The function, if one is given, and the variable. That may be an entry, as in `losses["reg"]`."""
+        match = re.fullmatch(rf"(?:([^:\[]+):)?({_IDENTIFIER}(?:\[.+\])?)", self.stem)
+        variable = Spelling(match[2], match[2]).variable if match else None
+        return (match[1], str(variable)) if match and variable else None
 
     @cached_property
     def line(self) -> tuple[str, int] | None:

@@ -13,6 +13,7 @@ from gradtrace_cli.model.spelling import occurrences
 from gradtrace_cli.model.trace import Grad, Trace, size_of
 from gradtrace_cli.queries.common.absence import describe_absence
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor, describe_use, label_of
+from gradtrace_cli.queries.common.terms import TermsAhead
 from gradtrace_cli.queries.inquiry import Inquiry
 from gradtrace_cli.queries.question import Answer, Flag, Question, Save
 
@@ -25,6 +26,7 @@ class Branch:
     grad: Grad | None
     share: float | None
     cosine: float | None  # with the junction's total
+    terms: Sequence[str] = ()  # those of the loss that it leads to
 
 
 @dataclass
@@ -43,6 +45,7 @@ class Fanin(Answer):
     junctions: list[Junction]
     chosen: bool  # the user said which, or how many
     left_out: int
+    term_count: int = 1
 
 
 @dataclass
@@ -67,8 +70,10 @@ class FaninQuestion(Question[Fanin]):
             inquiry.measure(all_cosines=True)
         if not named:
             tensors.sort(key=lambda tensor: -interest(trace, tensor))
-        junctions = [describe_junction(trace, tensor) for tensor in tensors[: self.top]]
-        return Fanin(trace, inquiry.remarks, junctions, bool(named or self.top), len(tensors) - len(junctions))
+        ahead = TermsAhead(trace)
+        junctions = [describe_junction(trace, tensor, ahead) for tensor in tensors[: self.top]]
+        left_out = len(tensors) - len(junctions)
+        return Fanin(trace, inquiry.remarks, junctions, bool(named or self.top), left_out, len(ahead.terms))
 
 
 def _measure_and_save(inquiry: Inquiry, path: Path, tensors: list[int]) -> None:
@@ -87,18 +92,18 @@ def _measure_and_save(inquiry: Inquiry, path: Path, tensors: list[int]) -> None:
 def _named_junctions(inquiry: Inquiry, name: str) -> list[int]:
     if name.endswith("#*"):
         return inquiry.resolver.tensors(name)
-    trace, tensor = inquiry.trace, inquiry.source(name)
+    trace, tensor = inquiry.trace, inquiry.whole_source(name, "--at")
     if not trace.uses[tensor] and tensor not in trace.roots:
         raise GradtraceError(f"No gradient is summed at {name}. {describe_absence(trace, tensor, name)}")
     return [tensor]
 
 
-def describe_junction(trace: Trace, tensor: int) -> Junction:
+def describe_junction(trace: Trace, tensor: int, ahead: TermsAhead | None = None) -> Junction:
     found = trace.tensors[tensor]
-    branches = [
-        Branch(describe_use(trace, edge), trace.edges[edge].grad, trace.share_of(edge), trace.cosine_of(edge))
-        for edge in trace.uses[tensor]
-    ]
+    branches = []
+    for edge in trace.uses[tensor]:
+        numbers = trace.edges[edge].grad, trace.share_of(edge), trace.cosine_of(edge)
+        branches.append(Branch(describe_use(trace, edge), *numbers, ahead.of(edge) if ahead else ()))
     branches.sort(key=lambda branch: -size_of(branch.grad))
     info = describe_tensor(trace, tensor)
     is_root = tensor in trace.roots

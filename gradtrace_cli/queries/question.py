@@ -37,6 +37,7 @@ class Question(ABC, Generic[A]):
 
     needs_graph: ClassVar[bool] = True  # it has no answer if the root has no history
     one_pass: ClassVar[bool] = False  # it measures once, so that pass may free the graph as it goes
+    detailed: ClassVar[bool] = False  # it needs what the forward pass computed and saved, which costs time to follow
 
     @property
     def sources(self) -> Sequence[str]:

@@ -21,11 +21,13 @@ from gradtrace_cli.model.edits import EditPlan
 from gradtrace_cli.model.errors import GradtraceError, TargetError
 from gradtrace_cli.model.reporting import Progress, no_progress
 from gradtrace_cli.model.trace import Trace
+from gradtrace_cli.queries.causes import TermGradients
 from gradtrace_cli.queries.inquiry import EdgeShares, Inquiry, Split, SplitRequest, WholeGradient, WholeGradients
 from gradtrace_cli.replay.passes import Passes
 from gradtrace_cli.replay.saving import save_gradients
 from gradtrace_cli.replay.shares import Shares
 from gradtrace_cli.replay.split import split_gradient
+from gradtrace_cli.replay.terms import split_terms
 from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.wrappers import is_distributed
 
@@ -166,6 +168,10 @@ class LiveInquiry(Inquiry):
     def edge_shares(self, sources: list[int]) -> EdgeShares:
         with self._replaying("`flow`") as passes:
             return Shares(passes, sources).find()
+
+    def term_gradients(self, terms: Sequence[Sequence[int]], targets: Sequence[int]) -> TermGradients:
+        with self._replaying("`split`") as passes:
+            return split_terms(passes, self._held.snapshot, terms, targets)
 
     def _measure_anew(self, recorder: Recorder) -> None:
         if not self._held.disposable:

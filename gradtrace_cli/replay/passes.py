@@ -88,9 +88,9 @@ class Passes:
             self.edits_done[node] = done
         return edited
 
-    def edits_applied(self) -> AbstractContextManager[None]:
+    def edits_applied(self, report: bool = False) -> AbstractContextManager[None]:
         nodes = {self.graph.trace.edges[edge].consumer for edge in self.edits}
-        return self.hooks(nodes, lambda node, results, _: self.edited(node, results))
+        return self.hooks(nodes, lambda node, results, _: self.edited(node, results, report))
 
     def call_node(
         self, node: int, gradients: Gradients, edges: Sequence[int], backward: Callable[..., object] | None = None

@@ -6,17 +6,18 @@ from dataclasses import replace
 from rich.console import RenderableType
 from rich.padding import Padding
 
+from gradtrace_cli.queries.common.describe import some_of
 from gradtrace_cli.queries.fanin import Branch, Fanin, Junction
 from gradtrace_cli.report import base
 from gradtrace_cli.report.base import Report, Row, Table, places, plain
-from gradtrace_cli.report.text import grad_text, percent, plural
+from gradtrace_cli.report.text import cosine_text, grad_text, percent, plural
 
 _MOST_BRANCHES = 8
 
 
 def _branch_json(branch: Branch) -> Row:
-    grad = base.grad_json(branch.grad)
-    return {**base.info_json(branch.step), "grad": grad, "share": branch.share, "cosine": branch.cosine}
+    numbers = {"grad": base.grad_json(branch.grad), "share": branch.share, "cosine": branch.cosine}
+    return {**base.info_json(branch.step), **numbers, "terms": list(branch.terms)}
 
 
 def _junction_json(junction: Junction) -> Row:
@@ -43,7 +44,7 @@ def _cosine_between(junction: Junction) -> float | None:
 class FaninReport(Report[Fanin]):
     columns = (
         "junction", "total_norm", "cancellation",
-        "label", "name", "op", "module", "file", "line", "norm", "value", "share", "cosine",
+        "label", "name", "op", "module", "file", "line", "norm", "value", "share", "cosine", "terms",
     )  # fmt: skip
     limit: int | None = 5
 
@@ -60,7 +61,7 @@ class FaninReport(Report[Fanin]):
             total = base.grad_csv(junction.total)["norm"]
             common = {"junction": junction.name, "total_norm": total, "cancellation": junction.cancellation}
             for branch in junction.branches:
-                yield {**common, **_branch_json(branch), **base.grad_csv(branch.grad)}
+                yield {**common, **_branch_json(branch), **base.grad_csv(branch.grad), "terms": "; ".join(branch.terms)}
 
     def blocks(self) -> Iterator[RenderableType]:
         answer = self.answer
@@ -76,22 +77,32 @@ class FaninReport(Report[Fanin]):
             yield ""
             yield from base.left_out(hidden, "junctions", "use --top N, --all or --at NAME")
 
+    def _terms(self, branch: Branch) -> str:
+        return "every term" if len(branch.terms) == self.answer.term_count else some_of(branch.terms, 2)
+
     def _junction(self, junction: Junction) -> Iterator[RenderableType]:
+        if junction.is_root and not junction.branches:
+            yield plain(f"Backward starts at {junction.name}, so no gradients are summed there.")
+            yield plain("`gradtrace split --by term` shows what each term that was added to make it brings.")
+            return
         title = plain(junction.step.description, "bold")
         title.append(f"  {plural(len(junction.branches), 'branch')}, total {grad_text(junction.total)}", "not bold")
         if junction.cancellation is not None:
             title.append(f", {percent(round(junction.cancellation, 3))} cancels", "not bold")
         yield title
         shown = junction.branches if self.limit is None else junction.branches[:_MOST_BRANCHES]
-        table = Table("used by", "where", ">gradient", ">share", ">cosine")
+        with_terms = any(0 < len(branch.terms) < self.answer.term_count for branch in shown)
+        table = Table("used by", *(["leads to"] if with_terms else []), "where", ">gradient", ">share", ">cosine")
         for branch, place in zip(shown, places([branch.step for branch in shown]), strict=True):
             use = branch.step
             if junction.step.name is None and use.module == junction.step.module:
                 use = replace(use, module=None)  # the title has already said which module this is
-            cosine = "-" if branch.cosine is None else f"{round(branch.cosine, 2) + 0.0:.2f}"
-            table.add_row(use.description, place, base.grad_cell(branch.grad), percent(branch.share), cosine)
+            terms = [self._terms(branch)] if with_terms else []
+            numbers = base.grad_cell(branch.grad), percent(branch.share), cosine_text(branch.cosine)
+            table.add_row(use.description, *terms, place, *numbers)
         if junction.adjustment is not None:
-            table.add_row(plain("changed by a hook", "italic"), "", base.grad_cell(junction.adjustment))
+            blanks = ["", ""] if with_terms else [""]
+            table.add_row(plain("changed by a hook", "italic"), *blanks, base.grad_cell(junction.adjustment))
         yield Padding(table, (0, 0, 0, 2), expand=False)
         yield from base.left_out(len(junction.branches) - len(shown), "smaller branches")
         # Backward also starts at a root, so there the total is more than the branches.

@@ -11,6 +11,7 @@ from gradtrace_cli.queries.grads import GradsQuestion
 from gradtrace_cli.queries.leaves import LeavesQuestion
 from gradtrace_cli.queries.paths import PathsQuestion
 from gradtrace_cli.queries.question import Question
+from gradtrace_cli.queries.split import SplitQuestion
 from gradtrace_cli.report.ancestry import AncestryReport
 from gradtrace_cli.report.base import Report
 from gradtrace_cli.report.fanin import FaninReport
@@ -18,6 +19,7 @@ from gradtrace_cli.report.flow import FlowReport
 from gradtrace_cli.report.grads import GradsReport
 from gradtrace_cli.report.leaves import LeavesReport
 from gradtrace_cli.report.paths import PathsReport
+from gradtrace_cli.report.split_terms import TermsReport
 
 QUESTIONS: dict[str, tuple[type[Question[Any]], type[Report[Any]]]] = {
     "leaves": (LeavesQuestion, LeavesReport),
@@ -26,4 +28,5 @@ QUESTIONS: dict[str, tuple[type[Question[Any]], type[Report[Any]]]] = {
     "grads": (GradsQuestion, GradsReport),
     "paths": (PathsQuestion, PathsReport),
     "flow": (FlowQuestion, FlowReport),
+    "split": (SplitQuestion, TermsReport),
 }

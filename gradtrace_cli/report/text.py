@@ -41,6 +41,10 @@ def percent(share: float | None) -> str:
     return f"{number(100 * share, 2)}%"
 
 
+def cosine_text(cosine: float | None) -> str:
+    return "-" if cosine is None else f"{round(cosine, 2) + 0.0:.2f}"
+
+
 def exact_count(count: int) -> str:
     return format(Decimal(count), "f")  # str() refuses more than 4,300 digits
 

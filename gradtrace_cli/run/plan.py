@@ -23,6 +23,7 @@ class Plan:
     in_users_program: bool = False  # the API: there is no --to, and nothing can be stopped
     keep_graph: bool = False
     thorough: bool = True  # the costly probes are installed too
+    detailed: bool = False  # so are those that `split` and `memory` need
 
     def requested_names(self) -> list[tuple[str, Purpose]]:
         names = [(name, Purpose.DIFFERENTIATE) for name in self.sources]

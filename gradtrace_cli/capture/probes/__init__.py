@@ -20,6 +20,7 @@ from gradtrace_cli.capture.probes.leaks import Leaks
 from gradtrace_cli.capture.probes.leaves import LeafStates
 from gradtrace_cli.capture.probes.loss_forms import LossForms
 from gradtrace_cli.capture.probes.loss_scaling import LossScaling
+from gradtrace_cli.capture.probes.loss_values import LossValues
 from gradtrace_cli.capture.probes.misuses import Misuses
 from gradtrace_cli.capture.probes.modules import ModuleCalls
 from gradtrace_cli.capture.probes.nonfinite import AllValues, RiskyValues
@@ -52,6 +53,7 @@ TRACE_PROBES: list[type[Probe]] = [
     WarningLines,
     DispatchModes,
 ]
+DETAIL_PROBES: list[type[Probe]] = [LossValues]
 EVIDENCE_PROBES: list[type[Probe]] = [
     Writes,
     LeafStates,
@@ -71,9 +73,10 @@ EVIDENCE_PROBES: list[type[Probe]] = [
 ]
 
 
-def probes_for(needs: Collection[type], thorough: bool) -> list[type[Probe]]:
+def probes_for(needs: Collection[type], thorough: bool, detailed: bool = False) -> list[type[Probe]]:
     """Unless `thorough`, the costly ones are left out. A probe's subclass takes its place."""
     wanted = [probe for probe in EVIDENCE_PROBES if any(kind in needs for kind in probe.provides)]
     allowed = [probe for probe in wanted if thorough or not probe.costly]
     replaced = {base for probe in allowed for base in probe.__bases__}
-    return [*TRACE_PROBES, *(probe for probe in allowed if probe not in replaced)]
+    details = DETAIL_PROBES if detailed else []
+    return [*TRACE_PROBES, *details, *(probe for probe in allowed if probe not in replaced)]

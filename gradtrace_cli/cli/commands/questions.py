@@ -19,6 +19,7 @@ def question_command(kind: type[Question[Any]], report: type[Report[Any]]) -> Ca
             question.sources,
             question.needs_graph,
             question.one_pass,
+            detailed=question.detailed,
         )
 
     hints = get_type_hints(kind, include_extras=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradtrace_cli.model.trace import Location, Shape, Trace
@@ -78,3 +79,8 @@ def describe_use(trace: Trace, edge: int) -> TensorInfo:
 
 def names_of_roots(trace: Trace) -> str:
     return ", ".join(label_of(trace, root) for root in trace.roots)
+
+
+def some_of(names: Sequence[str], most: int = 3) -> str:
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

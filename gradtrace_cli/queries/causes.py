@@ -1,0 +1,31 @@
+"""What the passes behind `split` and `memory` find, as plain values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gradtrace_cli.model.trace import Grad
+
+# The inner product of each pair of some gradients.
+Products = list[list[float]]
+
+
+@dataclass
+class TermGradient:
+    grad: Grad | None  # over all the targets together, with the term's weight in it
+    weight: float | None = None
+    value: float | None = None
+
+
+@dataclass
+class TermGradients:
+    total: Grad | None
+    parts: list[TermGradient]  # one for each term, and one more if some gradient passes through none of them
+    products: dict[int, Products]  # by target: of the parts and, last, of the total
+
+    def products_within(self, targets: Iterable[int]) -> Products:
+        """Of the gradients of some targets together."""
+        tables = [self.products[target] for target in targets if target in self.products]
+        positions = range(len(self.parts) + 1)
+        return [[sum(table[row][column] for table in tables) for column in positions] for row in positions]

@@ -1,0 +1,30 @@
+"""The tensors whose gradient `split` divides up."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gradtrace_cli.model.corridor import in_history
+from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.queries.common.absence import describe_absence
+from gradtrace_cli.queries.common.describe import some_of
+from gradtrace_cli.queries.common.picking import pick_parameters
+from gradtrace_cli.queries.inquiry import Inquiry
+
+
+def pick_targets(inquiry: Inquiry, names: Sequence[str]) -> tuple[list[int], str]:
+    """Those that are named, else the parameters, else every leaf. Also gives what to call them."""
+    trace = inquiry.trace
+    if names:
+        picked = pick_parameters(inquiry, names)
+        reached = [tensor for tensor in picked if in_history(trace, tensor)]
+        if not reached:
+            reason = describe_absence(trace, picked[0], trace.name_of(picked[0]))
+            raise GradtraceError(f"No gradient reaches {', '.join(names)}. {reason}")
+        return reached, ", ".join(names)
+    is_parameter = {leaf: bool((facts := trace.tensors[leaf].facts) and facts.parameter) for leaf in trace.leaves}
+    if not any(is_parameter.values()):
+        return trace.leaves, "all leaves"
+    if others := [trace.name_of(leaf) for leaf in trace.leaves if not is_parameter[leaf]]:
+        inquiry.remarks.add(f"Leaves that are no nn.Parameter are left out: {some_of(others)}. --of picks any tensor.")
+    return [leaf for leaf in trace.leaves if is_parameter[leaf]], "all parameters"
