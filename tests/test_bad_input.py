@@ -71,7 +71,7 @@ def files(write):
         ("leaves -m missing.train", 2, "There is no module 'missing.train'"),
         ("leaves pkg.train", 2, "use -m pkg.train"),
         ("leaves .", 2, "is a folder"),
-        ("leaves notes.ipynb", 2, "is a notebook"),
+        ("leaves notes.ipynb", 2, "is not a notebook"),
         ("leaves empty.pt", 2, "empty.pt is empty"),
         ("leaves pointer.pt", 2, "git lfs pull"),
         ("leaves half.pt", 2, "truncated"),

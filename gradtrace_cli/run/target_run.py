@@ -148,13 +148,10 @@ class TargetRun:
         return namespace
 
     def _run_main(self) -> Mapping[str, Any]:
-        where, positions = self.target.where, self.session.forward.positions
         if self.host.spawned is not None:
             run_user_code(self.host.spawned.work)
             return {}
-        if self.target.kind is Kind.MODULE:
-            return script.run_module(where, positions)
-        return script.run_file(script.new_module("__main__", where), positions)
+        return script.run_main(self.target, self.session.forward.positions)
 
     def _exit_at_once(self, original: Callable[[int], NoReturn], code: int) -> NoReturn:
         """os._exit would take the answer with it. As it does, this runs none of the script's `finally` blocks."""

@@ -23,5 +23,6 @@ def may_yet_be_bound(name: str, positions: Positions) -> bool:
 
 def _words_in(file: str) -> set[str]:
     tree = executing.Source.for_filename(file).tree
-    nodes = ast.walk(tree) if tree else ()
+    whole = getattr(tree, "parent", tree)  # of a cell, its notebook
+    nodes = ast.walk(whole) if whole else ()
     return {value for node in nodes for _, value in ast.iter_fields(node) if isinstance(value, str)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import importlib.util
 import os
 import pickletools
 import re
@@ -18,11 +19,12 @@ from gradtrace_cli.targets.options import Invocation
 
 _LEGACY_SAVE = bytes.fromhex("80028a0a6cfc9c46")
 _BINARY_SUFFIXES = (".pt", ".pth", ".pt2", ".ckpt", ".bin", ".ts", ".safetensors", ".onnx", ".npy", ".npz")
+_FILE_SUFFIXES = (".py", ".ipynb", ".gtrace", *_BINARY_SUFFIXES)
 _OBJECT = re.compile(r"(?P<where>.+?):(?P<name>[^\W\d][\w.]*)\s*(?P<call>\(.*)?", re.DOTALL)
 
 
 class Kind(Enum):
-    SCRIPT = auto()
+    SCRIPT = auto()  # a file of Python, or a notebook
     MODULE = auto()
     OBJECT = auto()  # a class, instance or factory
     TORCHSCRIPT = auto()
@@ -48,7 +50,7 @@ def identify(invocation: Invocation, unpickle: bool = False) -> Target:
     match = None if os.path.lexists(text) else _OBJECT.fullmatch(text)
     if match is None:
         return Target(_kind_of_file(Path(text), unpickle), text)
-    if match["where"].endswith(".py") or os.sep in match["where"]:
+    if match["where"].endswith(".py") or is_notebook(match["where"]) or os.sep in match["where"]:
         _check_is_file(Path(match["where"]))
     elif match["where"].endswith(_BINARY_SUFFIXES) and os.path.isfile(match["where"]):
         raise GradtraceError(f"{match['where']} is not Python source, so it has no classes to name. Give it alone.")
@@ -68,13 +70,19 @@ def identify(invocation: Invocation, unpickle: bool = False) -> Target:
     return target
 
 
+def is_notebook(path: str | Path) -> bool:
+    return Path(path).suffix.lower() == ".ipynb"
+
+
 def _check_is_file(path: Path) -> None:
     if os.path.isdir(path):
         raise GradtraceError(f"{path} is a folder. Name a script or model file in it, or run a package with -m.")
     if not os.path.exists(path):
-        dotted = re.fullmatch(r"\w+(\.\w+)+", str(path)) and path.suffix not in (".py", ".gtrace", *_BINARY_SUFFIXES)
+        dotted = re.fullmatch(r"\w+(\.\w+)+", str(path)) and path.suffix not in _FILE_SUFFIXES
         hint = f"To run a module, use -m {path}." if dotted else f"Check the path; this folder is {Path.cwd()}."
         raise GradtraceError(f"There is no file {path}. {hint}")
+    if is_notebook(path) and not all(map(importlib.util.find_spec, ("IPython", "nbformat"))):
+        raise GradtraceError(f"{path} is a notebook, and running one takes `pip install ipython nbformat`.")
 
 
 def _kind_of_file(path: Path, unpickle: bool) -> Kind:
@@ -95,8 +103,8 @@ def _kind_of_file(path: Path, unpickle: bool) -> Kind:
         return _kind_of_pickle(path, holds_module, unpickle)
     if head[8:9] == b"{" and b"\0" in head[:8]:  # safetensors: a length of eight bytes, then JSON
         raise _only_weights(path)
-    if path.suffix == ".ipynb":
-        raise GradtraceError(f"{path} is a notebook. Use `with gradtrace_cli.trace(model) as t:` in one of its cells.")
+    if is_notebook(path):
+        return Kind.SCRIPT
     if b"\0" in head or path.suffix in _BINARY_SUFFIXES:
         lfs = " It is a Git LFS pointer: run `git lfs pull`." if head.startswith(b"version https://git-lfs") else ""
         raise GradtraceError(f"{path} is not a Python script, TorchScript file, torch.export file or trace.{lfs}")

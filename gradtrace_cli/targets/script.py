@@ -1,4 +1,4 @@
-"""Runs the user's Python as `python` would."""
+"""Runs the user's script or module as `python` would, and their notebook as Jupyter would."""
 
 from __future__ import annotations
 
@@ -22,6 +22,14 @@ import torch
 
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.source.positions import Positions, run_user_code
+from gradtrace_cli.targets.kinds import Kind, Target, is_notebook
+
+
+def run_main(target: Target, positions: Positions) -> dict[str, Any]:
+    """Runs a file, a notebook or a module as the main program, inside `as_program`. Gives its variables."""
+    if target.kind is Kind.MODULE:
+        return run_module(target.where, positions)
+    return run_file(new_module("__main__", target.where), positions)
 
 
 @contextmanager
@@ -70,6 +78,11 @@ def run_file(module: ModuleType, positions: Positions) -> dict[str, Any]:
     path = str(module.__file__)
     positions.adopt(path)
     sys.modules[module.__name__] = module
+    if is_notebook(path):
+        from gradtrace_cli.targets.notebook import run_notebook  # IPython is an optional dependency
+
+        run_notebook(module, path)
+        return vars(module)
     # From bytes, so that a BOM or a coding line is honoured.
     code = run_user_code(compile, Path(path).read_bytes(), path, "exec", dont_inherit=True)
     run_user_code(exec, code, vars(module))
