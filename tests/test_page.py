@@ -1,158 +1,388 @@
-"""The interactive page, used in headless Chromium."""
+"""The interactive page, used in headless Chromium and Firefox."""
 
+import json
 import os
-import shutil
+import random
+import re
+import runpy
 from itertools import pairwise
 from pathlib import Path
+from urllib.parse import urlencode
 
 import pytest
-from playwright.sync_api import sync_playwright
+import torch
+from browsers import NotInstalledError, launch
+from page_user import PageUser
+from selenium.webdriver import Keys
 
-FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
+from gradtrace_cli.model.reporting import Remarks
+from gradtrace_cli.model.resolve import Resolver
+from gradtrace_cli.model.storage import load_trace
+
+STACK = """
+    import torch
+    from torch import nn
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.LayerNorm(6)
+            self.mix = nn.Linear(6, 6)
+            self.mlp = nn.Sequential(nn.Linear(6, 12), nn.GELU(), nn.Linear(12, 6))
+
+        def forward(self, h):
+            h = h + self.mix(self.norm(h))
+            return h + self.mlp(h)
+
+    class Net(nn.Module):
+        def __init__(self, depth):
+            super().__init__()
+            self.embed = nn.Linear(3, 6)
+            self.blocks = nn.ModuleList(Block() for _ in range(depth))
+            self.head = nn.Linear(6, 2)
+
+        def forward(self, x):
+            state = self.embed(x)
+            for block in self.blocks:
+                state = block(state)
+            return self.head(state)
+
+    torch.manual_seed(0)
+    model = Net(depth=6)
+    x = torch.randn(4, 3, requires_grad=True)
+    out = model(x)
+    loss = (2 * out).square().mean()
+    loss.backward()
+"""
 
 
-@pytest.fixture(scope="module")
-def browser():
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if program is None:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("Chromium is not on PATH.")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=[*FLAGS.split(), "--disable-sync"])
+@pytest.fixture(scope="module", params=["chromium", "firefox"])
+def browser(request):
+    try:
+        driver = launch(request.param)
+    except NotInstalledError as error:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))
+    try:
+        user = PageUser(driver)
+        user.resize(1280, 720)
+        yield user
+    finally:
+        driver.quit()
 
 
 @pytest.fixture
-def visit(browser, gradtrace):
-    """Every visit also checks that the page raised no error and asked for no other file."""
-    context, problems = browser.new_context(offline=True, viewport={"width": 1300, "height": 900}), []
-
-    def visit(arguments):
-        result = gradtrace(f"render -o graph.html {arguments}")
-        assert result.code == 0, result.err
-        page, address = context.new_page(), Path("graph.html").resolve().as_uri()
-        page.on("pageerror", problems.append)
-        page.on("console", lambda message: problems.append(message.text))
-        page.on("request", lambda request: request.url == address or problems.append(request.url))
-        page.goto(address)
-        return page
-
-    yield visit
-    context.close()
-    assert problems == []
+def page(browser):
+    """Every test also checks that the page raised no error and asked for no other file."""
+    yield browser
+    requests = browser.run("return performance.getEntriesByType('resource').map((entry) => entry.name)")
+    errors, browser.errors = browser.errors, []
+    assert errors + requests == []
 
 
-def item(page, title):
-    return page.locator("#stage").get_by_role("button", name=title, exact=True)
+@pytest.fixture(scope="module")
+def rendered():
+    return {}
 
 
-def crumbs(page):
-    return page.locator("#crumbs button").all_inner_texts()
+@pytest.fixture
+def visit(page, gradtrace, write, rendered):
+    """Renders a script's page, once for both browsers, and opens it."""
+
+    def visit(source, arguments="", **address):
+        write(source)
+        if (source, arguments) not in rendered:
+            result = gradtrace(f"render train.py -o graph.html {arguments}")
+            assert result.code == 0, result.err
+            rendered[source, arguments] = Path("graph.html").read_bytes()
+        Path("graph.html").write_bytes(rendered[source, arguments])
+        page.visit(f"{Path('graph.html').resolve().as_uri()}#{urlencode(address)}")
+
+    return visit
 
 
-def lit(page, kind):
-    return {found.get_attribute("aria-label") for found in page.locator(f"#stage .{kind}.lit").all()}
+def percentage(text):
+    return float(re.match(r"(.+?)%", text)[1]) / 100
 
 
-def details(page):
-    return dict(zip(*(page.locator(f"#details {tag}").all_inner_texts() for tag in ("dt", "dd")), strict=True))
+def test_boxes_lines_and_table_rows(sample, visit, page):
+    visit(sample("branches.py").read_text(), "--from x")
+    page.click(page.item("b3"))
+    assert page.details.items() >= {"line": "train.py:8", "source": "b3 = x**2", "gradient": "1"}.items()
+    page.click(page.item("x ← b2", "text"))
+    assert page.details["share"] == "20.0% of the gradient of x"
+    assert page.details["branch"] == "20.0% of the sum at x"
+
+    page.click(page.find("#tabs button", "Paths"))
+    page.click(page.find("tbody tr", "66.7%"))
+    assert page.lit() == {"x", "b3", "loss"}
+    assert page.lit("edge") == {"x ← b3", "b3 ← loss"}
+    page.click(page.find("#tabs button", "Fan-in"))
+    page.press(Keys.TAB, Keys.ENTER)
+    assert page.lit("edge") == {"x ← b1", "x ← b2", "x ← b3"}
+    page.press(Keys.ESCAPE)
+    assert page.lit("edge") == set()
 
 
-def test_boxes_lines_and_table_rows(sample, visit):
-    sample("branches.py")
-    page = visit("branches.py --from x")
-    item(page, "b3").click()
-    assert details(page).items() >= {"line": "branches.py:8", "source": "b3 = x**2", "gradient": "1"}.items()
-    assert details(page)["shape"] == "scalar float32"
-    item(page, "x ← b2").locator("text").first.click()
-    assert details(page).items() >= {"gradient": "3", "share of the sum": "20.0%"}.items()
-
-    page.locator("tbody tr", has_text="66.7%").click()
-    assert lit(page, "node") == {"x", "b3", "loss"}
-    assert lit(page, "edge") == {"x ← b3", "b3 ← loss"}
-    page.get_by_role("button", name="Fan-in").click()
-    page.locator("tbody tr").press("Enter")
-    assert lit(page, "edge") == {"x ← b1", "x ← b2", "x ← b3"}
-    page.keyboard.press("Escape")
-    assert lit(page, "edge") == set()
+def test_a_tall_drawing_opens_whole_and_legible_with_no_line_broken(visit, page):
+    visit(STACK)
+    assert len(page.all("#stage .column")) > 1
+    assert all(page.is_within(box, "#stage") for box in page.all("#stage .node"))
+    assert min(page.each("#stage text", "parseFloat(getComputedStyle(e).fontSize) * e.getScreenCTM().a")) > 9
+    assert page.area(page.find("#world"))["width"] > page.area(page.find("#stage"))["width"] / 2
+    # Exactly the lines whose boxes are in different columns are led on from one to the next.
+    columns = page.each("#stage .column", "[...e.querySelectorAll('.node')].map((box) => box.dataset.item)")
+    column_of = {box: number for number, boxes in enumerate(columns) for box in boxes}
+    items = json.loads(page.texts("#data")[0])["drawings"][0]["items"]
+    crossing = {link for link, item in items.items() if len({column_of[box] for box in item.get("ends", [])}) > 1}
+    assert set(page.each("#world > .edge", "e.dataset.item")) == crossing != set()
+    page.press("w")
+    assert len(page.all("#stage .column")) == 1
+    assert page.is_within(page.item("loss"), "#stage")
 
 
-def test_opening_searching_and_moving(sample, visit):
-    sample("transformer.py")
-    page = visit("transformer.py")
-    item(page, "blocks.1 … blocks.2").dblclick()
-    item(page, "blocks.2").locator(".opener").click()
-    item(page, "blocks.2.attn").press("Enter")
-    assert crumbs(page)[-2:] == ["blocks.2", "blocks.2.attn"]
-    page.keyboard.press("Backspace")
-    assert crumbs(page)[-1] == "blocks.2"
-    page.locator("#crumbs button").first.click()
-    assert crumbs(page) == ["whole graph"]
+def test_reload_back_and_forward_restore_the_view(visit, page):
+    visit(STACK)
+    page.click(page.item("loss"))
+    before = page.view
+    page.pointer().click_and_hold(page.item("loss")).move_by_offset(-30, 0).release().perform()
+    assert page.view == pytest.approx([before[0] - 30, *before[1:]], abs=1)
+    page.press("+")
+    first = page.view
+    assert first[2] == pytest.approx(1.25 * before[2], abs=1.5)
 
-    page.keyboard.press("/")
-    page.keyboard.type("1.mlp.2.WEIGHT")
-    page.keyboard.press("Enter")
-    assert crumbs(page)[-1] == "blocks.1.mlp.2"
-    assert lit(page, "node") == {"blocks.1.mlp.2.weight"}
+    page.press("/", "blocks.3", Keys.ENTER, "-")
+    page.click(page.item("blocks.3.mlp"))
+    second = page.view
+    assert page.address == {"open": "blocks.3", "select": "blocks.3.mlp"}
 
-    drawing = page.locator("#stage > svg")
-    before = drawing.bounding_box()
-    page.keyboard.press("ArrowLeft")
-    page.mouse.move(20, 400)
-    page.mouse.down()
-    page.mouse.move(50, 400)
-    page.mouse.up()
-    assert drawing.bounding_box()["x"] == pytest.approx(before["x"] + 90, abs=1)
-    page.keyboard.press("+")
-    assert drawing.bounding_box()["width"] == pytest.approx(1.25 * before["width"], abs=1)
+    page.driver.refresh()
+    assert (page.crumbs[-1], page.title, page.view) == ("blocks.3", "blocks.3.mlp", pytest.approx(second, abs=1))
+    page.driver.back()
+    page.wait_until(lambda: page.crumbs == ["whole graph"])
+    assert (page.title, page.view) == ("loss", pytest.approx(first, abs=1))
+    page.driver.forward()
+    page.wait_until(lambda: page.crumbs[-1] == "blocks.3")
+    assert page.view == pytest.approx(second, abs=1)
+    page.click(page.item("blocks.3.mlp", ".opener"))
+    assert page.crumbs[-2:] == ["blocks.3", "blocks.3.mlp"]
 
+
+def test_resizing_keeps_the_zoom_and_the_theme_is_remembered(visit, page):
     def colours():
-        return [
-            page.locator("body").evaluate("body => getComputedStyle(body).backgroundColor"),
-            page.locator("#stage text").first.evaluate("text => getComputedStyle(text).fill"),
-        ]
+        return page.each("body", "getComputedStyle(e).backgroundColor") + page.each(
+            ".shape", "getComputedStyle(e).fill"
+        )
 
-    light = colours()
-    page.keyboard.press("t")
-    assert all(a != b for a, b in zip(light, colours(), strict=True))
-
-
-def test_the_plot_shows_a_vanishing_gradient(write, visit):
-    write("""
-        import torch
-        x = h = torch.tensor(1.0, requires_grad=True)
-        for _ in range(6):
-            h = h / 10
-        h.backward()
-    """)
-    page = visit("train.py")
-    points = page.locator("#plot .point").all()
-    heights = [float(point.get_attribute("cy")) for point in points]
-    drops = [after - before for before, after in pairwise(heights)]
-    assert len(drops) == 6
-    assert drops == pytest.approx([drops[0]] * 6, rel=1e-3)
-    assert drops[0] > 0
-    points[-1].click(force=True)
-    assert page.locator("#plot-caption").inner_text().startswith("x: 1e-6, at depth 6")
-    assert lit(page, "node") == {"x"}
+    visit(STACK)
+    page.press("++")
+    x, y, width = page.view
+    try:
+        page.resize(1180, 640)
+        assert page.view == pytest.approx([x - 50, y - 40, width], abs=10)
+        assert page.view[2] == pytest.approx(width, abs=0.1)
+    finally:
+        page.resize(1280, 720)
+    before = colours()
+    page.press("t")
+    after = colours()
+    assert all(a != b for a, b in zip(before, after, strict=True))
+    visit(STACK)
+    assert colours() == after
 
 
-def test_a_finding_lights_up_what_it_starves(sample, visit):
-    sample("lost_gradient.py")
-    page = visit("lost_gradient.py")
-    page.locator("tbody tr", has_text="detach").click()
-    assert {"2 tensors", "cut by .detach()"} <= lit(page, "node")
+def test_a_stale_address_falls_back_quietly(visit, page, gradtrace, write):
+    visit(STACK, open="blocks.5.mlp", select="blocks.5.mlp.2")
+    assert (page.crumbs[-1], page.title) == ("blocks.5.mlp", "blocks.5.mlp.2")
+    page.press("/", "blocks.1.mlp", Keys.ENTER, "++++")
+    zoomed = page.view
+
+    write(STACK.replace("depth=6", "depth=2"))
+    assert gradtrace("render train.py -o graph.html").code == 0
+    page.driver.refresh()
+    assert page.crumbs[-1] == "blocks.1.mlp"
+    assert page.view[2] < zoomed[2] / 2
+    page.driver.back()
+    page.wait_until(lambda: page.crumbs == ["whole graph"])
+    assert page.address == {}
+    page.click(page.item("loss"))
+    assert page.title == "loss"
+
+    page.run("location.hash = 'open=blocks.0.gone.deeper&select=gone&light=tensor:gone'")
+    page.wait_until(lambda: page.address == {"open": "blocks.0"})
 
 
-def test_the_users_text_stays_text(write, visit):
-    name = """</script><!--<img src=x>{{data}}'"&amp;"""
-    write(f"""
+def test_hostile_names_in_the_address_mean_nothing(visit, page):
+    visit(STACK)
+    names = ["<img src=x onerror=alert(1)>", "__proto__", "constructor", '"]),#b0', "a." * 3000, "*a" * 40 + "b["]
+    kinds = ["", "tensor:", "module:", "finding:", "all:like ", "__proto__:", "constructor:"]
+    fragments = [urlencode({"open": n, "select": n, "colour": n, "light": k + n}) for n in names for k in kinds]
+    seen = page.driver.execute_async_script(
+        """
+        const [fragments, done] = arguments, seen = new Set();
+        for (const fragment of fragments) {
+          await new Promise((changed) => { onhashchange = changed; location.hash = fragment; });
+          seen.add(location.hash + document.querySelector("#details h2").textContent);
+        }
+        done([...seen]);
+        """.join(["(async () => {", "})()"]),
+        [*fragments, "%", "open=%E0%A4%A&&=&light"],
+    )
+    assert seen == ["whole graph"]
+    assert page.all("img") == []
+
+
+def test_the_users_text_stays_text(visit, page):
+    name = """</script><!--<img src=x>{{data}}'"&amp;%41+=#"""
+    source = f"""
         import torch
         model = torch.nn.ModuleDict({{{name!r}: torch.nn.Linear(2, 2)}})
         loss = model[{name!r}](torch.ones(2)).sum()
         loss.backward()
-    """)
-    page = visit("train.py")
-    box = page.locator("#stage .node", has_text="Linear")
-    assert box.locator("text").first.text_content() == name
-    box.dblclick()
-    assert crumbs(page)[-1] == name
-    assert page.locator("img").count() == 0
+    """
+    visit(source)
+    box = page.find("#stage .node", "Linear")
+    assert box.get_attribute("aria-label").endswith(name)
+    page.pointer().double_click(box).perform()
+    assert page.address == {"open": name}
+    page.driver.refresh()
+    assert page.crumbs[-1] == name
+    assert page.results(name)[0] == (name, "Linear")
+    assert page.each("[role=treeitem] .name", "e.firstChild.data") == [name]
+    assert page.all("img") == []
+
+
+def test_a_modules_share_is_autograds_and_says_what_it_is_of(visit, page):
+    visit(STACK, open="blocks.2", select="blocks.2.mlp")
+    model, x = map(runpy.run_path("train.py").get, ("model", "x"))
+    squares = [sum(p.grad.square().sum().item() for p in part.parameters()) for part in (model.blocks[2].mlp, model)]
+    assert percentage(page.details["share"]) == pytest.approx(squares[0] / squares[1], abs=6e-4)
+    assert "of all parameters" in page.details["share"]
+    assert percentage(page.texts('[data-path="blocks.2.mlp"] .amount')[0]) == percentage(page.details["share"])
+
+    visit(STACK, "--from x", open="blocks.2", select="blocks.2.mlp")
+    model.blocks[2].mlp.register_forward_hook(lambda module, inputs, output: output.detach())
+    (around,) = torch.autograd.grad((2 * model(x)).square().mean(), x)
+    through = ((x.grad - around) * x.grad).sum() / x.grad.square().sum()
+    assert percentage(page.details["share"]) == pytest.approx(through.item(), abs=6e-4)
+    assert "of the gradient of x" in page.details["share"]
+
+
+def test_a_module_that_a_path_enters_twice_has_no_share_of_all_its_calls(visit, page):
+    source = """
+        import torch
+        model = torch.nn.ModuleDict({"cell": torch.nn.Linear(2, 2), "head": torch.nn.Linear(2, 1)})
+        x = torch.ones(2, requires_grad=True)
+        model.head(model.cell(model.cell(x).tanh())).backward()
+    """
+    visit(source, "--from x")
+    assert page.texts("[role=treeitem] .amount") == ["", "100.0%"]
+
+
+def test_search_agrees_with_the_command_line(visit, page, gradtrace):
+    visit(STACK)
+    assert gradtrace("record train.py -o run.gtrace").code == 0
+    trace = load_trace(Path("run.gtrace"))
+    resolver = Resolver(trace, Remarks())
+    ids = [node.id for node in random.Random(0).sample(trace.nodes, 4)]
+    names = ["x", "x.grad", "state#2", "state#-1", "Net.forward:state#3", "forward:h#2", "2*out", "3.mix.weight"]
+    for name in [*ids, *names, "model.blocks[-1].mlp[0].bias", "blocks[1].norm.weight"]:
+        page.results(name)
+        page.press(Keys.ENTER)
+        assert resolver.tensor(page.title.removesuffix(" (output)")) == resolver.tensor(name), name
+        assert len(page.lit()) == 1, name
+    assert page.results("out[0, 1:]")[0][0] == "out"
+    assert page.results("model.blocks[2].mlp")[0] == ("blocks.2.mlp", "Sequential")
+
+
+def test_search_finds_sets_and_no_two_results_look_alike(visit, page):
+    def listed(text):
+        page.results(text)
+        page.press(Keys.ENTER)
+        for button in page.all("#details .link"):
+            page.click(button)
+        return page.texts("#details .entries li > * > :first-child")
+
+    visit(STACK)
+    assert listed("layernorm") == [f"blocks.{n}.norm" for n in range(6)]
+    assert listed("*.mlp") == [f"blocks.{n}.mlp" for n in range(6)]
+    assert listed("blocks.{1-2,4}.mix.b?as") == [f"blocks.{n}.mix.bias" for n in (1, 2, 4)]
+    assert listed("state#*") == ["embed (output)", *(f"blocks.{n} (output)" for n in range(6))]
+    assert len(listed("gelu")) == 6
+    assert listed("train.py:32")[-1] == "loss"
+    page.driver.refresh()
+    assert "loss" in page.lit()
+    for text in ("b", "add", "mlp", "n1", "h", "…"):
+        results = page.results(text)
+        assert len(set(results)) == len(results) > 0
+    assert page.results("no such thing") == []
+
+
+def test_the_keyboard_goes_everywhere_and_focus_is_never_dropped(visit, page):
+    visit(STACK)
+    page.press("/", "4.MLP", Keys.ENTER)
+    assert (page.crumbs[-1], page.focus) == ("blocks.4.mlp", "stage")
+    page.press(Keys.BACKSPACE)
+    assert (page.crumbs[-1], page.title) == ("blocks.4", "blocks.4.mlp")
+    for _ in ("this theme", "the other"):
+        ring = page.each(".selected .ring", "[getComputedStyle(e).stroke, parseFloat(getComputedStyle(e).strokeWidth)]")
+        assert ring == [[page.each("body", "getComputedStyle(e).color")[0], 3.5]]
+        page.press("t")
+    page.press(Keys.RIGHT)
+    assert page.title.endswith("← blocks.4.mlp")
+    page.press(Keys.DOWN, Keys.UP, Keys.DOWN, Keys.ENTER)
+    assert page.crumbs[-1] == "blocks.4.mlp"
+
+    page.press("m")
+    assert page.focus == "blocks.4.mlp"
+    page.press(Keys.LEFT, Keys.UP, Keys.ENTER)
+    assert (page.crumbs[-1], page.focus) == ("blocks.3", "blocks.3")
+
+    page.click(page.item("blocks.3.mlp"))
+    for button in ("#details h2 button", "#crumbs button"):  # each is gone once it is pressed
+        page.find(button).send_keys(Keys.ENTER)
+        assert page.focus == "stage"
+    assert page.crumbs == ["whole graph"]
+
+
+def test_a_finding_shows_all_that_it_affects(visit, page):
+    source = """
+        import torch
+        from torch import nn
+        model = nn.ModuleDict({"body": nn.Sequential(*(nn.Linear(2, 2) for _ in range(12))), "head": nn.Linear(2, 1)})
+        features = model.body(torch.ones(2))
+        model.head(features.detach()).backward()
+    """
+    visit(source)
+    row = page.find("tbody tr", "detach")
+    page.click(row)
+    assert len(page.lit()) > 1
+    assert any("detach" in title for title in page.lit())
+    assert page.is_within(row, "#lists")
+    assert page.is_within(page.find("#details"), "body")
+    assert page.each("#details", "e.scrollHeight - e.clientHeight") == [0]
+    page.click(page.find("#details .link", "Show all 24"))
+    affected = page.texts("#details .entries li > * > :first-child")
+    assert sorted(affected) == sorted(f"body.{n}.{name}" for n in range(12) for name in ("weight", "bias"))
+    page.click(page.find("#details .entries button", "body.11.bias"))
+    assert (page.title, page.details["gradient"][:4]) == ("body.11.bias", "none")
+
+
+def test_the_plot_has_one_point_for_each_step_and_a_readout(visit, page):
+    source = """
+        import torch
+        h = torch.tensor(1.0, requires_grad=True)
+        for _ in range(6):
+            h = (h * 2) / 20
+        h.backward()
+    """
+    visit(source)
+    points = page.all(".plot:first-of-type .point")
+    drops = [after - before for before, after in pairwise(float(point.get_attribute("cy")) for point in points)]
+    assert drops == pytest.approx([drops[0]] * 5, rel=1e-3)
+    assert drops[0] < 0
+    page.pointer().move_to_element(points[1]).perform()
+    assert page.texts("figcaption")[0] == "h#3: 0.0001"
+    page.click(points[1])
+    assert page.lit() == {"h#3"}
+    page.press(Keys.RIGHT, Keys.ENTER)
+    assert (page.title, page.details["gradient"]) == ("h#4", "0.001")

@@ -16,15 +16,21 @@ Details = list[tuple[str, str]]
 
 
 def box_details(scene: Scene, box: Box) -> Details:
+    """For a tooltip, which has room for only the first few of the box's tensors."""
+    listed = box.tensors if len(box.tensors) > 1 else box.parameters
+    return box_facts(scene, box) + _listed(scene.trace, listed)
+
+
+def box_facts(scene: Scene, box: Box) -> Details:
     trace, group = scene.trace, box.group
     if box.kind == "cut":
-        return [row for cut in box.cuts for row in [("cut by", cut.how), *_line("line", blamed_line(cut))]]
+        return [row for cut in box.cuts for row in [("cut by", cut.how), *line_details("line", blamed_line(cut))]]
     if box.kind == "onward":
         return [("outside", "all that uses the results of this part")]
     if group is None and len(box.tensors) > 1:
-        return _listed(trace, box.tensors)
+        return []
     if group is None:
-        return _tensor(trace, box.tensors[0]) + _site(trace.site_of(box.tensors[0]))
+        return tensor_details(trace, box.tensors[0]) + site_details(trace.site_of(box.tensors[0]))
     if group.call is not None:
         call = trace.calls[group.call]
         rows = [("module", f"{call.module or ''} ({call.kind})".strip())]
@@ -35,36 +41,39 @@ def box_details(scene: Scene, box: Box) -> Details:
         site = node.site
     if len(group.nodes) > 1:
         rows.append(("operations", f"{len(group.nodes):,}"))
-    return rows + _tensor(trace, result_of(trace, group)) + _site(site) + _listed(trace, box.parameters)
+    return rows + tensor_details(trace, result_of(trace, group)) + site_details(site)
 
 
-def link_details(scene: Scene, link: Link) -> Details:
+def link_details(scene: Scene, link: Link, source: str = "") -> Details:
+    """`source` is the name that --from was given."""
     trace, shares = scene.trace, scene.selection.shares
     if not link.edges:
         return [("gradient", "passes through hidden boxes" if link.kind == "bridge" else "none comes back this way")]
     first = trace.edges[link.edges[0]]
     grad, exact = summed_gradient(trace, link.edges)
     tensors = {trace.edges[edge].tensor for edge in link.edges}
-    rows = [("tensor", label_of(trace, first.tensor) + _others(len(tensors)))]
+    name = label_of(trace, first.tensor)
+    rows = [("tensor", name + _others(len(tensors)))]
     rows.append(("used by", describe_use(trace, link.edges[0]).description + _others(len(link.edges))))
     if len(tensors) == 1:
         rows.append(("shape", shape_text(trace.tensors[first.tensor].shape)))
     rows.extend(_gradient("gradient" if exact else "largest gradient", grad))
     if shares:
-        rows.append(("share of the source's", percent(sum(shares[edge] for edge in link.edges))))
+        share = percent(sum(shares[edge] for edge in link.edges))
+        rows.append(("share", f"{share} of the gradient of {source or 'the source'}"))
     if len(link.edges) == 1 and len(trace.uses[first.tensor]) > 1:
         cosine = trace.cosine_of(link.edges[0])
         whole = "the sum" if trace.tensors[first.tensor].summed is None else "the hooked sum"
-        rows.append((f"share of {whole}", percent(trace.share_of(link.edges[0]))))
-        rows.append((f"cosine with {whole}", "-" if cosine is None else f"{cosine:.3f}"))
-    return rows + _site(trace.nodes[first.consumer].site)
+        rows.append(("branch", f"{percent(trace.share_of(link.edges[0]))} of {whole} at {name}"))
+        rows.append(("cosine", "-" if cosine is None else f"{cosine:.3f} with that sum"))
+    return rows + site_details(trace.nodes[first.consumer].site)
 
 
 def _others(count: int) -> str:
     return f" and {count - 1:,} more" if count > 1 else ""
 
 
-def _tensor(trace: Trace, tensor: int) -> Details:
+def tensor_details(trace: Trace, tensor: int) -> Details:
     found = trace.tensors[tensor]
     rows = [("tensor", label_of(trace, tensor)), ("shape", f"{shape_text(found.shape)} {found.dtype}".strip())]
     if found.node is None:
@@ -86,15 +95,15 @@ def _listed(trace: Trace, tensors: list[int]) -> Details:
     return rows
 
 
-def _site(site: Site) -> Details:
-    rows = _line("line", site.location)
+def site_details(site: Site) -> Details:
+    rows = line_details("line", site.location)
     if site.frames and site.library and not site.library.in_torch:
-        rows += _line("library", site.library)
+        rows += line_details("library", site.library)
     return rows
 
 
-def _line(key: str, location: Location | None) -> Details:
+def line_details(key: str, location: Location | None, role: str = "") -> Details:
     if location is None:
         return []
     source = [("source", location.text)] if location.text else []
-    return [(key, str(location)), *source]
+    return [(key, f"{location} {role}".strip()), *source]

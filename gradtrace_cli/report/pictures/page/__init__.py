@@ -1,0 +1,5 @@
+"""The interactive page: one drawing for each module, laid out here, and the data to move between them."""
+
+from gradtrace_cli.report.pictures.page.document import Page
+
+__all__ = ["Page"]

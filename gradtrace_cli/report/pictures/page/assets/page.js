@@ -1,0 +1,189 @@
+// Holds the place, and shows it in every part of the page. All changes go through `go`.
+// A place is the open `drawing`, the `selected` item in it, the subject that is `lit`, and the `colouring`.
+
+class Page {
+  static QUIET_MILLISECONDS = 150; // after the last pan or zoom, before it is written to the history
+
+  constructor() {
+    this.wraps = true;
+    this.graph = new Graph({
+      onSelect: (selected) => this.go(selected ? { selected } : { selected, lit: null }),
+      onOpen: (item) => this.open(item),
+      onMove: () => this.rememberSoon(),
+    });
+    this.outline = new Outline((module) => this.goToModule(module));
+    this.finder = new Finder((result) => this.goToResult(result), () => byId("stage").focus());
+    this.buildHeader();
+    this.buildLists();
+    addEventListener("keydown", (event) => onPageKey(this, event));
+    addEventListener("popstate", () => this.followAddress());
+    this.followAddress();
+    byId("stage").focus({ focusVisible: false });
+  }
+
+  buildHeader() {
+    [byId("heading").textContent, byId("facts").textContent] = data.heading;
+    byId("colourings").hidden = data.colourings.length < 2;
+    byId("colourings").append(...data.colourings.map((colouring) =>
+      element("button", { name: colouring.name, title: `Colour by ${colouring.label.toLowerCase()} (c)`, onclick: () => this.colourBy(colouring) }, colouring.label)));
+    const keyOf = { theme: "t", help: "?", "zoom-in": "+", "zoom-out": "-", fit: "0", wrap: "w" };
+    for (const [id, key] of Object.entries(keyOf)) byId(id).addEventListener("click", () => PAGE_KEYS.get(key)(this));
+  }
+
+  buildLists() {
+    const tableOf = (kind) => ({
+      count: data.tables[kind].rows.length,
+      contents: table(kind, (subject) => this.light(isSameSubject(subject, this.place.lit) && !this.place.selected ? null : subject)),
+    });
+    const findings = tableOf("finding");
+    const plots = data.plots.map((series) => plot(series, (tensor) => this.follow(tensor)));
+    this.outline.start(data.colourings[0]);
+    buildTabs({
+      Summary: { count: findings.count, contents: findings.count ? [...findings.contents, plots] : [plots, ...findings.contents] },
+      ...(modules.size && { Modules: { contents: [this.outline.caption, this.outline.tree] } }),
+      Paths: { contents: tableOf("path").contents },
+      "Fan-in": { contents: tableOf("junction").contents },
+      ...(data.remarks.length && { Notes: { count: data.remarks.length, contents: data.remarks.map((remark) => element("p", { class: "remark" }, remark)) } }),
+    });
+  }
+
+  // Moving
+
+  // Another drawing is a new entry in the history, so that Back returns to this one as it was left.
+  go(changes) {
+    const isNewDrawing = changes.drawing !== undefined && changes.drawing !== this.place.drawing;
+    if (isNewDrawing) this.remember();
+    this.show({ ...this.place, ...(isNewDrawing && { selected: null }), ...changes }, { redraws: isNewDrawing });
+    this.remember(isNewDrawing);
+  }
+
+  followAddress() {
+    const place = placeInAddress();
+    this.show(place, { redraws: true, view: viewInHistory(place.drawing) });
+    this.remember();
+  }
+
+  remember(isNewEntry = false) {
+    clearTimeout(this.timer);
+    remember(this.place, this.graph.view, isNewEntry);
+  }
+
+  rememberSoon() {
+    clearTimeout(this.timer);
+    this.timer = setTimeout(() => this.remember(), Page.QUIET_MILLISECONDS);
+  }
+
+  select(selected) {
+    this.go({ selected });
+    this.graph.reveal(selected);
+  }
+
+  open(item) {
+    this.go({ drawing: item.opens });
+  }
+
+  // The box that was left is selected, so that the eye and the keys go on from there.
+  goUp(drawing = this.place.drawing.parent) {
+    if (!drawing) return;
+    let selected = null;
+    for (let left = this.place.drawing; left && left !== drawing; left = left.parent) {
+      selected ??= drawing.items.find(({ opens }) => opens === left) ?? null;
+    }
+    this.go({ drawing, selected });
+  }
+
+  light(lit) {
+    this.go({ drawing: lit ? bestDrawing(lit, this.place.drawing) : this.place.drawing, selected: null, lit });
+    this.graph.reveal(this.anchor);
+  }
+
+  // A layer such as Linear is shown among its neighbours, because its inside says little.
+  goToModule(module) {
+    const own = drawingsByName.get(module.path);
+    if (own && !own.layer) return this.go({ drawing: own, selected: null, lit: null });
+    const isIt = (box) => box.name === module.path && !box.outside;
+    const drawing = [this.place.drawing, ...data.drawings].find(({ boxes }) => boxes.some(isIt));
+    return drawing ? this.goToItem(drawing, drawing.boxes.find(isIt)) : this.light(moduleSubject(module));
+  }
+
+  goToItem(drawing, selected) {
+    this.go({ drawing, selected, lit: null });
+    this.graph.reveal(selected);
+  }
+
+  goToResult({ module, tensor, set, kind, row, drawing, item }) {
+    if (module) this.goToModule(module);
+    else if (item) this.goToItem(drawing, item);
+    else if (tensor) this.light(tensorSubject(tensor));
+    else this.light(set ? setSubject(set) : rowSubject(kind, row));
+  }
+
+  // From a list or a plot: to a tensor by its number, to a module, or to a line.
+  follow(target) {
+    if (tensors.has(target)) this.light(tensorSubject(tensors.get(target)));
+    else if (target.path) this.goToModule(target);
+    else if (target.ends) this.select(target);
+  }
+
+  colourBy(colouring) {
+    this.go({ colouring });
+  }
+
+  fit() {
+    this.graph.fit(this.wraps);
+    this.paint();
+  }
+
+  switchWrapping() {
+    this.wraps = !this.wraps;
+    this.show(this.place, { redraws: true });
+  }
+
+  // Showing
+
+  // The item that matters most: the selected one, or of those that are lit the cut, or else the last box.
+  get anchor() {
+    const { drawing, selected, lit } = this.place;
+    const boxes = litItems(drawing, lit).filter((item) => !item.ends);
+    return selected?.ends?.[0] ?? selected ?? boxes.find(({ places }) => places) ?? boxes.findLast(({ outside }) => !outside) ?? boxes[0];
+  }
+
+  show(place, { redraws, view }) {
+    const { drawing, selected, lit, colouring } = place;
+    const focused = document.activeElement;
+    this.place = place;
+    if (drawing.boxes.includes(selected)) this.lastBox = selected;
+    showKey(colouring); // first, because these two decide how much room the stage has
+    if (redraws) {
+      this.showCrumbs();
+      this.graph.show(drawing, { view, anchor: this.anchor, wraps: this.wraps });
+    }
+    this.paint();
+    showDetails(place, { onOpen: (item) => this.open(item), onFollow: (target) => this.follow(target) });
+    markChosenRows(lit);
+    this.outline.update([selected?.name, lit?.name, drawing.name].map((name) => name?.split("#")[0]).find((name) => modules.has(name)), colouring);
+    byId("wrap").setAttribute("aria-pressed", this.wraps);
+    document.title = drawing === wholeGraph ? data.heading[0] : `${drawing.title} · ${data.heading[0]}`;
+    if (!focused.isConnected) byId("stage").focus();
+    // The details may have grown over the row that was just chosen.
+    else if (byId("panels").contains(focused)) focused.scrollIntoView({ block: "nearest" });
+  }
+
+  paint() {
+    const { drawing, selected, lit, colouring } = this.place;
+    paintTints(this.graph, colouring);
+    this.graph.mark(selected, litItems(drawing, lit));
+  }
+
+  showCrumbs() {
+    const crumbs = [];
+    for (let drawing = this.place.drawing; drawing; drawing = drawing.parent) {
+      const to = drawing;
+      crumbs.unshift(element("button", { "aria-current": !crumbs.length && "page", onclick: () => this.goUp(to) }, drawing.title));
+    }
+    byId("crumbs").replaceChildren(...crumbs);
+  }
+}
+
+startTheme();
+const page = new Page();

@@ -1,0 +1,117 @@
+"""What the scripts know of one drawing, and of each box, line and frame in it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gradtrace_cli.model.trace import Trace
+from gradtrace_cli.queries.common.absence import blamed_line
+from gradtrace_cli.report.pictures.captions import BoxCaption
+from gradtrace_cli.report.pictures.details import box_facts, link_details
+from gradtrace_cli.report.pictures.folding.groups import Group, result_of
+from gradtrace_cli.report.pictures.folding.scene import Box, Scene
+from gradtrace_cli.report.pictures.names import Namer
+from gradtrace_cli.report.pictures.page.atlas import Atlas, told_apart
+from gradtrace_cli.report.pictures.page.colouring import Colouring, Part, tints
+from gradtrace_cli.report.pictures.page.listing import Json, runs, tensor_listing
+from gradtrace_cli.report.pictures.page.plots import steps_of
+
+
+class Items:
+    def __init__(self, trace: Trace, atlas: Atlas, namer: Namer, source: str, colourings: Sequence[Colouring]) -> None:
+        self._trace, self._atlas, self._namer, self._source = trace, atlas, namer, source
+        self._colourings = colourings
+        self.rows: dict[tuple[str, str], int] = {}  # of details; most recur, so each is stored once and numbered
+        self._parameters = set(self._trace.names.parameters.values())
+
+    def describe(self, group: Group) -> Json:
+        """Items have the ids that the drawing gave them."""
+        atlas, drawing = self._atlas, self._atlas.drawings[group]
+        scene = drawing.scene
+        ids = {box: f"b{index}" for index, box in enumerate(scene.boxes)}
+        items = {ids[box]: self._box(scene, box, words) for box, words in zip(scene.boxes, drawing.boxes, strict=True)}
+        items.update({f"f{index}": self._frame(scene, frame) for index, frame in enumerate(drawing.frames)})
+        _tell_apart(items)
+        for index, (link, caption) in enumerate(zip(scene.links, drawing.links, strict=True)):
+            ends = [ids[link.source], ids[link.consumer]]
+            items[f"l{index}"] = {
+                "name": " ← ".join(items[end]["name"] for end in ends),
+                "title": " ← ".join(items[end]["title"] for end in ends),
+                "details": link_details(scene, link, self._source),
+                "label": ", ".join(caption.lines),
+                "edges": runs(link.edges),
+                "ends": ends,
+            }
+        _tell_apart(items)
+        parent = atlas.parents.get(group)
+        whole = self._frame(scene, group)
+        for item in (whole, *items.values()):
+            item["details"] = [self.rows.setdefault(row, len(self.rows)) for row in item["details"]]
+        return {
+            **whole,
+            "name": atlas.names[group],
+            "parent": None if parent is None else atlas.numbers[parent],
+            "layer": group.layer,
+            "items": items,
+        }
+
+    def _box(self, scene: Scene, box: Box, caption: BoxCaption) -> Json:
+        trace, group = self._trace, box.group
+        nodes = [*group.nodes, *box.views] if group else []
+        made = [tensor for node in nodes for tensor in trace.outputs[node]]
+        item: Json = {
+            "name": caption.title,
+            "title": caption.title,
+            "details": box_facts(scene, box),
+            "tensors": runs([*made, *box.tensors, *box.parameters]),
+        }
+        if group is not None:
+            shown = scene.unfolding.stands_for.get(group, group)
+            item.update(self._contents(group), opens=self._atlas.numbers.get(shown), folded=len(shown.nodes) > 1)
+            item["result"] = result_of(trace, group)
+            if group.call is not None:
+                item["name"] = self._atlas.name_of(group)
+        elif len(box.tensors) > 1:
+            item["lists"] = [tensor_listing("tensors", box.tensors)]
+        elif box.tensors:
+            item["result"] = box.tensors[0]
+        if group is None and box.tensors:
+            item["tints"] = tints(self._colourings, Part(leaves=box.tensors, result=item.get("result")))
+        if box.cuts:
+            item["places"] = [str(blamed_line(cut)) for cut in box.cuts]
+        flags = {
+            "outside": caption.look == "outside",
+            "root": caption.root,
+            "alarm": caption.trouble or caption.look == "cut",
+        }
+        return {**item, **{flag: True for flag, is_set in flags.items() if is_set}}
+
+    def _frame(self, scene: Scene, group: Group) -> Json:
+        return {
+            "name": self._atlas.name_of(group),
+            "title": self._namer.title(group),
+            "details": [] if group.kind == "whole" else box_facts(scene, Box("group", group)),
+            "opens": self._atlas.numbers.get(group),
+            **({} if group.kind == "whole" else self._contents(group)),
+        }
+
+    def _contents(self, group: Group) -> Json:
+        trace, members = self._trace, set(group.nodes)
+        used = (trace.edges[edge].tensor for node in group.nodes for edge in trace.inputs[node])
+        parameters = [tensor for tensor in dict.fromkeys(used) if tensor in self._parameters]
+        # A lone operation's parameters have boxes of their own.
+        own = [
+            p for p in parameters if group.children and all(trace.edges[e].consumer in members for e in trace.uses[p])
+        ]
+        contents: Json = {"tints": tints(self._colourings, Part(group.nodes, own, result_of(trace, group)))}
+        if parameters:
+            contents["lists"] = [tensor_listing("parameters", parameters)]
+        if not group.turns:
+            return contents
+        results = [result_of(trace, turn) for turn in group.turns]
+        return {**contents, "steps": steps_of(trace, results, [self._namer.tensor(result) for result in results])}
+
+
+def _tell_apart(items: dict[str, Json]) -> None:
+    for item, name in zip(items.values(), told_apart(item["name"] for item in items.values()), strict=True):
+        item["name"] = name
