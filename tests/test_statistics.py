@@ -1,5 +1,7 @@
 """Shares at junctions, by each route through the meter, against float64 arithmetic on the branches themselves."""
 
+import math
+
 import pytest
 import torch
 
@@ -35,3 +37,19 @@ def test_branch_shares_and_cosines(size, factors, hooked):
     assert [norm for norm, _ in found] == pytest.approx([norm for norm, _ in expected], rel=1e-6, abs=0)
     assert sorted(share for _, share in found) == pytest.approx(sorted(share for _, share in expected), rel=1e-4)
     assert (junction.adjustment is not None) == hooked
+
+
+@pytest.mark.parametrize("angle", [0.3, 1.0, 1.5707, 2.5, 3.14])
+@pytest.mark.parametrize("ratio", [1.0, 0.5, 0.01])
+def test_two_large_branches_keep_their_digits_at_any_angle(angle, ratio):
+    """Their shares come from three norms where that is safe, and from the values where it is not."""
+    first, other = torch.linalg.qr(torch.randn(20_000, 2, generator=torch.Generator().manual_seed(0)))[0].T
+    branches = [first.clone(), ratio * (math.cos(angle) * first + math.sin(angle) * other)]
+    w = torch.zeros(20_000, requires_grad=True)
+    with gt.trace() as t:
+        sum((w * branch).sum() for branch in branches).backward()
+    total = w.grad.double()
+    expected = sorted((branch.double() @ total / (total @ total)).item() for branch in branches)
+    found = sorted(branch.share for branch in t.fanin("w").junctions[0].branches)
+    cancels = angle == 3.14 and ratio == 1  # float32 has rounded the sum itself
+    assert found == pytest.approx(expected, rel=1e-2 if cancels else 2e-6, abs=0)

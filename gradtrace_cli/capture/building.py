@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
+from operator import itemgetter
 from types import FrameType
 
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from gradtrace_cli.capture.forward import Forward
 from gradtrace_cli.capture.lineage import CutRecord, bits
 from gradtrace_cli.capture.live_graph import LiveGraph
-from gradtrace_cli.capture.models import Models, join, kind_of
+from gradtrace_cli.capture.models import Models, join, kind_of, outermost
 from gradtrace_cli.capture.names import Binding
 from gradtrace_cli.capture.records import (
     INDEX_KEY,
@@ -140,7 +141,7 @@ class TraceBuilder:
                 node.site = origin.where.site
             if NAMES_KEY in marks:
                 bindings += [(order, owner, marks, slot) for order, owner, slot in marks[NAMES_KEY]]
-        bindings.sort(key=lambda binding: binding[0])
+        bindings.sort(key=itemgetter(0))
         return bindings
 
     def _add_calls_and_modules(self, bindings: list[Binding], variables: list[tuple[str, nn.Module]]) -> None:
@@ -154,7 +155,7 @@ class TraceBuilder:
         called = list({id(call.module): call.module for call in ordered}.values())
         used = [*self._forward.models, *self._owners_of(called), *called]
         if self._forward.models:  # a notebook's old models are not part of this run
-            members = {id(member) for module in used for member in module.modules()}
+            members = {id(member) for module in outermost(used) for member in module.modules()}
             variables = [(name, module) for name, module in variables if id(module) in members]
         self.snapshot.models = models = Models(variables, used)
         names.modules = {path: kind_of(module) for path, module in models.modules.items()}

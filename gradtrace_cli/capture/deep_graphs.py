@@ -12,10 +12,9 @@ import threading
 from gradtrace_cli.torch_compat.tensors import AutogradNode
 
 INPUTS_KEY = "gradtrace_inputs"
-_SHARE_OF_NODES = 1 / 64
+NODES_PER_BREAK = 64  # on average
 
-# By chance, since every Nth node might always fall on a side branch of a loop.
-_chance = random.Random(0).random
+_chance = random.Random(0)
 
 
 class _Releasing(threading.local):
@@ -41,8 +40,9 @@ class _HeldInputs:
         releasing.waiting = None
 
 
-def is_picked() -> bool:
-    return _chance() < _SHARE_OF_NODES
+def next_gap() -> int:
+    """The nodes until the next break. By chance, since every Nth might always fall on a side branch of a loop."""
+    return _chance.randrange(1, 2 * NODES_PER_BREAK)
 
 
 def break_recursion_at(node: AutogradNode) -> None:

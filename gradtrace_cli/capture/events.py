@@ -122,6 +122,8 @@ class Events:
 class Subscribers:
     """For each event, an attribute of its name that lists the methods to call."""
 
+    before_model: list[Callable[[nn.Module], None]]
+    after_module: list[Callable[[ModuleCall, Tensor], None]]
     see_frame: list[Callable[[FrameType], None]]
     see_variable: list[Callable[[str, str, Tensor], None]]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from gradtrace_cli.capture.deep_graphs import INPUTS_KEY, break_recursion_at, is_picked
+from gradtrace_cli.capture.deep_graphs import INPUTS_KEY, break_recursion_at, next_gap
 from gradtrace_cli.capture.records import HOOKED_KEY
 from gradtrace_cli.model import trace as model
 from gradtrace_cli.model.collector import collector_paused
@@ -53,50 +54,53 @@ def edge_of(root: Root) -> tuple[AutogradNode, int] | None:
 
 
 def walk_back(
-    heads: Iterable[AutogradNode], opens: Callable[[AutogradNode], bool] = lambda node: True
+    heads: Iterable[AutogradNode], opens: Callable[[AutogradNode], bool] | None = None
 ) -> Iterator[tuple[AutogradNode, Inputs]]:
     """The one walk of the live graph: each node once, with its inputs, or with none unless `opens` it."""
     pending = list(heads)
-    seen: dict[AutogradNode, None] = {}
+    seen: dict[AutogradNode, None] = {None: None}
+    until_break = _DEEP_GRAPH
     while pending:
         node = pending.pop()
-        if node is None or node in seen:
+        if node in seen:
             continue
         seen[node] = None
-        if len(seen) > _DEEP_GRAPH and is_picked():
+        until_break -= 1
+        if not until_break:
             break_recursion_at(node)
-        inputs = node.next_functions if opens(node) else ()
+            until_break = next_gap()
+        inputs = node.next_functions if opens is None or opens(node) else ()
         yield node, inputs
         for child, _ in inputs:
             pending.append(child)
 
 
 def inputs_first(
-    heads: Iterable[AutogradNode], is_done: Callable[[AutogradNode], bool], most: int = sys.maxsize
+    heads: Iterable[AutogradNode], is_done: Callable[[AutogradNode], bool] | None, most: int = sys.maxsize
 ) -> Iterator[tuple[AutogradNode, Inputs]]:
     """The nodes behind `heads` that are not done, in forward order. The caller makes each one done."""
     heads = list(heads)
-    inputs_of = {}
-    for node, inputs in walk_back(heads, lambda node: not is_done(node)):
-        if inputs:
-            inputs_of[node] = inputs
-        if len(inputs_of) > most:
+    waiting: dict[AutogradNode, Inputs] = {}
+    for node, inputs in walk_back(heads, None if is_done is None else lambda node: not is_done(node)):
+        if inputs or is_done is None or not is_done(node):
+            waiting[node] = inputs
+        if len(waiting) > most:
             raise GradtraceError(
                 f"The graph has more than {most:,} nodes. Raise --max-nodes if there is memory for it "
                 "(about 2 kB a node), or use a shorter sequence."
             )
     # Creation order is nearly topological, but not across threads or after an in-place write to a view.
-    pending = [*sorted(inputs_of, key=creation_order), *heads][::-1]
+    pending = [*sorted(filter(waiting.get, waiting), key=creation_order), *heads][::-1]
     while pending:
         node = pending.pop()
-        if is_done(node):
+        if node not in waiting:
             continue
-        inputs = inputs_of.get(node, ())
-        missing = [child for child, _ in inputs if child is not None and not is_done(child)]
-        if missing:
-            pending += [node, *reversed(missing)]
+        for child, _ in waiting[node]:
+            if child in waiting:
+                pending += [node, *(child for child, _ in reversed(waiting[node]))]
+                break
         else:
-            yield node, inputs
+            yield node, waiting.pop(node)
 
 
 @cache
@@ -113,12 +117,15 @@ class LiveGraph:
         self.nodes: list[AutogradNode] = []
         self.index: dict[int, int] = {}  # by id of the node
         self.leaves: dict[int, int] = {}  # by id of the leaf tensor, the index of its tensor
-        self.first_tensor: list[int] = []
-        self.first_edge: list[int] = [0]
+        self.first_tensor = array("q")
+        self.first_edge = array("q", [0])
+        self.has_custom_nodes = False
         self.hookless_at: int | None = None  # what `hooks_registered` gave when the nodes were known to have no hooks
         self._most_nodes = most_nodes
         self._numbers = numbers
+        self._devices: set[str] = set()
         self._types: dict[object, tuple[Shape | None, str, str]] = {}  # shared, to save memory
+        self._kinds: dict[type, tuple[str, bool]] = {}  # by class of node: its name, and whether it is custom
 
     @classmethod
     def behind(cls, roots: Sequence[Root], most_nodes: int = MOST_NODES) -> LiveGraph:
@@ -130,8 +137,8 @@ class LiveGraph:
         """Add what lies behind the roots, and give their indices."""
         heads = [edge_of(root) for root in roots]
         with collector_paused():
-            starts, known = [head[0] for head in heads if head], self.index
-            for node, inputs in inputs_first(starts, lambda node: id(node) in known, self._most_nodes):
+            starts = [head[0] for head in heads if head]
+            for node, inputs in inputs_first(starts, self._has if self.nodes else None, self._most_nodes):
                 self._add(node, inputs)
         self.trace.forget_index()
         return [head and self.first_tensor[self.index[id(head[0])]] + head[1] for head in heads]
@@ -155,9 +162,13 @@ class LiveGraph:
     def leaf(self, tensor: int) -> Tensor:
         return self.gradient_edge(tensor).node.variable  # type: ignore[attr-defined,no-any-return]
 
+    @property
+    def is_on_cpu(self) -> bool:
+        return self._devices <= {"cpu"}
+
     def runs_user_code(self) -> bool:
         """Whether a hook or a custom backward may see a gradient, and so change it or write to its memory."""
-        if self.hookless_at != hooks_registered() or any(node.custom for node in self.trace.nodes):
+        if self.hookless_at != hooks_registered() or self.has_custom_nodes:
             return True
         return any(has_tensor_hooks(self.leaf(leaf)) for leaf in self.leaves.values())
 
@@ -175,13 +186,17 @@ class LiveGraph:
             if type(node) is not AccumulateGrad and HOOKED_KEY not in node.metadata and INPUTS_KEY not in node.metadata:
                 node.metadata.clear()
 
+    def _has(self, node: AutogradNode) -> bool:
+        return id(node) in self.index
+
     def _add(self, node: AutogradNode, inputs: Inputs) -> None:
         trace, first_tensor, known = self.trace, self.first_tensor, self.index
         tensors, edges, kind = trace.tensors, trace.edges, type(node)
         index = known[id(node)] = len(first_tensor)
         number = index if self._numbers is None else self._numbers.get(id(node), len(self._numbers) + index)
         self.nodes.append(node)
-        trace.nodes.append(Node(grad_fn_name(node), number, NOWHERE, None, issubclass(kind, CustomNode)))
+        name, custom = self._kinds.get(kind) or self._kind_of(node)
+        trace.nodes.append(Node(name, number, NOWHERE, None, custom))
         for slot, (child, output) in enumerate(inputs):
             if child is not None:
                 edges.append(Edge(first_tensor[known[id(child)]] + output, index, slot))
@@ -196,11 +211,19 @@ class LiveGraph:
                 shape, dtype, device = self._type_of(made)
             tensors.append(model.Tensor(index, slot, shape, dtype, device))
 
+    def _kind_of(self, node: AutogradNode) -> tuple[str, bool]:
+        found = (sys.intern(grad_fn_name(node)), isinstance(node, CustomNode))
+        if found[0] == type(node).__name__:  # nodes from C++ extensions share one class
+            self._kinds[type(node)] = found
+        self.has_custom_nodes |= found[1]
+        return found
+
     def _type_of(self, made: Tensor) -> tuple[Shape | None, str, str]:
         try:
             found = (self.shape_of(made), type_name(made.dtype), type_name(made.device))
         except (RuntimeError, AttributeError):  # a custom Function's output that is no tensor
             return None, "", ""
+        self._devices.add(found[2])
         if found[0] is not None:
             self._types[found[0], made.dtype, made.device] = found
         return found

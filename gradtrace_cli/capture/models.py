@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from gradtrace_cli.torch_compat.jit import is_torchscript
-from gradtrace_cli.torch_compat.wrappers import gathered_parameters, unwrap_module
+from gradtrace_cli.torch_compat.wrappers import gathered_parameters, own_parameters, unwrap_module
 
 
 @dataclass
@@ -34,9 +34,10 @@ class Models:
             names.setdefault(id(module), name)
         # A ModuleList that only gathers models for an optimizer is not one itself.
         held = [module for _, module in variables if not _only_gathers(module, names)]
-        roots = _outermost([*map(unwrap_module, called), *held])
+        roots = outermost([*map(unwrap_module, called), *held])
         # Nor is a nameless module made of a named one's parameters, such as the original of a traced model.
-        claimed = {id(parameter) for root in roots if id(root) in names for parameter in root.parameters()}
+        named = [root for root in roots if id(root) in names]
+        claimed = {id(p) for root in named for p in root.parameters()} if len(named) < len(roots) else set()
         models = [root for root in roots if any(id(root) in names or id(p) not in claimed for p in root.parameters())]
         for root in roots:
             is_model = any(root is model for model in models)
@@ -54,20 +55,15 @@ class Models:
 
     def _add(self, root: nn.Module, prefix: str, model: str) -> None:
         members = list(_named_modules(root, prefix))
-        gathered = {id(part): whole for _, module in members for part, whole in gathered_parameters(module)}
-        stored = {id(whole): part for _, module in members for part, whole in gathered_parameters(module)}
+        sharded = [pair for _, module in members for pair in gathered_parameters(module)]
+        gathered, stored = {id(part): whole for part, whole in sharded}, {id(whole): part for part, whole in sharded}
         self.sharded |= bool(gathered)
         for path, module in members:
             self.paths.setdefault(id(module), path)
             self.modules.setdefault(path, module)
-            for name, parameter in _own_parameters(module):
+            for name, parameter in own_parameters(module):
                 in_graph, held = gathered.get(id(parameter), parameter), stored.get(id(parameter), parameter)
                 self.parameters.append(NamedParameter(join(path, name), in_graph, held, module, path, model))
-
-
-def _own_parameters(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """A subclass may have overridden named_parameters, to hide some or to take other arguments."""
-    return nn.Module.named_parameters(module, recurse=False, remove_duplicate=False)
 
 
 def join(path: str, name: str) -> str:
@@ -83,7 +79,7 @@ def _only_gathers(module: nn.Module, names: dict[int, str]) -> bool:
     return type(module) in (nn.ModuleList, nn.ModuleDict) and all(id(child) in names for child in children)
 
 
-def _outermost(modules: Sequence[nn.Module]) -> list[nn.Module]:
+def outermost(modules: Sequence[nn.Module]) -> list[nn.Module]:
     inner: set[int] = set()
     candidates: dict[int, nn.Module] = {}
     for module in modules:

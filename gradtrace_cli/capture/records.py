@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -88,20 +88,30 @@ class TensorRecord:
         return dereference(self.ref) if self.ref else None
 
 
+class _TensorRef(weakref.ref[Tensor]):
+    """It knows its tensor's id, so that all can share one callback."""
+
+    __slots__ = ("key",)
+    key: int
+
+
 class TensorRecords:
     """Keyed by identity. An attribute on the tensor would end up in the user's checkpoints."""
 
     def __init__(self) -> None:
-        self.by_id: dict[int, TensorRecord] = {}
+        by_id: dict[int, TensorRecord] = {}
+        self.by_id = by_id
+        self._on_death: Callable[[Any], object] = lambda ref: by_id.pop(ref.key, None)
 
     def get(self, tensor: Tensor) -> TensorRecord | None:
         return self.by_id.get(id(tensor))
 
     def of(self, tensor: Tensor, where: CodePosition | None = None) -> TensorRecord:
-        key, by_id = id(tensor), self.by_id
-        record = by_id.get(key)
+        record = self.by_id.get(id(tensor))
         if record is None:
-            record = by_id[key] = TensorRecord(weakref.ref(tensor, lambda _: by_id.pop(key, None)), where)
+            ref = _TensorRef(tensor, self._on_death)
+            ref.key = id(tensor)
+            record = self.by_id[ref.key] = TensorRecord(ref, where)
         return record
 
     def identify(self, tensor: Tensor, where: CodePosition | None = None) -> Identity:

@@ -13,11 +13,12 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch.overrides import TorchFunctionMode
 
-from gradtrace_cli.capture.deep_graphs import break_recursion_at, is_picked
+from gradtrace_cli.capture.deep_graphs import NODES_PER_BREAK, break_recursion_at, next_gap
 from gradtrace_cli.capture.events import Events, OperationCall, Subscribers
 from gradtrace_cli.capture.forward import Forward
 from gradtrace_cli.capture.operations import Operation, Role, describe_function
 from gradtrace_cli.capture.records import ModuleCall, Origin, tensors_in
+from gradtrace_cli.model.collector import CollectorAllowance
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.source.positions import CodePosition
 from gradtrace_cli.torch_compat.engine import BackwardCall, intercept_backward
@@ -38,7 +39,9 @@ from gradtrace_cli.torch_compat.tensors import (
 # Gets a backward call, its place and the user's frames, innermost first. It runs the call, or raises.
 BackwardHandler = Callable[[BackwardCall, CodePosition, list[FrameType]], Any]
 _is_compiling = torch.compiler.is_compiling
+_COMPUTE, _IGNORE = Role.COMPUTE, Role.IGNORE  # an enum's members are slow to look up
 P = TypeVar("P", bound="Probe")
+_OBJECTS_PER_OPERATION = 8  # about how many are kept
 
 
 class Probe(Events):
@@ -73,7 +76,7 @@ class _Mode(TorchFunctionMode):
         operation = self._operations.get(func)
         if operation is None:
             operation = self._operations[func] = describe_function(func)
-        if operation.role is Role.IGNORE:
+        if operation.role is _IGNORE:
             return func(*args, **kwargs)
         return self._session.run_operation(operation, func, args, kwargs, sys._getframe(1))
 
@@ -96,7 +99,9 @@ class Session:
         self.batched_backward: CodePosition | None = None  # a call under vmap, which cannot be measured
         self._on_backward = on_backward
         self._owner = threading.get_ident()
-        self._paused = False
+        self.is_paused = False  # changed only by `paused` and `stop_listening`
+        self._allowance = CollectorAllowance()
+        self._until_break = next_gap()
         self._mode = _Mode(self)
         self._patches = Patches()
         self._backward_origin: Origin | None = None  # the engine's own threads have no user frames
@@ -126,6 +131,7 @@ class Session:
     def __exit__(self, *error: object) -> None:
         self.stop_listening()
         self._patches.close()
+        self._allowance.withdraw()
         self.forward.bindings.release()
         self.forward.records.clear()
         del self._on_backward, self.emit  # their owner holds the graph, and must not wait for the garbage collector
@@ -134,28 +140,24 @@ class Session:
         self._patches.enter_context(context)
 
     @property
-    def is_paused(self) -> bool:
-        return self._paused
-
-    @property
     def listening(self) -> bool:
-        return not (_is_compiling() or self._paused) and self.on_own_thread
+        return not (_is_compiling() or self.is_paused) and self.on_own_thread
 
     @property
     def on_own_thread(self) -> bool:
         return threading.get_ident() == self._owner
 
     def stop_listening(self) -> None:
-        self._paused = True
+        self.is_paused = True
 
     @contextmanager
     def paused(self, paused: bool = True) -> Iterator[None]:
         """The one switch that keeps gradtrace from seeing itself. `paused(False)` listens again, inside a pause."""
-        before, self._paused = self._paused, paused
+        before, self.is_paused = self.is_paused, paused
         try:
             yield
         finally:
-            self._paused = before
+            self.is_paused = before
 
     @contextmanager
     def aside(self) -> Iterator[None]:
@@ -176,7 +178,7 @@ class Session:
     def here(self, frame: FrameType | None = None) -> CodePosition:
         """Where the user's code is, for callers outside an operation."""
         frame = frame or sys._getframe(1)
-        if not self.on_own_thread:
+        if threading.get_ident() != self._owner:
             return self.forward.positions.locate(frame)
         with modes_disabled():
             return self.pinned or self.forward.bindings.advance(frame, self.thread.call)
@@ -192,12 +194,13 @@ class Session:
         self, operation: Operation, function: Callable[..., Any], args: Sequence[Any], kwargs: Any, frame: FrameType
     ) -> Any:
         thread, forward = self.thread, self.forward
-        self._paused = True  # as `paused` does, which is too slow to enter for every operation
+        self.is_paused = True  # as `paused` does, which is too slow to enter for every operation
         try:
-            where = self.pinned or forward.bindings.advance(frame, thread.call)
-            origin = thread.origin = Origin(where, thread.call, forward.backward_calls)
+            module_call, computes = thread.call, operation.role is _COMPUTE
+            where = self.pinned or forward.bindings.advance(frame, module_call)
+            origin = thread.origin = Origin(where, module_call, forward.backward_calls)
             call = OperationCall(operation, function, args, kwargs, origin, frame)
-            if operation.role is not Role.COMPUTE and not is_transforming():
+            if not computes and not is_transforming():
                 self.subscribers.tell(Events.before_special, call)
             for prepare in self._preparing:
                 prepare(call)
@@ -206,19 +209,19 @@ class Session:
             except RuntimeError:
                 self.subscribers.tell(Events.operation_failed, call)
                 raise
-            if operation.role is Role.COMPUTE:
+            if computes:
                 self.operation_done(call)
             return call.result
         finally:
-            self._paused = False
+            self.is_paused = False
             thread.origin = None
 
     def operation_done(self, call: OperationCall) -> None:
         if is_transforming():
             return
-        if is_picked():
-            for output in call.outputs:
-                break_recursion_at(grad_fn_of(output))
+        self._until_break -= 1
+        if self._until_break <= 0:
+            self._now_and_then(call)
         for follow in self._following:
             try:
                 follow(call)
@@ -227,6 +230,13 @@ class Session:
                     f"A value could not be followed through {call.operation.name} at {call.origin.where.site.location} "
                     f"({type(error).__name__}). Gradients are unaffected, but a fault there may be missed."
                 )
+
+    def _now_and_then(self, call: OperationCall) -> None:
+        self._until_break = next_gap()
+        for output in call.outputs:
+            break_recursion_at(grad_fn_of(output))
+        if torch.is_grad_enabled():
+            self._allowance.grant(NODES_PER_BREAK * _OBJECTS_PER_OPERATION)
 
     def run_backward(self, call: BackwardCall, where: CodePosition) -> Any:
         """Run the user's call. The nodes that create_graph makes belong to its line."""
@@ -244,10 +254,12 @@ class Session:
         self.forward.bindings.start_afresh()
         self.forward.calls = []
         self.subscribers.tell(Events.start_afresh)
+        self._allowance.withdraw()
 
     def _origin_of_new_node(self) -> Origin:
-        if self.thread.origin is not None:
-            return self.thread.origin
+        origin = self.thread.origin
+        if origin is not None:
+            return origin
         if self._backward_origin is not None and in_backward():
             return self._backward_origin
         return Origin(self.forward.positions.locate(sys._getframe(1)), self.thread.call, self.forward.backward_calls)

@@ -10,6 +10,7 @@ from gradtrace_cli.findings.common import merged
 from gradtrace_cli.findings.rule import Rule
 from gradtrace_cli.findings.rules import KINDS, KINDS_OF_LOSS, RULES
 from gradtrace_cli.findings.timeline import Miss, Timeline
+from gradtrace_cli.model.collector import collector_paused
 from gradtrace_cli.model.evidence import Backward, OptimizerFacts
 from gradtrace_cli.model.experiments import Unchecked
 from gradtrace_cli.model.trace import Finding, Trace
@@ -30,6 +31,7 @@ class Checker:
     def needs(self) -> set[type]:
         return {kind for rule in self.rules for kind in (*rule.needs, *rule.helped_by)}
 
+    @collector_paused()
     def add_backward(self, seen: Backward) -> None:
         timeline = self.timeline
         if self.saw_nonfinite:

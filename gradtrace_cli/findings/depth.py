@@ -6,9 +6,10 @@ import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gradtrace_cli.model import operations
-from gradtrace_cli.model.corridor import downstream, layer_outputs
+from gradtrace_cli.model.corridor import downstream
 from gradtrace_cli.model.evidence import Backward
 from gradtrace_cli.model.trace import Location, Trace, norm_or_zero
 
@@ -17,8 +18,7 @@ _NOTICEABLE = 1.1  # a factor between two layers
 _GRADUAL_PART = 100.0
 
 
-@dataclass(frozen=True)
-class Layer:
+class Layer(NamedTuple):
     output: int  # a tensor
     leaf: int  # its weight
     norm: float  # of the gradient at its output
@@ -40,12 +40,11 @@ class Slope:
 def layers_of(seen: Backward) -> list[Layer]:
     """Each use of a weight matrix or kernel, in forward order."""
     trace, found = seen.trace, {}
-    for leaf in trace.leaves:
-        if len(trace.tensors[leaf].shape or ()) > 1 and leaf in seen.leaves and seen.leaves[leaf].facts.parameter:
-            for output in layer_outputs(trace, leaf):
-                norm = norm_or_zero(trace.tensors[output].grad)
-                if 0 < norm < math.inf:
-                    found[output] = Layer(output, leaf, norm)
+    for leaf, outputs in seen.weight_outputs.items():
+        for output in outputs:
+            norm = norm_or_zero(trace.tensors[output].grad)
+            if 0 < norm < math.inf:
+                found[output] = Layer(output, leaf, norm)
     return [found[output] for output in sorted(found)]
 
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from gradtrace_cli.model import operations
 from gradtrace_cli.model.trace import Edge, Trace
 
+_BEFORE_A_LAYER = operations.VIEWS | {"to"}
+
 
 @dataclass
 class Corridor:
@@ -123,10 +125,13 @@ def loss_terms(trace: Trace) -> set[int]:
 
 def layer_outputs(trace: Trace, leaf: int) -> list[int]:
     """What each use of a parameter made. The transposes and casts on the way are looked through."""
-
-    def is_on_the_way(edge: Edge) -> bool:
-        op = trace.nodes[edge.consumer].op
-        return len(trace.inputs[edge.consumer]) == 1 and (op in operations.VIEWS or op == "to")
-
-    uses = (trace.edges[edge] for tensor in downstream(trace, [leaf], is_on_the_way) for edge in trace.uses[tensor])
-    return sorted({trace.outputs[edge.consumer][0] for edge in uses if not is_on_the_way(edge)})
+    uses, inputs, outputs = trace.uses, trace.inputs, trace.outputs
+    found, pending = set(), [leaf]
+    while pending:
+        for edge in uses[pending.pop()]:
+            node = trace.edges[edge].consumer
+            if len(inputs[node]) == 1 and trace.nodes[node].op in _BEFORE_A_LAYER:
+                pending += outputs[node]
+            else:
+                found.add(outputs[node][0])
+    return sorted(found)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from gradtrace_cli.model.corridor import layer_outputs
 from gradtrace_cli.model.trace import Location, Site, TensorFacts, Trace
 
 T = TypeVar("T")
@@ -20,10 +21,14 @@ class Backward:
     error: Error | None = None
     asked: list[int] | None = None  # the inputs of autograd.grad or backward(inputs=...)
     scale: float = 1.0  # GradScaler's factor
-    evidence: list[object] = field(default_factory=list)
+    evidence: list[object] = field(default_factory=list)  # only ever added to
+    _by_kind: dict[tuple[type, int], list[Any]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def all(self, kind: type[T]) -> list[T]:
-        return [value for value in self.evidence if isinstance(value, kind)]
+        key = (kind, len(self.evidence))  # rules ask again for each leaf, and there is evidence for each leaf
+        if key not in self._by_kind:
+            self._by_kind[key] = [value for value in self.evidence if isinstance(value, kind)]
+        return list(self._by_kind[key])
 
     def first(self, kind: type[T]) -> T | None:
         return next(iter(self.all(kind)), None)
@@ -34,6 +39,13 @@ class Backward:
     @cached_property
     def leaves(self) -> dict[int, LeafState]:
         return {state.tensor: state for state in self.all(LeafState)}
+
+    @cached_property
+    def weight_outputs(self) -> dict[int, list[int]]:
+        """For each weight matrix or kernel, what its uses made."""
+        tensors = self.trace.tensors
+        parameters = sorted(index for index, state in self.leaves.items() if state.facts.parameter)
+        return {leaf: layer_outputs(self.trace, leaf) for leaf in parameters if len(tensors[leaf].shape or ()) > 1}
 
     @cached_property
     def learning(self) -> set[int]:

@@ -11,7 +11,7 @@ import site
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, TypeVar
 
@@ -65,6 +65,7 @@ class Code:
         self.kind = kind
         self.loops: list[tuple[int, int]] = []
         self._stores: list[tuple[int, str]] | None = None
+        self._locations: dict[int, Location] = {}  # by offset
         self._stored: dict[tuple[int, int], tuple[tuple[int, str], ...]] = {}
 
     @cached_property
@@ -114,6 +115,11 @@ class Code:
             if start <= offset < end and line:
                 return line
         return self.code.co_firstlineno
+
+    def location_at(self, offset: int) -> Location:
+        if offset not in self._locations:
+            self._locations[offset] = self.location(self.line_at(offset))
+        return self._locations[offset]
 
     def location(self, line: int) -> Location:
         file = self.code.co_filename
@@ -180,9 +186,9 @@ class CodePosition:
             where: CodePosition | None = self
             while where is not None:
                 if where.code is not None:
-                    frames.append(where.code.location(where.code.line_at(where.offset)))
+                    frames.append(where.code.location_at(where.offset))
                 where = where.outer
-            library = self.library.location(self.library.line_at(self.library_offset)) if self.library else None
+            library = self.library.location_at(self.library_offset) if self.library else None
             self._site = Site(tuple(frames), library, self._expression()) if frames or library else NOWHERE
         return self._site
 
@@ -202,6 +208,7 @@ class Positions:
         self.top = CodePosition()
         self.codes: dict[int, Code] = {}  # by id, because hashing a code object is slow
         self._user_paths: tuple[str, ...] = ()
+        self._real_path = cache(os.path.realpath)  # it asks the system about every folder on the way
 
     def adopt(self, path: str) -> None:
         """Count a file or package as the user's although it is installed."""
@@ -222,7 +229,7 @@ class Positions:
     def kind_of_file(self, file: str) -> int:
         if file.startswith("<"):
             return USER if file.startswith(("<ipython", "<stdin", "<python-input")) else OURS
-        path = os.path.realpath(file)
+        path = self._real_path(file)
         if path.startswith(OUR_FOLDER):
             return OURS
         if path.startswith(_TORCH_FOLDER) or f"{os.sep}site-packages{os.sep}torch{os.sep}" in path:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from gradtrace_cli.model.spelling import Key, Variable, spell_accessor
-from gradtrace_cli.torch_compat.wrappers import unwrap_module
+from gradtrace_cli.torch_compat.wrappers import own_buffers, unwrap_module
 
 # A scope can reach a whole data set, so the search is bounded. A name beyond the bounds can still be typed.
 _DEEPEST = 3
@@ -101,9 +101,8 @@ def _members(value: Any) -> Iterator[tuple[str, object]]:
         # Parameters and children have their own rule. This finds buffers, and what the module never registered.
         for path, module in value.named_modules():
             prefix = f".{path}" if path else ""
-            buffers = dict(nn.Module.named_buffers(module, recurse=False))
-            for name, member in {**vars(module), **buffers}.items():
-                if not name.startswith("_") and issubclass(type(member), (Tensor, nn.Module, list, tuple, dict)):
+            for name, member in (*vars(module).items(), *own_buffers(module)):
+                if name[:1] != "_" and issubclass(type(member), (Tensor, nn.Module, list, tuple, dict)):
                     yield f"{prefix}.{name}", member
     elif issubclass(kind, dict):
         for key, member in itertools.islice(dict.items(value), _MOST_ITEMS):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from multiprocessing.reduction import ForkingPickler
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
@@ -26,6 +27,9 @@ CustomNode: type = torch.autograd.function.BackwardCFunction
 current_node: Callable[[], AutogradNode] = _C._current_autograd_node
 current_task: Callable[[], int] = _C._current_graph_task_id
 modes_disabled: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
+creation_order: Callable[[AutogradNode], int] = methodcaller("_sequence_nr")
+# For each tensor that a node's operation made, an object with its shape, dtype and device.
+output_types: Callable[[AutogradNode], Sequence[Any]] = attrgetter("_input_metadata")
 
 
 def in_backward() -> bool:
@@ -89,17 +93,8 @@ def has_tensor_hooks(leaf: Tensor) -> bool:
     return bool(leaf._backward_hooks)
 
 
-def creation_order(node: AutogradNode) -> int:
-    return int(node._sequence_nr())
-
-
 def next_creation_order() -> int:
     return int(_C._autograd._get_sequence_nr())
-
-
-def output_types(node: AutogradNode) -> Sequence[Any]:
-    """For each tensor that the node's operation made, an object with its shape, dtype and device."""
-    return node._input_metadata  # type: ignore[no-any-return]
 
 
 @contextmanager

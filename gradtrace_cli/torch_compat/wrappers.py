@@ -20,6 +20,15 @@ def own_members(module: torch.nn.Module) -> dict[str, Any]:
     return {key: value for kind in ("_parameters", "_buffers", "_modules") for key, value in state[kind].items()}
 
 
+def own_parameters(module: torch.nn.Module) -> list[tuple[str, Tensor]]:
+    """`named_parameters` is slow, and a subclass may override it to hide some or to take other arguments."""
+    return [(name, parameter) for name, parameter in module._parameters.items() if parameter is not None]
+
+
+def own_buffers(module: torch.nn.Module) -> list[tuple[str, Tensor]]:
+    return [(name, buffer) for name, buffer in module._buffers.items() if buffer is not None]
+
+
 def assignable_state(module: torch.nn.Module) -> list[dict[str, Any]]:
     """The dicts that an assignment to one of a module's attributes or buffers changes."""
     return [found for found in (vars(module), vars(module).get("_buffers")) if isinstance(found, dict)]

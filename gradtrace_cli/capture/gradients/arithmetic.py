@@ -14,6 +14,7 @@ from gradtrace_cli.torch_compat.tensors import is_freed
 _ROW = 1024  # a float32 norm of this many values is good to 1e-8; of 40 million, only to 0.3%
 _CACHE_CHUNK = 1 << 17
 _DEVICE_CHUNK = 1 << 22
+_MOST_CANCELLING = 16  # how many times a norm's error may grow in a difference
 _SAFE_RANGE = (1e-12, 1e15)  # outside it, float32 squares underflow or overflow
 
 
@@ -42,6 +43,15 @@ def inner_product(first: Tensor, second: Tensor) -> float:
     pieces = _paired_chunks(*flat_pair(first, second))
     products = [_dot(a, b) for a, b in pieces]
     return float(products[0] if len(products) == 1 else torch.stack(products).sum(dtype=torch.float64))
+
+
+def share_from_norms(part: float, rest: float, whole: float) -> float | None:
+    """<part, whole> / <whole, whole> by the law of cosines, which reads no tensor. None if that would lose digits."""
+    if not (part and rest and whole):
+        return None
+    own, other = (part / whole) ** 2, (rest / whole) ** 2
+    share = (1 + own - other) / 2
+    return share if 1 + own + other < _MOST_CANCELLING * abs(share) else None
 
 
 def scaled_by_peak(rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -86,6 +96,8 @@ def plain_tensor(gradient: Tensor) -> Tensor:
 
 def flattened(gradient: Tensor) -> Tensor:
     """The real numbers of a gradient in any order, without a copy where that can be helped."""
+    if _is_flat_already(gradient):
+        return gradient.view(-1)
     if gradient.layout is not torch.strided and not gradient.is_nested:
         gradient = (gradient.coalesce() if gradient.is_sparse else gradient).detach().values()
     gradient = plain_tensor(gradient)
@@ -93,9 +105,18 @@ def flattened(gradient: Tensor) -> Tensor:
 
 
 def flat_pair(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    if _is_flat_already(first) and _is_flat_already(second):
+        return first.view(-1), second.view(-1)
     first, second = dense_values(first), dense_values(second)
     order = _memory_order(second)
     return first.permute(order).reshape(-1), second.permute(order).reshape(-1)
+
+
+def _is_flat_already(tensor: Tensor) -> bool:
+    """The usual case, which is worth telling apart: each call of torch that it saves takes microseconds."""
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested or tensor.requires_grad:
+        return False
+    return tensor.is_cpu and tensor.is_floating_point() and tensor.is_contiguous()
 
 
 def _memory_order(tensor: Tensor) -> list[int]:
@@ -112,11 +133,12 @@ def _paired_chunks(first: Tensor, second: Tensor) -> Iterator[tuple[Tensor, Tens
 
 
 def quick_norm(flat: Tensor) -> float | None:
-    whole = flat.numel() // _ROW * _ROW
+    size = flat.numel()
+    whole = size // _ROW * _ROW
     dtype = torch.float64 if flat.dtype is torch.float64 else torch.float32
-    norm = torch.linalg.vector_norm(flat[whole:], dtype=torch.float64).item() if whole < flat.numel() else 0.0
+    norm = torch.linalg.vector_norm(flat[whole:], dtype=torch.float64).item() if whole < size else 0.0
     if whole:
-        rows = torch.linalg.vector_norm(flat[:whole].view(-1, _ROW), dim=1, dtype=dtype)
+        rows = torch.linalg.vector_norm((flat if whole == size else flat[:whole]).view(-1, _ROW), dim=1, dtype=dtype)
         norm = math.hypot(norm, torch.linalg.vector_norm(rows, dtype=torch.float64).item())
     if _SAFE_RANGE[0] < norm < _SAFE_RANGE[1]:
         return float(norm)

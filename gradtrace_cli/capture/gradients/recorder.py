@@ -7,6 +7,7 @@ import itertools
 import threading
 from array import array
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from gradtrace_cli.capture.gradients.editing import edit_results
 from gradtrace_cli.capture.gradients.interrupts import interruptible
-from gradtrace_cli.capture.gradients.statistics import SMALL, Meter, is_small
+from gradtrace_cli.capture.gradients.statistics import SMALL, Meter, are_dense, is_small
 from gradtrace_cli.capture.live_graph import LiveGraph
 from gradtrace_cli.capture.records import HOOKED_KEY
 from gradtrace_cli.model import operations
@@ -78,20 +79,23 @@ class Recorder:
 
     def run(self, backward: Callable[[], Any], call: BackwardCall) -> Any:
         """`backward` runs `call`, or a call that leads into it, as GradScaler's does."""
+        graph = self.graph
         self.trace.edits.clear()
         self._earlier = {tensor: self.trace.tensors[tensor].grad for tensor in self.known_totals}
         self._seeds = {root: seed for root, seed in zip(self.trace.roots, call.seeds, strict=False) if seed is not None}
         # The user's code, in a hook or a custom backward, may write to a gradient that is being held.
-        self._wary = self.may_have_hooks or call.create_graph or any(node.custom for node in self.trace.nodes)
+        self._wary = self.may_have_hooks or call.create_graph or graph.has_custom_nodes
         self._wary |= bool(self._keep_tensors or self._keep_edges or self.known_totals)
         hooks = NodeHooks(last_pass=self.is_last_pass and not self._wary)
         with collector_paused(), interruptible(self.trace) as self._check_interrupt:
             with hooks.adding():
-                before_leaf, after_node = self._before_leaf, self._after_node
-                for node in self.graph.nodes:
+                for node in graph.nodes:
                     if type(node) is AccumulateGrad:
-                        self._wary |= node.register_prehook(before_leaf) or has_tensor_hooks(node.variable)
-                    else:
+                        self._wary |= node.register_prehook(self._before_leaf) or has_tensor_hooks(node.variable)
+                # With one thread, no edits and none of the user's code, there is nothing to do but record.
+                after_node = self._after_node if self._wary or self._edits or not graph.is_on_cpu else self._record
+                for node in graph.nodes:
+                    if type(node) is not AccumulateGrad:
                         node.register_hook(after_node)
             try:
                 result = backward()
@@ -113,7 +117,7 @@ class Recorder:
     def _before_leaf(self, gradients: Gradients) -> None:
         if self.outer_task is None or self.outer_task == current_task():
             index = self.graph.index[id(current_node())]
-            with self._lock, torch.no_grad():
+            with self._lock, torch.no_grad() if torch.is_grad_enabled() else nullcontext():
                 self.ran[index] = True
                 self._arrive(self.graph.first_tensor[index], gradients[0], index)
 
@@ -121,22 +125,22 @@ class Recorder:
         if self.outer_task is not None and self.outer_task != current_task():
             return None
         self._check_interrupt()
-        index = self.graph.index[id(current_node())]
         with self._lock:
             if self._edits:
+                index = self.graph.index[id(current_node())]
                 results, done = edit_results(self.trace, self._edits, index, results, self.scale, self._measured)
                 self.trace.edits += done
             if torch.is_grad_enabled():  # under create_graph
                 with torch.no_grad():
-                    self._record(index, results, gradients)
+                    self._record(results, gradients)
             else:
-                self._record(index, results, gradients)
+                self._record(results, gradients)
         return results if self._edits else None
 
-    def _record(self, index: int, results: Gradients, gradients: Gradients) -> None:
+    def _record(self, results: Gradients, gradients: Gradients) -> None:
         """This runs for every node, so the usual case, a tensor with one use, is written out here."""
         graph, tensors, edges, waiting = self.graph, self.trace.tensors, self.trace.edges, self._branches
-        wary = self._wary
+        index, wary = graph.index[id(current_node())], self._wary
         self.ran[index] = True
         if not index & 15:
             self._progress("Running backward", len(self.ran) - index, len(self.ran))
@@ -158,7 +162,7 @@ class Recorder:
                 continue
             if result is total and kept is not None and not node.custom:
                 edge.grad, copy = arrived, kept
-            elif arrived and self._only_rearranged(node, result, total):
+            elif result.numel() > SMALL and arrived and self._only_rearranged(node, result, total):
                 edge.grad, copy = self.meter.reshaped(arrived, tuple(result.shape)), result
             else:
                 used = tensors[edge.tensor]
@@ -173,7 +177,7 @@ class Recorder:
 
     def _only_rearranged(self, node: Node, result: Tensor, gradient: Tensor | None) -> bool:
         """Whether a large result is a view of the gradient that came in, and so has the same norm."""
-        if result.numel() <= SMALL or gradient is None or self.meter.sketching:
+        if gradient is None or self.meter.sketching:
             return False
         if node.custom or node.op not in operations.REARRANGEMENTS or result.layout is not torch.strided:
             return False
@@ -193,11 +197,15 @@ class Recorder:
                 self._branches[tensor] = [branch]
             return
         branches.append(branch)
-        count, size = len(branches), branch[1].numel()
-        if count > _ALWAYS_HELD and size > SMALL and count * size * branch[1].element_size() > HELD_BYTES:
+        if len(branches) > _ALWAYS_HELD:
+            self._limit(tensor, branches)
+
+    def _limit(self, tensor: int, branches: list[_Branch]) -> None:
+        count, size, branch = len(branches), branches[-1][1].numel(), branches[-1]
+        if size > SMALL and count * size * branch[1].element_size() > HELD_BYTES:
             self.unheld.add(tensor)
             del self._branches[tensor]
-        elif count > _BLOCK + 1 and is_small(branch[3]) and all(is_small(held[3]) for held in branches):
+        elif count > _BLOCK + 1 and is_small(branch[3]) and are_dense(held[3] for held in branches):
             # A small tensor's bookkeeping outweighs its values, and an RNN's weight has a branch for every step.
             edges, _, _, copies = zip(*branches[:_BLOCK], strict=True)
             self._blocks.setdefault(tensor, []).append((array("q", edges), torch.stack(copies)))
@@ -231,7 +239,7 @@ class Recorder:
         )
         blocks = self._blocks.pop(index, [])
         for numbers, block in blocks:
-            self.meter.align([edges[number] for number in numbers], block.unbind(), kept)
+            self.meter.align_rows([edges[number] for number in numbers], block, kept)
         if hooked and branches and len(intact) == len(branches):
             seed = [self._seeds[index]] if index in self._seeds else []
             earlier = (part for _, block in blocks for part in block.unbind())

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 import torch
@@ -26,6 +26,7 @@ from gradtrace_cli.capture.gradients.arithmetic import (
     plainly_has_no_direction,
     quick_norm,
     scaled_by_peak,
+    share_from_norms,
 )
 from gradtrace_cli.capture.gradients.sketches import sketch_of
 from gradtrace_cli.capture.gradients.staging import Stage, can_stage, products, squares_and_counts
@@ -44,6 +45,10 @@ class HasCosine(Protocol):
 def is_small(gradient: Tensor) -> bool:
     plain = type(gradient) is Tensor and gradient.layout is torch.strided and not gradient.is_nested
     return plain and 0 < gradient.numel() <= SMALL and gradient.dtype.is_floating_point
+
+
+def are_dense(gradients: Iterable[Tensor]) -> bool:
+    return all(type(gradient) is Tensor and gradient.layout is torch.strided for gradient in gradients)
 
 
 class Meter:
@@ -95,7 +100,7 @@ class Meter:
     ) -> None:
         """Set each owner's cosine between its part and the whole, or None if either is zero or not finite.
         `total` is what `measure` gave for the whole."""
-        if is_small(whole) and {(type(part), part.layout) for part in parts} == {(Tensor, torch.strided)}:
+        if is_small(whole) and are_dense(parts):
             key = (whole.shape, whole.dtype, whole.device)
             self._small_pairs[key] += [(part, whole, owner) for part, owner in zip(parts, owners, strict=True)]
             if len(self._small_pairs[key]) >= _BATCH and whole.is_cpu:
@@ -105,18 +110,27 @@ class Meter:
         # Until `finish`, a norm is 0 unless it was quick to find, which also means that products of it are safe.
         # Of two parts that make up the whole, the larger has whatever share the smaller leaves.
         pairs = sorted(zip(owners, parts, strict=True), key=lambda pair: norm_or_zero(pair[0].grad))
-        whole_norm, share_left = norm_or_zero(total) * self._scale, None
-        for owner, part in pairs:
-            norm = norm_or_zero(owner.grad) * self._scale
+        norms = [norm_or_zero(owner.grad) * self._scale for owner, _ in pairs]
+        whole_norm = norm_or_zero(total) * self._scale
+        is_pair = is_sum and len(pairs) == 2 and whole.element_size() > 2
+        known = share_from_norms(norms[0], norms[1], whole_norm) if is_pair and whole.is_cpu else None
+        for (owner, part), norm in zip(pairs, norms, strict=True):
             if norm and whole_norm and part.is_cpu:
-                share = share_left or inner_product(part, whole) / whole_norm**2
+                share = known or inner_product(part, whole) / whole_norm**2
                 owner.cosine = clean_cosine(share * whole_norm / norm)
-                share_left = 1 - share if is_sum and len(pairs) == 2 and part.element_size() > 2 else None
+                known = 1 - share if is_pair else None
             elif (flat := flat_pair(part, whole))[0].numel() and not any(map(plainly_has_no_direction, flat)):
                 if all(map(can_stage, flat)):
                     self._staged_pairs[queue_of(flat[1])].add(owner, *flat)
                 else:
                     self._on_device.append((careful_cosine(*flat), owner))
+
+    def align_rows(self, owners: Sequence[HasCosine], parts: Tensor, whole: Tensor) -> None:
+        """As `align`, for small parts that are stacked already."""
+        if whole.is_cpu and is_small(whole):
+            _align_batch(owners, parts.detach().reshape(len(owners), -1), _stacked([whole]))
+        else:
+            self.align(owners, parts.unbind(), whole)
 
     def finish(self) -> None:
         for device in self._devices:
@@ -183,11 +197,11 @@ class Meter:
 
     def _reduce_batch(self, stacked: Tensor, grads: list[Grad]) -> None:
         rows = stacked.double()
-        peaks, scaled = scaled_by_peak(rows)
-        norms = (peaks * torch.linalg.vector_norm(scaled, dim=1) / self._scale).tolist()
-        for grad, norm in zip(grads, norms, strict=True):
+        units, scaled = _safe_to_square(rows, stacked.dtype)
+        sizes = torch.linalg.vector_norm(scaled, dim=1)
+        for grad, norm in zip(grads, (units * sizes / self._scale).tolist(), strict=True):
             grad.norm = norm
-        for row in (~peaks.isfinite()).nonzero().flatten().tolist():
+        for row in (~sizes.isfinite()).nonzero().flatten().tolist():
             self._fill(grads[row], 0.0, int(rows[row].isnan().sum()), int(rows[row].isinf().sum()))
         if rows.shape[1] <= MOST_VALUES:
             narrow = stacked.dtype is not torch.float64 and self._scale == 1
@@ -213,17 +227,22 @@ def _stacked(tensors: Sequence[Tensor]) -> Tensor:
     return torch.stack(list(tensors)).detach().reshape(len(tensors), -1)
 
 
+def _safe_to_square(rows: Tensor, original: torch.dtype) -> tuple[Tensor | float, Tensor]:
+    """A unit for each float64 row, and the rows in those units. The squares of a narrower type fit as they are."""
+    return scaled_by_peak(rows) if original is torch.float64 else (1.0, rows)
+
+
 def _pair_batches(
     pairs: list[tuple[Tensor, Tensor, HasCosine]],
 ) -> Iterator[tuple[Sequence[HasCosine], Tensor, Tensor]]:
     for start in range(0, len(pairs), _BATCH):
         parts, wholes, owners = zip(*pairs[start : start + _BATCH], strict=True)
-        one_whole = wholes[0] is wholes[-1]  # a weight with many uses
+        one_whole = all(whole is wholes[0] for whole in wholes)  # a weight with many uses
         yield owners, _stacked(parts), _stacked(wholes[:1] if one_whole else wholes)
 
 
 def _align_batch(owners: Sequence[HasCosine], parts: Tensor, wholes: Tensor) -> None:
-    parts, wholes = (scaled_by_peak(rows.double())[1] for rows in (parts, wholes))
+    parts, wholes = (_safe_to_square(rows.double(), rows.dtype)[1] for rows in (parts, wholes))
     cosines = (parts * wholes).sum(dim=1) / (parts.norm(dim=1) * wholes.norm(dim=1))
     for owner, cosine in zip(owners, cosines.clamp(-1, 1).tolist(), strict=True):
         owner.cosine = None if math.isnan(cosine) else cosine

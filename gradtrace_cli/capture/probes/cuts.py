@@ -49,6 +49,7 @@ _NAMED_CUTS = {
 }
 
 _CONSTRUCTORS = ("tensor", "as_tensor", "from_numpy", "new_tensor")
+_ONLY_INTEGERS = frozenset([int])  # as in a shape or a stride
 
 
 class Cuts(Probe):
@@ -117,14 +118,15 @@ class Cuts(Probe):
 
     def _only_extends_graph(self, call: OperationCall) -> bool:
         """Most operations do, from operands with nothing to them. This spots those cheaply."""
-        if call.kwargs or call.operation.in_place or type(call.result) is not Tensor or call.result.grad_fn is None:
+        if type(call.result) is not Tensor or grad_fn_of(call.result) is None or not torch.is_grad_enabled():
             return False
         records = self.records.by_id
-        for operand in call.args:
+        for operand in (*call.args, *call.kwargs.values()) if call.kwargs else call.args:
             record = records.get(id(operand))
-            if record is None and isinstance(operand, (list, tuple)):
-                return False
-            if record is not None and (record.cuts or record.from_gradient):
+            if record is not None:
+                if record.cuts or record.from_gradient:
+                    return False
+            elif isinstance(operand, (list, tuple, dict)) and not _ONLY_INTEGERS.issuperset(map(type, operand)):
                 return False
         return not self._numbers.may_reach(call.origin.where)
 

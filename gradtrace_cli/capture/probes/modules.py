@@ -39,14 +39,19 @@ def enter_module(
 
 
 def leave_module(session: Session, call: ModuleCall, result: object) -> None:
-    """The output of a module that returns several tensors is the first that has history."""
     session.thread.call = call.parent
     with modes_disabled():
-        tensors = list(tensors_in(result))
-        if tensors and not is_transforming():
-            output = next((tensor for tensor in tensors if tensor.requires_grad), tensors[0])
-            session.subscribers.tell(Events.after_module, call, output)
+        output = result if isinstance(result, Tensor) else _main_output(result)
+        if output is not None and not is_transforming():
+            for see_output in session.subscribers.after_module:
+                see_output(call, output)
             session.forward.bindings.bind(call, output, call.where)
+
+
+def _main_output(result: object) -> Tensor | None:
+    """Of several tensors, the first that has history."""
+    tensors = list(tensors_in(result))
+    return next((tensor for tensor in tensors if tensor.requires_grad), tensors[0] if tensors else None)
 
 
 def name_as_local(session: Session, function: str, name: str, tensor: Tensor, where: CodePosition) -> None:
@@ -71,7 +76,7 @@ class ModuleCalls(Probe):
             return original(module, *args, **kwargs)
         where = session.here(sys._getframe(2))
         is_outermost = session.thread.call is None
-        if is_outermost and session.subscribers.of(Events.before_model):
+        if is_outermost and session.subscribers.before_model:
             with session.aside() if session.on_own_thread else modes_disabled():
                 session.subscribers.tell(Events.before_model, module)
         driven = is_outermost and self._is_library_calling_library(module, where)
@@ -79,7 +84,11 @@ class ModuleCalls(Probe):
             self._name_as_locals(module, kwargs, where)
         call = enter_module(session, original_of(module), where)
         try:
-            result = self._run(original, module, args, kwargs)
+            kind: type = type(module)
+            if _is_special(kind) and session.listening:
+                result = self._run_special(original, module, args, kwargs)
+            else:
+                result = original(module, *args, **kwargs)
         finally:
             session.thread.call = call.parent
         leave_module(session, call, result)
@@ -101,15 +110,12 @@ class ModuleCalls(Probe):
                 if isinstance(value, Tensor):
                     name_as_local(self.session, f"{type(module).__name__}.forward", name, value, where)
 
-    def _run(self, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        kind: type = type(module)
-        if not _is_special(kind) or not self.session.listening:
-            return original(module, *args, **kwargs)
+    def _run_special(self, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         if isinstance(module, _FAST_PATHS):
             if module.training or self._is_differentiated(module, (args, kwargs)):
                 return original(module, *args, **kwargs)
             # The parameters go along as an argument, so that a cut here knows what lies behind it.
-            operation = Operation(kind.__name__, risky=True)
+            operation = Operation(type(module).__name__, risky=True)
             return self.session.as_operation(
                 operation,
                 lambda args, kwargs, _: original(module, *args, **kwargs),

@@ -51,7 +51,8 @@ class OldGraphs(Probe):
         if checked.call.accumulate_grad:
             self._training_calls.append(number)
         self._calls_by_line[call] += 1
-        uses = {trace.tensors[edge.tensor].node: trace.nodes[edge.consumer].site for edge in trace.edges}
+        tensors, nodes = trace.tensors, trace.nodes
+        uses = {tensors[edge.tensor].node: nodes[edge.consumer].site for edge in trace.edges}
         marks: dict[int, _Passed] = {}  # by id of the site, so that many nodes share each
         for index, node in enumerate(checked.built.graph.nodes):
             if type(node) is not AccumulateGrad:
