@@ -10,6 +10,7 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -24,8 +25,11 @@ NUMBER = re.compile(r"-?\d[\d,]*\.?\d*(?:e-?\d+)?")
 
 def printed_by(command):
     program, *words = shlex.split(command)
-    out, err = io.StringIO(), io.StringIO()
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+    out, err, piped = io.StringIO(), io.StringIO(), ""
+    if program == "printf":
+        piped, _, program, *words = words
+    stdin = mock.patch("sys.stdin", io.StringIO(piped.replace("\\n", "\n")))
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), stdin:
         if program == "python":
             runpy.run_path(words[0], run_name="__main__")
         else:

@@ -8,8 +8,9 @@ from typing import Annotated
 import typer
 
 from gradtrace_cli import __version__
-from gradtrace_cli.cli.commands import check, diff, record, render, why
+from gradtrace_cli.cli.commands import check, diff, record, render, shell, why
 from gradtrace_cli.cli.commands.questions import question_command
+from gradtrace_cli.cli.execution import execute
 from gradtrace_cli.cli.help import GroupedCommands
 from gradtrace_cli.cli.process import Process
 from gradtrace_cli.report.questions import QUESTIONS
@@ -45,25 +46,17 @@ def _program_command() -> Callable[..., object]:
     )
     for name, (question, report) in QUESTIONS.items():
         app.command(name)(question_command(question, report))
-    for command in (why.why, check.check, render.render, record.record, diff.diff):
+    for command in (why.why, check.check, render.render, shell.shell, record.record, diff.diff):
         app.command()(command)
     return typer.main.get_command(app)
 
 
 def run(arguments: Sequence[str], owned: bool = False, spawned: SpawnedRank | None = None) -> int:
     """Runs one command and gives its exit code."""
-    split = list(arguments).index("--") if "--" in arguments else len(arguments)
-    rerun = functools.partial(run, list(arguments), True)
-    process = Process(owned, list(arguments[:split]), list(arguments[split + 1 :]), rerun)
+    process = Process(owned, arguments, functools.partial(run, list(arguments), True))
     if spawned is not None:
         process.become(spawned)
-    try:
-        _program_command()(args=process.arguments, prog_name="gradtrace", obj=process)
-    except SystemExit as ended:  # typer ends with this after help, a usage error or a command
-        if ended.code and not isinstance(ended.__context__, BrokenPipeError):
-            process.outcome = int(ended.code)
-            if type(ended.__context__).__name__ == "NoSuchOption" or "extra argument" in str(ended.__context__):
-                process.say("A script's own arguments go after --, as in `gradtrace leaves train.py -- --lr 0.1`.")
+    execute(_program_command(), process)
     if owned and process.ran_user_code:
         process.leave(process.outcome)
     return process.exit_code(process.outcome)

@@ -84,6 +84,7 @@ class Shared:
     process: Process
     running: Running
     formats: Formats
+    program: Any  # typer's group of all the commands
 
 
 def command(*groups: type, without: tuple[str, ...] = ()) -> Callable[[Callable[..., int]], Callable[..., None]]:
@@ -102,7 +103,7 @@ def command(*groups: type, without: tuple[str, ...] = ()) -> Callable[[Callable[
                 return group(**{parameter.name: values.pop(parameter.name) for parameter in members.get(group, ())})
 
             process: Process = context.obj
-            shared = Shared(process, take(Running), take(Formats))
+            shared = Shared(process, take(Running), take(Formats), context.find_root().command)
             try:
                 process.outcome = function(shared, **values)
             except (Exception, KeyboardInterrupt) as error:

@@ -9,16 +9,19 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from os import _exit  # the real one: a script's own call is watched
-from typing import NoReturn, TextIO
+from typing import TYPE_CHECKING, NoReturn, TextIO
 
 from rich.text import Text
 
 from gradtrace_cli.cli.suggestions import Suggestions
-from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.errors import GradtraceError, NeedsOwnRunError
 from gradtrace_cli.targets.options import SpawnedRank
+
+if TYPE_CHECKING:
+    from gradtrace_cli.run.standstill import Standstill
 
 INTERRUPTED = 130
 INTERNAL_ERROR = 70
@@ -27,12 +30,13 @@ _SECONDS_AFTER_INTERRUPT = 2.0
 
 
 class Process:
-    def __init__(
-        self, owned: bool, arguments: list[str], script_arguments: list[str], rerun: Callable[[SpawnedRank], int]
-    ) -> None:
+    def __init__(self, owned: bool, words: Sequence[str], rerun: Callable[[SpawnedRank], int]) -> None:
         """A process is `owned` if gradtrace is all that it runs, and not, say, one test among many."""
         self.owned = owned
-        self.arguments, self.script_arguments = arguments, script_arguments
+        split = words.index("--") if "--" in words else len(words)
+        self.arguments, self.script_arguments = list(words[:split]), list(words[split + 1 :])
+        self.is_in_shell = False  # this stands for one of its lines
+        self.standstill: Standstill | None = None  # the shell's script, which may be able to answer
         self.outcome: int | BaseException = 0
         self.out: TextIO = sys.stdout
         self.err: TextIO = sys.stderr
@@ -51,8 +55,16 @@ class Process:
         self.spawned, self.rank = spawned, spawned.number
         self.out = spawned.result.open("w", encoding="utf-8")
 
+    def for_question(self, words: Sequence[str], standstill: Standstill | None) -> Process:
+        question = Process(False, words, self.rerun)
+        question.out, question.err = self.out, self.err
+        question.is_in_shell, question.standstill = True, standstill
+        return question
+
     def before_user_code(self) -> None:
         """Whatever the script prints, also from C or a child process, goes to standard error."""
+        if self.is_in_shell:
+            raise NeedsOwnRunError("This needs a run from the start")
         self.ran_user_code = True
         if self.owned and self.spawned is None:
             self.out.flush()

@@ -114,8 +114,10 @@ class Request:
 
     def run(self, plan: Plan, respond: Callable[[TargetRun], int]) -> int:
         process, progress = self.process, self.output.progress
-        progress("Loading torch", 0, 0)
         try:
+            if process.standstill is not None:
+                return process.standstill.answer(plan, respond, progress)
+            progress("Loading torch", 0, 0)
             process.before_user_code()
 
             def leave(outcome: int | BaseException) -> None:

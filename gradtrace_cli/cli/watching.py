@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from gradtrace_cli.cli.options import Shared
@@ -22,6 +23,10 @@ if TYPE_CHECKING:
 
 _FEWEST_STEPS = 3
 _MOST_CALLS = 400  # three steps of 128 micro-batches
+_ONE_CALL = (
+    "The shell judges only the calls at which it is asked. Faults that show over several steps, or between backward "
+    f"and the step, need a run of their own: add --steps {USUAL_CALLS}."
+)
 
 
 def _has_seen_some_steps(timeline: Timeline) -> bool:
@@ -62,6 +67,19 @@ def watch(
                 unchecked=recorded_unchecked(inquiry.trace),
             )
         )
+
+    def respond_in_shell(run: TargetRun) -> int:
+        from gradtrace_cli.run.answers import inquiry_of, verdict_of
+
+        inquiry, verdict, judge = inquiry_of(run, False, False), verdict_of(run), run.controller.plan.checker
+        if why is not None and judge is not None:
+            verdict.judged = explain_recorded(why, inquiry, verdict.judged, judge.timeline)
+        verdict.remarks = [*inquiry.remarks, *([_ONE_CALL] if verdict.was_stopped else [])]
+        return show(verdict)
+
+    if (standstill := request.process.standstill) is not None and not (calls or until_nonfinite):
+        options = replace(request.options, step=standstill.options.step)
+        return request.run(Plan(options, (), checker, why, stops_before_backward=True), respond_in_shell)
 
     def has_seen_enough(checker: Checker) -> bool:
         if checker.saw_nonfinite or until_nonfinite:

@@ -15,3 +15,7 @@ class TargetError(GradtraceError):
     """The user's code failed before there was anything to inspect."""
 
     exit_code = 3
+
+
+class NeedsOwnRunError(GradtraceError):
+    """In the shell: the run that is paused cannot give this answer. The message says why."""

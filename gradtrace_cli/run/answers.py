@@ -34,7 +34,7 @@ def inquiry_of(run: TargetRun, needs_graph: bool, one_pass: bool) -> Inquiry:
         trace.findings = checker.findings()
         trace.about.update(describe_coverage(checker.unchecked()))
     held.progress = run.host.progress
-    return held.inquiry(one_pass)
+    return held.inquiry(one_pass and not run.controller.plan.stays)
 
 
 def verdict_of(run: TargetRun) -> Verdict:

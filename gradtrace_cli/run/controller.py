@@ -6,15 +6,17 @@ A call passes unseen, is held for a question, or runs and is shown to the rules.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 from gradtrace_cli.capture.building import TraceBuilder
 from gradtrace_cli.capture.events import CheckedCall, Events
 from gradtrace_cli.capture.live_graph import LiveGraph
 from gradtrace_cli.capture.probes import probes_for
+from gradtrace_cli.capture.probes.integer_sources import IntegerSources
 from gradtrace_cli.capture.probes.requested_names import RequestedNames
 from gradtrace_cli.capture.session import ProbeMaker, Session
 from gradtrace_cli.model.errors import GradtraceError, TargetError, UnknownNameError
@@ -45,6 +47,10 @@ class UsersError(Exception):
     """The program's own backward call raised its `__cause__`, which the program should see as it always would."""
 
 
+class _GoOn(BaseException):
+    """Leaves the shell's questions, and lets the backward call that was waiting run."""
+
+
 class Controller:
     def __init__(
         self, plan: Plan, gate: Gate, finish: Callable[[], None] = lambda: None, probes: Sequence[ProbeMaker] = ()
@@ -57,8 +63,11 @@ class Controller:
             checker.missing = checker.needs.difference(*(getattr(probe, "provides", ()) for probe in probes))
         if names:
             probes.insert(0, partial(RequestedNames, names=names))
+        if plan.stays:
+            probes.append(IntegerSources)
         self.session = Session(probes, self._on_backward, checker.add_event if checker else lambda _: None)
         self.held: HeldGraph | None = None  # of the latest call, if questions are to be asked of it
+        self.paused: PausedProgram | None = None  # while the shell stays at a call
         self.calls = 0  # those that count
         self.unbound: GradtraceError | None = None  # why the latest call did not count
         self.unmatched: GradtraceError | None = None  # why --edit has matched no call so far
@@ -95,8 +104,9 @@ class Controller:
         if graph is None or not is_due:
             return self._run_plain(paused)
         if plan.stops_before_backward or paused.is_model:
-            self._conclude_with(paused, *graph)
-            return None
+            with suppress(_GoOn):
+                return self._conclude_with(paused, *graph)
+            return self._run_plain(paused)
         if options.to:
             self._examine(paused, *graph, users_call=False)
             result = self._run_plain(paused)
@@ -111,6 +121,28 @@ class Controller:
         built, held = hold_graph(paused, to, self.plan.options)
         held.trace.remarks.append(remark)
         self._conclude_with(paused, built, held)
+
+    def at_end(self, paused: PausedProgram) -> None:
+        self._conclude_with(paused, *self.graph_without_backward(paused, self.plan.options.to))
+
+    def graph_without_backward(self, paused: PausedProgram, to: Sequence[str]) -> tuple[TraceBuilder, HeldGraph]:
+        """For a script that has ended with no backward call. Raises UnknownNameError if the root names nothing."""
+        to = to or ["loss"]
+        built, held = hold_graph(paused, to, self.plan.options)
+        held.trace.remarks.append(f"The script ended without a backward call, so the root is {', '.join(to)}.")
+        return built, held
+
+    def go_on(self, calls: int) -> NoReturn:
+        """From the call at which the shell stays, to the one that `--step` would now have to name."""
+        self.calls += self.skipped
+        self.plan.options.step = self.calls + calls
+        self.skipped = self._passed = 0
+        self.held = self.paused = None
+        self.remarks.clear()
+        raise _GoOn
+
+    def stop_at_next_call(self) -> None:
+        self.plan.options.step = self.calls + 1
 
     def last_look(self, paused: PausedProgram, error: BaseException | None = None) -> None:
         """The program has ended or died, and its variables may still explain something."""
@@ -142,19 +174,27 @@ class Controller:
         return held.overflows(1.0) and not held.overflows(1 / paused.scale)
 
     def _conclude_with(self, paused: PausedProgram, built: TraceBuilder, held: HeldGraph) -> None:
+        if self.plan.stays:  # each question takes a graph of its own
+            self.paused, self.held = paused, held
+            return self._finish()
         held.disposable = not self.plan.in_users_program
+        self.prepare_answer(paused, built, held)
         if self.plan.checker is None:
-            self._hold(held)
             built.origins.clear()  # nothing more will be named, which makes room for the gradients
             built.calls.clear()
             self.session.forward.forget_names()
+        return self._finish()
+
+    def prepare_answer(self, paused: PausedProgram, built: TraceBuilder, held: HeldGraph) -> None:
+        """Makes this the graph that is `held`, with its edits, and judges it if the plan has rules."""
+        if self.plan.checker is None:
+            self._hold(held)
         else:
             self._examine(paused, built, held, users_call=False)
         if self.plan.stops_before_backward and not paused.call.accumulate_grad and not self.plan.options.to:
             held.trace.remarks.append(
                 f"The backward call is autograd.grad at {paused.where.site.location}. --step picks a later one."
             )
-        self._finish()
 
     def _hold(self, held: HeldGraph) -> None:
         """While several calls are watched, an edit that does not match may belong to another of them."""
@@ -208,7 +248,7 @@ class Controller:
         if self.plan.stops_before_backward and isinstance(error, TargetError):
             held.trace.remarks.append(f"{str(error).splitlines()[0]} The gradients past that point are missing.")
             return
-        if is_explained:
+        if is_explained and not self.plan.stays:
             self._finish()
         if checked.is_users:
             raise UsersError from error

@@ -21,6 +21,7 @@ class Plan:
     has_seen_enough: Callable[[Checker], bool] = lambda checker: False  # asked after each call
     is_in_overtime: Callable[[Checker], bool] = lambda checker: False  # then it stops rather than let the script save
     in_users_program: bool = False  # the API: there is no --to, and nothing can be stopped
+    stays: bool = False  # the shell: many questions follow the stop, and the program may then go on
     keep_graph: bool = False
     thorough: bool = True  # the costly probes are installed too
     detailed: bool = False  # so are those that `split` and `memory` need

@@ -30,7 +30,7 @@ from gradtrace_cli.targets.devices import Steering, choose_device
 from gradtrace_cli.targets.kinds import Kind, Target
 from gradtrace_cli.targets.model_objects import build_model, only_model
 from gradtrace_cli.targets.model_run import run_model
-from gradtrace_cli.targets.options import Host, Outcome
+from gradtrace_cli.targets.options import Host, Outcome, RunOptions
 from gradtrace_cli.targets.tracebacks import failure_of, users_frames
 from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.patches import Patches
@@ -49,10 +49,10 @@ class _TrainsOnImport(BaseException):
 class TargetRun:
     def __init__(self, target: Target, plan: Plan, host: Host, answer: Callable[[TargetRun], int]) -> None:
         """`answer` is called while the program is still paused, and gives the exit code."""
-        self.target, self.options, self.host, self._answer = target, plan.options, host, answer
-        self._device = choose_device(self.options.device)
-        steering = partial(Steering, device=self._device if self.options.device else None, train=self.options.train)
-        steers = target.kind not in _OPENERS and (self.options.device or self.options.train is not None)
+        self.target, self.host, self._answer, options = target, host, answer, plan.options
+        self._device = choose_device(options.device)
+        steering = partial(Steering, device=self._device if options.device else None, train=options.train)
+        steers = target.kind not in _OPENERS and (options.device or options.train is not None)
         self.controller = Controller(plan, self._gate, self._finish, [steering] if steers else [])
         self.session = self.controller.session
         self.ranks = Ranks()
@@ -67,6 +67,10 @@ class TargetRun:
         leave = host.leave
         self._stopper = Stopper(None if leave is None else lambda: leave(self._children.refusal or self._outcome))
         self.prepare_to_stop = self._stopper.arm
+
+    @property
+    def options(self) -> RunOptions:
+        return self.controller.plan.options
 
     def run(self) -> int:
         if self.host.spawned is None:  # a rank was seeded before it imported the script
@@ -177,7 +181,8 @@ class TargetRun:
             raise GradtraceError("GradScaler skipped every step of the script, since its scaled gradients overflow.")
         if controller.calls and controller.plan.stops_before_backward:
             ended = f"the script ended after {plural(controller.calls, 'backward call')}"
-            raise GradtraceError(f"--step {options.step} was never reached: {ended}.")
+            wanted = "Call" if controller.plan.stays else "--step"
+            raise GradtraceError(f"{wanted} {options.step} was never reached: {ended}.")
         if controller.calls:
             self.ended = True
             controller.last_look(paused)
@@ -191,10 +196,8 @@ class TargetRun:
                 f"The script's only backward calls run under vmap ({batched.site.location}), where gradients cannot "
                 "be measured. Try it with a plain loss.backward()."
             )
-        to = options.to or ["loss"]
-        remark = f"The script ended without a backward call, so the root is {', '.join(to)}."
         try:
-            controller.without_backward(paused, to, remark)
+            controller.at_end(paused)
         except UnknownNameError as error:
             if controller.held is not None:  # the root was found, and the error is about another name
                 raise

@@ -58,3 +58,8 @@ class _EngineProxy:
 
 def intercept_backward(patches: Patches, intercept: Callable[[BackwardCall], Any]) -> None:
     patches.set(_Variable, "_execution_engine", _EngineProxy(_Variable._execution_engine, intercept))
+
+
+def acts_on_accumulation(leaf: Tensor) -> bool:
+    """Whether writing its `.grad` calls a hook, such as one that steps an optimizer inside backward."""
+    return bool(leaf._post_accumulate_grad_hooks)

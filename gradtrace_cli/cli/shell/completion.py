@@ -1,0 +1,65 @@
+"""Completes commands, their flags, and the names of tensors and modules."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import typer
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
+from prompt_toolkit.document import Document
+
+from gradtrace_cli.model.naming import every_name
+from gradtrace_cli.model.trace import Trace
+
+_WORD = re.compile(r"""(?:'[^']*'?|"[^"]*"?|[^\s'"])+""")  # its last quote may still be open
+_NEEDS_QUOTES = re.compile(r"""[\s'"\\]""")
+_MOST_OFFERED = 200
+
+
+class Completions(Completer):
+    def __init__(self, commands: Mapping[str, Any], own_commands: Iterable[str], trace: Trace) -> None:
+        self._commands, self._first_words, self._trace = commands, [*commands, *own_commands], trace
+
+    def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
+        words = list(_WORD.finditer(document.text_before_cursor))
+        typed = words.pop()[0] if words and words[-1].end() == document.cursor_position else ""
+        before = [word[0] for word in words]
+        flags = _flags_of(self._commands[before[0]]) if before and before[0] in self._commands else {}
+        value = flags.get(before[-1], "") if before else ""
+        if value == "FILE" or (before[:1] == ["diff"] and not typed.startswith("-")):
+            yield from PathCompleter().get_completions(Document(typed), complete_event)
+            return
+        if value in ("NAME", "GLOB"):
+            found = self._names_like(typed.strip("'"))
+        else:
+            choices = re.findall(r"[\w-]+", value) if "|" in value else []
+            known = self._first_words if before in ([], ["help"]) else choices if value else flags
+            found = [word for word in known if word.startswith(typed)]
+        for word in found[:_MOST_OFFERED]:
+            yield Completion(shlex.quote(word) if _NEEDS_QUOTES.search(word) else word, -len(typed), word)
+
+    @cached_property
+    def _names(self) -> list[str]:
+        names = [*(name for _, name in every_name(self._trace)), *filter(None, self._trace.names.modules)]
+        return sorted(dict.fromkeys(names), key=lambda name: len(re.findall("[.#]", name)))
+
+    def _names_like(self, typed: str) -> list[str]:
+        """One part of a path at a time, as with folders. If no name starts so, those that have it inside."""
+        next_part = re.compile(rf"{re.escape(typed)}.?[^.#]*")
+        parts = [match[0] for name in self._names if (match := next_part.match(name))]
+        return list(dict.fromkeys(parts)) or [name for name in self._names if typed in name]
+
+
+def _flags_of(command: Any) -> dict[str, str]:
+    """Each flag with its value as --help shows it: NAME, [path|edge], or nothing for a switch."""
+    context, flags = typer.Context(command), {}
+    for parameter in command.params:
+        shown = (parameter.get_help_record(context) or [""])[0]
+        for flag in (*parameter.opts, *parameter.secondary_opts):
+            if flag.startswith("-"):
+                flags[flag] = "" if parameter.is_flag else shown.rpartition(" ")[2]
+    return flags

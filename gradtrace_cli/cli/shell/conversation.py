@@ -1,0 +1,172 @@
+"""The shell's loop. Each line goes through the program's own commands, so a new command needs nothing here."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext, redirect_stdout
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from gradtrace_cli.cli.execution import execute
+from gradtrace_cli.cli.request import Request
+from gradtrace_cli.cli.shell.completion import Completions
+from gradtrace_cli.cli.shell.interrupts import Interrupts
+from gradtrace_cli.cli.shell.lines import Lines
+from gradtrace_cli.cli.suggestions import on_the_run
+from gradtrace_cli.findings.checker import Checker
+from gradtrace_cli.model.errors import GradtraceError, NeedsOwnRunError
+from gradtrace_cli.model.spelling import parse_name
+from gradtrace_cli.model.trace import Trace
+from gradtrace_cli.report.table import Table
+from gradtrace_cli.run.plan import Plan
+from gradtrace_cli.targets.remembered import command_line
+
+if TYPE_CHECKING:
+    from gradtrace_cli.run.standstill import Standstill
+    from gradtrace_cli.run.target_run import TargetRun
+
+_OWN_COMMANDS = {
+    "next": "`next [N]` lets the script go on by one backward call, or by N.",
+    "help": "`help COMMAND` lists a command's options.",
+    "quit": "Stop the script and leave, as Ctrl-D does.",
+}
+_HELP_FLAGS = {"-h", "--help"}
+
+
+class Conversation:
+    def __init__(self, request: Request, program: Any) -> None:
+        if request.process.is_in_shell:
+            raise GradtraceError("This is already a shell. `quit` leaves it.")
+        self._request, self._process, self._program = request, request.process, program
+        self._commands = {name: command for name, command in program.commands.items() if name != "shell"}
+        self._lines = Lines(sys.stdin, self._process.err)
+        self._interrupts = Interrupts(self._process.owned)
+        self._environment = dict(os.environ)  # as it is before the script can change it
+        self._standstill: Standstill | None = None
+        self._has_greeted = False
+
+    def hold(self, sources: Sequence[str]) -> int:
+        request = self._request
+        for name in sources:
+            parse_name(name)
+        if request.is_saved:
+            self._converse(request.saved_inquiry().trace, "gradtrace> ")
+            return 0
+        plan = Plan(request.options, sources, Checker(), stops_before_backward=True, detailed=True, stays=True)
+        try:
+            with self._lines.kept_from_script():
+                return request.run(plan, lambda run: self._at_call(run, sources))
+        finally:
+            self._interrupts.as_usual()
+
+    def _at_call(self, run: TargetRun, sources: Sequence[str]) -> int:
+        from gradtrace_cli.run.standstill import Standstill
+
+        if run.ranks.count > 1 or run.host.spawned is not None:
+            raise GradtraceError(
+                "The shell needs one process, and the script runs several ranks. `gradtrace record` keeps a trace of "
+                "each, which the shell can open."
+            )
+        standstill = self._standstill = Standstill(run)
+        if not self._has_greeted:
+            standstill.check_known(sources)
+        self._process.say(standstill.description)
+        self._interrupts.end_the_question()
+        calls = self._converse(standstill.trace, f"call {run.options.step}> ")
+        self._standstill = None
+        if calls is None:
+            self._interrupts.as_usual()
+            return 0
+        self._interrupts.call_once(run.controller.stop_at_next_call)
+        return run.controller.go_on(calls)
+
+    def _converse(self, trace: Trace, prompt: str) -> int | None:
+        """Gives the number of calls to go on by, or None to leave."""
+        if self._lines.is_typed and not self._has_greeted:
+            self._process.say("Type a command without its target, such as `leaves`. `help` lists them; Tab completes.")
+        self._has_greeted = True
+        completions = Completions(self._commands, _OWN_COMMANDS, trace)
+        while True:
+            try:
+                line = self._lines.read(prompt, completions)
+                words = ["quit"] if line is None else _words_of(line)
+                if words[:1] in (["quit"], ["exit"], ["q"]):
+                    return None
+                if words[:1] == ["next"]:
+                    return self._calls_to_go(words[1:])
+                if words:
+                    self._carry_out(words)
+            except (GradtraceError, KeyboardInterrupt) as error:
+                self._process.exit_code(error)
+
+    def _calls_to_go(self, given: list[str]) -> int:
+        if self._standstill is None or not self._standstill.has_more_calls:
+            raise GradtraceError("There is no later call: `next` is for a script that is waiting at a backward call.")
+        count = " ".join(given) or "1"
+        if not count.isdecimal() or len(count) > 18 or int(count) < 1:
+            raise GradtraceError(f"`next` takes a number of backward calls, from 1 up, and not '{count}'.")
+        return int(count)
+
+    def _carry_out(self, words: list[str]) -> None:
+        if words[0] in ("help", "?", *_HELP_FLAGS):
+            if len(words) == 1 or words[1] in _OWN_COMMANDS:
+                return self._help()
+            words = [words[1], "--help"]
+        if words[0] not in self._program.commands:
+            near = difflib.get_close_matches(words[0], [*self._commands, *_OWN_COMMANDS])
+            hint = f"Did you mean {', '.join(near)}?" if near else "`help` lists them."
+            raise GradtraceError(f"There is no command '{words[0]}'. {hint}")
+        arguments = self._with_target(words)
+        question = self._process.for_question(arguments, self._standstill)
+        with redirect_stdout(question.out) if _HELP_FLAGS.intersection(words) else nullcontext():
+            execute(self._program, question)
+        if isinstance(question.outcome, NeedsOwnRunError):
+            return self._run_apart(arguments, str(question.outcome))
+        question.exit_code(question.outcome)
+        return None
+
+    def _with_target(self, words: list[str]) -> list[str]:
+        """A line that names a target is a whole command already, as those that answers suggest are."""
+        own = words[: words.index("--")] if "--" in words else words
+        given = self._program.commands[words[0]].make_context(words[0], own[1:], resilient_parsing=True).params
+        if "target" not in given or given["target"] or given.get("module"):
+            return words
+        options = self._request.options if "step" in given else replace(self._request.options, step=1)
+        invocation = replace(options.invocation, arguments=words[len(own) + 1 :] or options.invocation.arguments)
+        return on_the_run(own, command_line(invocation, options.flags))
+
+    def _run_apart(self, arguments: list[str], reason: str) -> None:
+        process = self._process
+        process.note(f"{reason}, so the target runs once more, by itself:\n  gradtrace {shlex.join(arguments)}")
+        done = subprocess.run(
+            [sys.executable, "-m", "gradtrace_cli", *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=process.out if process.owned else subprocess.PIPE,
+            env=self._environment,
+            encoding="utf-8",
+        )
+        process.write(done.stdout or "")
+
+    def _help(self) -> None:
+        table = Table("", "")
+        for name, command in self._commands.items():
+            table.add_row(name, command.get_short_help_str(limit=200))
+        table.add_section()
+        for name, text in _OWN_COMMANDS.items():
+            table.add_row(name, text)
+        self._process.write("".join(f"{line.plain}\n" for line in table.lines(80)))
+
+
+def _words_of(line: str) -> list[str]:
+    """Quotes work as in a Unix shell. Only a whole line can be a comment, since `h#2` is a name."""
+    try:
+        words = [] if line.lstrip().startswith("#") else shlex.split(line)
+    except ValueError as error:
+        raise GradtraceError(f"That line cannot be read: {str(error).lower()}.") from None
+    words = words[1:] if words[:1] == ["gradtrace"] else words
+    return [words[0].lower(), *words[1:]] if words else []
