@@ -1,10 +1,7 @@
-"""The cost of `paths` and `flow` on GPT-2 small (1 x 128 tokens, one thread), as ratios to a plain training step.
-
-    python -m benchmarks.accounting [--rounds N]
+"""What `paths` and `flow` cost on GPT-2 small with 1 x 128 tokens, as ratios to a plain forward and backward pass.
 
 A command's time runs from parsing its arguments to printing its table, so it includes the traced forward pass, and
-leaves out only importing torch and loading the weights. Rounds are interleaved, and the medians are compared. Peak
-memory is the largest resident size of a process that loads the model and does one thing once.
+leaves out only importing torch and loading the weights.
 """
 
 import argparse
@@ -12,61 +9,29 @@ import contextlib
 import functools
 import io
 import os
-import resource
 import shlex
-import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-STEP, STEP_WITH_OPTIMIZER = "forward and backward", "forward, backward and AdamW"
-COMMANDS = [
-    "paths --from ids --top 10",
-    "paths --from ids --via transformer.h.5.mlp --top 0",
-    "paths --from ids --via transformer.h.5.mlp --top 10",
-    "flow --from ids",
-    "flow",
-]
+from benchmarks.turns import print_head, print_row, take_turns, verdict
+
+TARGETS = {"paths --from ids --top 10": (2.2, None), "flow": (1.7, 1.2)}  # time and memory
 SCRIPT = """\
 from benchmarks.accounting import gpt2
 
 model, ids = gpt2()
-loss = model(ids, labels=ids).loss
+loss = model(ids, labels=ids, use_cache=False).loss
 loss.backward()
 """
 
 
 @functools.cache
 def gpt2():
-    import torch
-    import transformers
+    from benchmarks.workloads import build
 
-    torch.set_num_threads(1)
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
-    return model, torch.randint(50257, (1, 128), generator=torch.Generator().manual_seed(0))
-
-
-@functools.cache
-def optimizer():
-    import torch
-
-    # With a rate of 0 it does all its work, and every round sees the same weights.
-    return torch.optim.AdamW(gpt2()[0].parameters(), lr=0.0)
-
-
-def perform(task):
-    model, ids = gpt2()
-    if task in COMMANDS:
-        run_command(task)
-        return
-    model(ids, labels=ids).loss.backward()
-    if task == STEP_WITH_OPTIMIZER:
-        optimizer().step()
-    model.zero_grad()
+    with_loss, ids = build("gpt2", "cpu")
+    return with_loss.model, ids
 
 
 def run_command(command):
@@ -82,45 +47,39 @@ def run_command(command):
         sys.exit(f"`gradtrace {command}` failed:\n{said.getvalue()}")
 
 
-def peak_megabytes(task):
-    command = [sys.executable, "-m", "benchmarks.accounting", "--peak-of", task]
-    return float(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout)
+def prepare(workload, task, device):
+    if task == "plain":
+        return gpt2()[0], lambda: exec(SCRIPT, {})
+    return gpt2()[0], functools.partial(run_command, task)
 
 
-def seconds(task):
-    began = time.process_time()
-    perform(task)
-    return time.process_time() - began
+def print_table(targets, rounds):
+    found = take_turns("benchmarks.accounting", "gpt2", ["plain", *targets], rounds)
+    base = found.pop("plain")
+    print_head(f"Against {base.absolute_cell()}", "Time", "Middle half", "Target", "Peak memory", "Target")
+    for command, own in found.items():
+        if own.failure:
+            sys.exit(f"`gradtrace {command}`: {own.failure}")
+        time_target, memory_target = targets[command]
+        print_row(
+            f"`{command}`",
+            f"**{own.time_cell(base)}**",
+            own.spread_cell(base),
+            verdict(own.ratio(base), time_target) if time_target else "",
+            own.memory_cell(base),
+            verdict(own.peak / base.peak, memory_target) if memory_target else "",
+        )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("commands", nargs="*", metavar="COMMAND", help="others to time, such as 'flow --from ids'")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--no-memory", action="store_true", help="skip the processes that measure peak memory")
-    parser.add_argument("--peak-of", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.peak_of:
-        perform(options.peak_of)
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024))
-        return
-    tasks = [STEP, STEP_WITH_OPTIMIZER, *COMMANDS]
-    # First, because a child process starts with the peak of its parent.
-    peaks = {task: float("nan") if options.no_memory else peak_megabytes(task) for task in tasks}
-    perform(STEP_WITH_OPTIMIZER)  # warms up, and makes the optimizer's state
-    rounds = [{task: seconds(task) for task in tasks} for _ in range(options.rounds)]
-    times = {task: statistics.median(measured[task] for measured in rounds) for task in tasks}
-
-    print(f"torch {sys.modules['torch'].__version__}, one thread, median CPU time of {options.rounds} rounds")
-    print('"step" is forward and backward with no optimizer; "full step" adds AdamW\n')
-    print("| task | seconds | x step | x full step | peak MB | x step | x full step |\n|---|--:|--:|--:|--:|--:|--:|")
-    for task in tasks:
-        cells = [task, f"{times[task]:.2f}", *(f"{times[task] / times[step]:.2f}" for step in tasks[:2])]
-        cells += [f"{peaks[task]:.0f}", *(f"{peaks[task] / peaks[step]:.2f}" for step in tasks[:2])]
-        print(f"| {' | '.join(cells)} |")
+    print_table(
+        {command: TARGETS.get(command, (None, None)) for command in options.commands or TARGETS}, options.rounds
+    )
 
 
 if __name__ == "__main__":
-    # By this name, so that the traced script finds the same module and the model already loaded.
-    from benchmarks import accounting
-
-    accounting.main()
+    main()

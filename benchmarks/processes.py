@@ -7,13 +7,21 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 SAMPLES = Path(__file__).resolve().parent.parent / "sample_models"
 GRADTRACE = ("-m", "gradtrace_cli")
 
 
+class Run(NamedTuple):
+    seconds: float
+    peak: int  # resident bytes
+    printed: str
+    cpu_seconds: float
+
+
 def run_python(*arguments, gigabytes=16, seconds=600):
-    """Its seconds, its peak resident bytes and what it printed. It must end cleanly."""
+    """It must end cleanly."""
 
     def cap():
         resource.setrlimit(resource.RLIMIT_AS, (gigabytes << 30,) * 2)
@@ -30,4 +38,4 @@ def run_python(*arguments, gigabytes=16, seconds=600):
         printed.seek(0)
         if status:
             sys.exit(f"{' '.join(command)} ended with status {status}:\n{printed.read()[-2000:]}")
-        return elapsed, usage.ru_maxrss * 1024, printed.read()
+        return Run(elapsed, usage.ru_maxrss * 1024, printed.read(), usage.ru_utime + usage.ru_stime)
