@@ -86,6 +86,7 @@ QUESTIONS = {
     "flow": lambda p: p.trace.flow(),
     "split by term": lambda p: p.trace.split("term"),
     "split by a named term": lambda p: p.trace.split(term="image", of="x"),
+    "memory": lambda p: p.trace.memory("module"),
     "check": lambda p: p.trace.check(),
     "why": lambda p: p.trace.why("spare.weight"),
     "render": lambda p: p.trace.render(source="x").dot(),

@@ -25,6 +25,7 @@ from gradtrace_cli.queries.flow import FlowQuestion
 from gradtrace_cli.queries.grads import GradsQuestion
 from gradtrace_cli.queries.inquiry import By
 from gradtrace_cli.queries.leaves import LeavesQuestion
+from gradtrace_cli.queries.memory import MemoryQuestion, Owner
 from gradtrace_cli.queries.paths import PathsQuestion
 from gradtrace_cli.queries.split import Cause, SplitQuestion
 from gradtrace_cli.replay.held_graph import LiveInquiry
@@ -34,6 +35,7 @@ from gradtrace_cli.report.findings import FindingsReport
 from gradtrace_cli.report.flow import FlowReport
 from gradtrace_cli.report.grads import GradsReport
 from gradtrace_cli.report.leaves import LeavesReport
+from gradtrace_cli.report.memory import MemoryReport
 from gradtrace_cli.report.paths import PathsReport
 from gradtrace_cli.report.split_terms import TermsReport
 
@@ -104,6 +106,10 @@ class Traced(Recording):
     ) -> TermsReport:
         with self._asking() as inquiry:
             return TermsReport(SplitQuestion(by, _names(inquiry, of), _names(inquiry, term), depth).answer(inquiry))
+
+    def memory(self, by: Owner = "line", *, depth: int | None = None) -> MemoryReport:
+        with self._asking() as inquiry:
+            return MemoryReport(MemoryQuestion(by, depth).answer(inquiry))
 
     @property
     def findings(self) -> list[Finding]:

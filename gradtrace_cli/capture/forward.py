@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from gradtrace_cli.capture.lineage import Lineage
 from gradtrace_cli.capture.names import Bindings, Listeners
 from gradtrace_cli.capture.records import Identity, ModuleCall, TensorRecord, TensorRecords, next_order
+from gradtrace_cli.capture.storages import StorageRecords
 from gradtrace_cli.model.evidence import Group, OptimizerFacts
 from gradtrace_cli.model.reporting import Remarks
 from gradtrace_cli.model.spelling import Variable
@@ -22,6 +23,7 @@ class Forward:
         self.records = TensorRecords()
         self.bindings = Bindings(self.positions, self.records, listeners)
         self.lineage = Lineage(self.records)
+        self.storages = StorageRecords()
         self.remarks = Remarks()
         self.backward_calls = 0
         self.calls: list[ModuleCall] = []  # since the last backward call

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from gradtrace_cli.capture.live_graph import LiveGraph, type_name
 from gradtrace_cli.capture.models import Models
+from gradtrace_cli.capture.storages import StorageRecords
 from gradtrace_cli.model import trace as model
 from gradtrace_cli.model.spelling import Variable
 from gradtrace_cli.model.trace import TensorFacts, Trace
@@ -27,6 +28,7 @@ class Snapshot:
     made_from_integers: dict[int, int] = field(default_factory=dict)  # the first differentiable tensor from each
     retained: Sequence[Tensor] = ()  # the tensors with retain_grad()
     may_have_hooks: bool = True  # False only if it is known that the user has registered none
+    storages: StorageRecords = field(default_factory=StorageRecords)
 
     @property
     def trace(self) -> Trace:

@@ -12,7 +12,7 @@ from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.reporting import Remarks
 from gradtrace_cli.model.resolve import LiveLookup, Region, Resolver
 from gradtrace_cli.model.trace import Grad, Trace
-from gradtrace_cli.queries.causes import TermGradients
+from gradtrace_cli.queries.causes import SavedStorage, TermGradients
 
 By = Literal["path", "edge", "length"]
 # A torch tensor, which questions pass on and never look into.
@@ -126,6 +126,10 @@ class Inquiry:
     def term_gradients(self, terms: Sequence[Sequence[int]], targets: Sequence[int]) -> TermGradients:
         """What each term, which is some tensors, gives the targets."""
         raise self.needs_graph("`split`")
+
+    def saved_storages(self) -> list[SavedStorage]:
+        """What the graph has saved for backward, each storage once and no parameter."""
+        raise self.needs_graph("`memory`")
 
     def measure_and_save(self, path: Path | None, tensors: Mapping[str, int]) -> None:
         wholes = self.measure(set(tensors.values()) if path else ())

@@ -21,9 +21,10 @@ from gradtrace_cli.model.edits import EditPlan
 from gradtrace_cli.model.errors import GradtraceError, TargetError
 from gradtrace_cli.model.reporting import Progress, no_progress
 from gradtrace_cli.model.trace import Trace
-from gradtrace_cli.queries.causes import TermGradients
+from gradtrace_cli.queries.causes import SavedStorage, TermGradients
 from gradtrace_cli.queries.inquiry import EdgeShares, Inquiry, Split, SplitRequest, WholeGradient, WholeGradients
 from gradtrace_cli.replay.passes import Passes
+from gradtrace_cli.replay.saved_memory import SavedMemory
 from gradtrace_cli.replay.saving import save_gradients
 from gradtrace_cli.replay.shares import Shares
 from gradtrace_cli.replay.split import split_gradient
@@ -172,6 +173,12 @@ class LiveInquiry(Inquiry):
     def term_gradients(self, terms: Sequence[Sequence[int]], targets: Sequence[int]) -> TermGradients:
         with self._replaying("`split`") as passes:
             return split_terms(passes, self._held.snapshot, terms, targets)
+
+    def saved_storages(self) -> list[SavedStorage]:
+        held = self._held
+        if held.unusable is not None or not held.snapshot.storages.followed:
+            raise GradtraceError(held.unusable or "This run did not follow what was saved. `gradtrace memory` does.")
+        return SavedMemory(held.snapshot, self.remarks).find()
 
     def _measure_anew(self, recorder: Recorder) -> None:
         if not self._held.disposable:

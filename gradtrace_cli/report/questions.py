@@ -9,6 +9,7 @@ from gradtrace_cli.queries.fanin import FaninQuestion
 from gradtrace_cli.queries.flow import FlowQuestion
 from gradtrace_cli.queries.grads import GradsQuestion
 from gradtrace_cli.queries.leaves import LeavesQuestion
+from gradtrace_cli.queries.memory import MemoryQuestion
 from gradtrace_cli.queries.paths import PathsQuestion
 from gradtrace_cli.queries.question import Question
 from gradtrace_cli.queries.split import SplitQuestion
@@ -18,6 +19,7 @@ from gradtrace_cli.report.fanin import FaninReport
 from gradtrace_cli.report.flow import FlowReport
 from gradtrace_cli.report.grads import GradsReport
 from gradtrace_cli.report.leaves import LeavesReport
+from gradtrace_cli.report.memory import MemoryReport
 from gradtrace_cli.report.paths import PathsReport
 from gradtrace_cli.report.split_terms import TermsReport
 
@@ -29,4 +31,5 @@ QUESTIONS: dict[str, tuple[type[Question[Any]], type[Report[Any]]]] = {
     "paths": (PathsQuestion, PathsReport),
     "flow": (FlowQuestion, FlowReport),
     "split": (SplitQuestion, TermsReport),
+    "memory": (MemoryQuestion, MemoryReport),
 }

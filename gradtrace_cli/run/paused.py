@@ -57,6 +57,7 @@ class PausedProgram:
     def build(self, roots: Sequence[Root], graph: LiveGraph) -> TraceBuilder:
         graph.extend(roots)
         built = TraceBuilder(self.session.forward, graph, roots, self.scope.frozen(), self.frames)
+        built.snapshot.storages = self.session.forward.storages
         trace, promotions = built.trace, self.session.probe(Promotions)
         trace.site, trace.about["torch"] = self.where.site, str(torch.__version__)
         trace.remarks = [*self.session.forward.remarks, *(promotions.remarks_about(built) if promotions else ())]

@@ -28,6 +28,7 @@ from gradtrace_cli.capture.probes.old_graphs import OldGraphs
 from gradtrace_cli.capture.probes.optimizers import Optimizers
 from gradtrace_cli.capture.probes.replicas import Replicas
 from gradtrace_cli.capture.probes.saved_tensors import SavedTensors
+from gradtrace_cli.capture.probes.storages import Storages
 from gradtrace_cli.capture.probes.torchscript import TorchScriptInsides
 from gradtrace_cli.capture.probes.updates import Updates
 from gradtrace_cli.capture.probes.warning_lines import WarningLines
@@ -53,7 +54,7 @@ TRACE_PROBES: list[type[Probe]] = [
     WarningLines,
     DispatchModes,
 ]
-DETAIL_PROBES: list[type[Probe]] = [LossValues]
+DETAIL_PROBES: list[type[Probe]] = [LossValues, Storages]
 EVIDENCE_PROBES: list[type[Probe]] = [
     Writes,
     LeafStates,

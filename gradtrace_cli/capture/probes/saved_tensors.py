@@ -15,7 +15,7 @@ from gradtrace_cli.torch_compat.tensors import is_graph_kept
 
 
 @dataclass(slots=True)
-class _Saved:
+class Reusable:
     packed: object
     unpacked: Tensor | None = None
 
@@ -36,10 +36,10 @@ class SavedTensors(Probe):
         if str(getattr(unpack_hook, "__module__", None)).startswith("torch."):  # those can be asked again
             return original(hooks, pack_hook, unpack_hook)
 
-        def unpack(saved: _Saved) -> Tensor:
+        def unpack(saved: Reusable) -> Tensor:
             tensor = unpack_hook(saved.packed) if saved.unpacked is None else saved.unpacked
             saved.unpacked = tensor if is_graph_kept() else None
             return tensor
 
         self.forward.remarks.add("What the script's saved-tensor hooks unpack stays in memory while the graph is kept.")
-        return original(hooks, lambda tensor: _Saved(pack_hook(tensor)), unpack)
+        return original(hooks, lambda tensor: Reusable(pack_hook(tensor)), unpack)

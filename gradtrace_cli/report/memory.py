@@ -1,0 +1,118 @@
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from rich.console import RenderableType
+from rich.filesize import decimal
+
+from gradtrace_cli.queries.causes import State
+from gradtrace_cli.queries.common.describe import names_of_roots
+from gradtrace_cli.queries.memory import Memory, MemoryRow, Saved
+from gradtrace_cli.report import base
+from gradtrace_cli.report.base import Report, Row, Table, places, plain
+from gradtrace_cli.report.rolling import families, name_of_family
+from gradtrace_cli.report.text import percent, plural
+
+_ROOM_FOR_NAMES = 24
+_SPARED = {
+    State.RECOMPUTED: "Checkpoints spare {}, which backward computes again.",
+    State.OFFLOADED: "Hooks have moved {} off the device.",
+    State.PACKED: "Hooks spare {} by keeping a smaller form.",
+}
+
+
+def _row_values(row: MemoryRow) -> Row:
+    return {"bytes": row.bytes, "spared_bytes": row.spared_bytes, "state": row.state.value, "count": len(row.members)}
+
+
+def _storage_json(saved: Saved) -> Row:
+    storage = saved.storage
+    sizes = {"bytes": storage.bytes, "spared_bytes": storage.spared}
+    return {**base.info_json(saved.step), **sizes, "dtype": storage.dtype, "device": storage.device}
+
+
+def _names(members: Sequence[Saved]) -> str:
+    """The largest first, with repeated layers rolled. What has no name goes by its operation."""
+    largest = sorted(members, key=lambda saved: -saved.storage.bytes - saved.storage.spared)
+    names = list(dict.fromkeys(saved.step.name or f"({saved.step.op})" for saved in largest))
+    shown, *others = [name_of_family(family) for family in families(names, str, 2)]
+    while others and len(shown) + len(others[0]) < _ROOM_FOR_NAMES:
+        shown += f", {others.pop(0)}"
+    return f"{shown}, ..." if others else shown
+
+
+def _module(row: MemoryRow) -> str:
+    return {None: "(no module)", "": "(the model itself)"}.get(row.step.module, row.step.module or "")
+
+
+class MemoryReport(Report[Memory]):
+    columns = ("file", "line", "module", "name", "op", "shape", "state", "count", "bytes", "spared_bytes")
+    limit: int | None = 20
+
+    def fields(self) -> Row:
+        answer = self.answer
+        rows = [
+            {**base.info_json(row.step), **_row_values(row), "storages": list(map(_storage_json, row.members))}
+            for row in answer.rows
+        ]
+        spared = {f"{state.value}_bytes": answer.spared_bytes(state) for state in (State.RECOMPUTED, State.OFFLOADED)}
+        return {"by": answer.by, "total_bytes": answer.total_bytes, **spared, "rows": rows}
+
+    def csv_rows(self) -> Iterator[Row]:
+        return ({**base.info_csv(row.step), **_row_values(row)} for row in self.answer.rows)
+
+    def blocks(self) -> Iterator[RenderableType]:
+        answer = self.answer
+        held = plural(sum(bool(saved.storage.bytes) for row in answer.rows for saved in row.members), "tensor")
+        total = decimal(answer.total_bytes)
+        yield plain(
+            f"Saved for backward from {names_of_roots(self.trace)}: {total} in {held}, parameters aside", "bold"
+        )
+        if answer.rows:
+            yield from ("", *self._table())
+        if notes := list(self._notes()):
+            yield from ("", *notes)
+
+    def _groups(self) -> list[list[MemoryRow]]:
+        """The rows that share each line of the table."""
+        rows = self.answer.rows
+        if self.answer.by == "line" or self.limit is None:
+            return [[row] for row in rows]
+        return families(rows, _module, self.limit, lambda row: row.state)
+
+    def _table(self) -> Iterator[RenderableType]:
+        """A large row that is not held earns its place too, after those that are."""
+        answer, groups = self.answer, self._groups()
+        by_size = sorted(groups, key=lambda rows: -sum(row.bytes + row.spared_bytes for row in rows))
+        shown = sorted(self.shown(by_size), key=lambda rows: -sum(row.bytes for row in rows))
+        wheres: Sequence[RenderableType] = places([rows[0].step for rows in shown])
+        if answer.by == "module":
+            wheres = [name_of_family(list(map(_module, rows))) for rows in shown]
+        with_states = any(rows[0].state is not State.HELD for rows in shown)
+        table = Table(
+            "made at" if answer.by == "line" else "module",
+            "tensors",
+            ">size",
+            ">share",
+            "kept as" if with_states else "",
+        )
+        for where, rows in zip(wheres, shown, strict=True):
+            size, state = sum(row.bytes for row in rows), rows[0].state
+            numbers = [decimal(size), percent(size / answer.total_bytes)] if size else []
+            numbers = numbers or [f"({decimal(sum(row.spared_bytes for row in rows))})", ""]
+            names = _names([saved for row in rows for saved in row.members])
+            table.add_row(where, names, *numbers, "" if state is State.HELD else state.value)
+        yield table
+        if hidden := by_size[len(shown) :]:
+            size = sum(row.bytes for rows in hidden for row in rows)
+            yield plain(
+                f"{plural(len(hidden), 'smaller row')} with {decimal(size)} not shown; --all shows them.", "dim"
+            )
+
+    def _notes(self) -> Iterator[RenderableType]:
+        answer = self.answer
+        for state, sentence in _SPARED.items():
+            if spared := answer.spared_bytes(state):
+                yield plain(sentence.format(decimal(spared)))
+        if stayed := sum(row.bytes for row in answer.rows if row.state is State.OFFLOADED):
+            yield plain(f"{decimal(stayed)} was offloaded to the device that it was on, and so still counts.")
