@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Branch",
     "GradtraceError",
+    "Run",
     "Traced",
     "assert_gradients_ok",
     "branch_grads",
@@ -17,12 +18,14 @@ __all__ = [
     "leaves",
     "paths",
     "trace",
+    "watch",
 ]
 
 if TYPE_CHECKING:
     from gradtrace_cli.api import (
         Branch,
         GradtraceError,
+        Run,
         Traced,
         assert_gradients_ok,
         branch_grads,
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
         leaves,
         paths,
         trace,
+        watch,
     )
 else:
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from gradtrace_cli import __version__
-from gradtrace_cli.cli.commands import check, diff, record, render, shell, why
+from gradtrace_cli.cli.commands import check, diff, record, render, shell, watch, why
 from gradtrace_cli.cli.commands.questions import question_command
 from gradtrace_cli.cli.execution import execute
 from gradtrace_cli.cli.help import GroupedCommands
@@ -46,7 +46,7 @@ def _program_command() -> Callable[..., object]:
     )
     for name, (question, report) in QUESTIONS.items():
         app.command(name)(question_command(question, report))
-    for command in (why.why, check.check, render.render, shell.shell, record.record, diff.diff):
+    for command in (why.why, check.check, watch.watch, render.render, shell.shell, record.record, diff.diff):
         app.command()(command)
     return typer.main.get_command(app)
 

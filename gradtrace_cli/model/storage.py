@@ -1,4 +1,4 @@
-"""The .gtrace file: a header and one compressed JSON document. docs/traces.md describes it."""
+"""The .gtrace file's header, and format 1: a trace as one compressed JSON document. docs/traces.md describes it."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from gradtrace_cli.model.trace import Grad, Location, Site, Trace
 from gradtrace_cli.model.validation import check_trace
 
 FORMAT = 1
+HISTORY_FORMAT = 2
 MOST_BYTES = 2 << 30  # of JSON, once it is uncompressed
 
 _MAGIC = b"\x89GTRACE\n"
@@ -32,28 +33,45 @@ def looks_like_trace(head: bytes) -> bool:
     return head.startswith(_MAGIC)
 
 
+def header_of(version: int, size: int = 0) -> bytes:
+    return _HEADER.pack(_MAGIC, version, size)
+
+
+def format_of_file(path: Path) -> int:
+    try:
+        with path.open("rb") as file:
+            head = file.read(_HEADER.size)
+    except OSError as error:
+        raise GradtraceError(f"Cannot read {path}: {error.strerror}.") from error
+    if not looks_like_trace(head) or len(head) < _HEADER.size:
+        raise GradtraceError(f"{path} is not a gradtrace file. `gradtrace record` makes one.")
+    version: int = _HEADER.unpack(head)[1]
+    if version > HISTORY_FORMAT:
+        raise GradtraceError(
+            f"{path} has format {version}, and this gradtrace reads up to {HISTORY_FORMAT}. Upgrade it."
+        )
+    return version
+
+
 def save_trace(trace: Trace, path: Path) -> None:
     text = json.dumps(_document_of(trace), separators=(",", ":"), allow_nan=False).encode()
     if len(text) > MOST_BYTES:
         raise GradtraceError(f"The trace takes {len(text) / 1e9:.1f} GB, which is more than a .gtrace file can hold.")
     with written_whole(path) as partial:
-        partial.write_bytes(_HEADER.pack(_MAGIC, FORMAT, len(text)) + zlib.compress(text, 3))
+        partial.write_bytes(header_of(FORMAT, len(text)) + zlib.compress(text, 3))
 
 
 def load_trace(path: Path) -> Trace:
     def damaged(how: str) -> GradtraceError:
         return GradtraceError(f"{path} is damaged: {how}. Record or copy it again.")
 
+    if format_of_file(path) == HISTORY_FORMAT:
+        raise GradtraceError(
+            f"{path} is the history of a run, and holds no graph. `watch`, `render` and `diff` can read it."
+        )
     try:
         with path.open("rb") as file:
-            head = file.read(_HEADER.size)
-            if not looks_like_trace(head) or len(head) < _HEADER.size:
-                raise GradtraceError(f"{path} is not a gradtrace file. `gradtrace record` makes one.")
-            _, version, size = _HEADER.unpack(head)
-            if version > FORMAT:
-                raise GradtraceError(
-                    f"{path} has format {version}, and this gradtrace reads up to {FORMAT}. Upgrade it."
-                )
+            _, version, size = _HEADER.unpack(file.read(_HEADER.size))
             stored = path.stat().st_size
             if max(size, stored) > MOST_BYTES:
                 raise GradtraceError(f"{path} is too large: {max(size, stored) / 1e9:,.1f} GB, and the limit is 2 GiB.")

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -21,8 +21,8 @@ _SECONDS_TO_LINGER = 10.0
 
 
 class Spawning:
-    def __init__(self, host: Host, seed: int, finish: Callable[[int], NoReturn]) -> None:
-        """`finish` gets the exit code, once the ranks have answered."""
+    def __init__(self, host: Host, seed: int | None, finish: Callable[[int], None]) -> None:
+        """`finish` gets the exit code, once the ranks have answered. If it returns, the script goes on."""
         self._host, self._seed, self._finish = host, seed, finish
         self._first_folder = os.getcwd()
 
@@ -44,7 +44,8 @@ class Spawning:
         if not join or start_method == "fork":  # these are refused if they train
             return original(fn, args, nprocs, join, daemon, start_method, **others)
         with tempfile.TemporaryDirectory() as folder, Patches() as patches:
-            send_to_new_children(patches, RunOnArrival(script.seed_generators, (self._seed,)))
+            if self._seed is not None:
+                send_to_new_children(patches, RunOnArrival(script.seed_generators, (self._seed,)))
             rank = partial(_run_rank, self._host.run_as_rank, self._first_folder, Path(folder), fn)
             processes = original(rank, args, nprocs, False, daemon, start_method, **others).processes
             codes = _exit_codes(processes)
@@ -52,7 +53,7 @@ class Spawning:
         if result or any(codes):
             self._host.write(result)
             self._finish(max(code if code >= 0 else 3 for code in codes))
-        return None  # they made no backward call, so the script goes on
+        return None
 
 
 def _exit_codes(processes: Sequence[Any]) -> list[int]:

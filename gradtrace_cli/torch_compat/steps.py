@@ -53,3 +53,14 @@ def clipping_functions() -> list[tuple[object, str]]:
 def unscales_by_itself(optimizer: Optimizer) -> bool:
     """GradScaler hands a fused optimizer its factor for the length of the step."""
     return getattr(optimizer, "grad_scale", None) is not None
+
+
+def with_closure(arguments: Arguments, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Arguments | None:
+    """A step's arguments with its closure wrapped, if it has one. LBFGS and Lightning run the model in there."""
+    args, kwargs = arguments
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure) or isinstance(closure, torch.nn.Module):
+        return None
+    if len(args) > 1:
+        return (args[0], wrap(closure), *args[2:]), kwargs
+    return args, {**kwargs, "closure": wrap(closure)}

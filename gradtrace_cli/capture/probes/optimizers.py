@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
-from torch import nn
 from torch.optim import Optimizer
 
 from gradtrace_cli.capture.events import CheckedCall, Events, OperationCall
@@ -15,7 +15,7 @@ from gradtrace_cli.capture.records import Origin, tensors_in
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.model.evidence import OptimizerFacts
 from gradtrace_cli.torch_compat.patches import Patches
-from gradtrace_cli.torch_compat.steps import Arguments, around_steps
+from gradtrace_cli.torch_compat.steps import Arguments, around_steps, with_closure
 
 
 class Optimizers(Probe):
@@ -49,30 +49,25 @@ class Optimizers(Probe):
         if optimizer in self._stepping:  # a subclass's step may call its parent's
             yield arguments
             return
-        session, (args, kwargs) = self.session, arguments
+        session = self.session
         where = session.here()
         self.forward.add_optimizer(optimizer, where)
         if session.listening:
-            args = (*args[:1], *(self._observed(optimizer, closure) for closure in args[1:2]), *args[2:])
-            kwargs = {
-                key: self._observed(optimizer, value) if key == "closure" else value for key, value in kwargs.items()
-            }
+            arguments = with_closure(arguments, partial(self._observed, optimizer)) or arguments
         with ExitStack() as step:
             self._stepping.add(optimizer)
             step.callback(self._stepping.remove, optimizer)
             if session.on_own_thread:
                 step.enter_context(session.paused())  # the step's own arithmetic is of no interest
             session.subscribers.tell(Events.before_step, optimizer, where)
-            yield args, kwargs
+            yield arguments
             session.subscribers.tell(Events.after_step, optimizer, where)
 
-    def _observed(self, optimizer: Optimizer, closure: Any) -> Any:
-        """LBFGS and Lightning run the model inside the step."""
-
+    def _observed(self, optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[..., Any]:
         def observed(*args: Any, **kwargs: Any) -> Any:
             with self.session.paused(False):
                 result = closure(*args, **kwargs)
             self.session.subscribers.tell(Events.after_closure, optimizer)
             return result
 
-        return observed if callable(closure) and not isinstance(closure, nn.Module) else closure
+        return observed

@@ -1,7 +1,11 @@
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from gradtrace_cli.cli.options import Running, Shared, command, option
+
+if TYPE_CHECKING:
+    from gradtrace_cli.cli.request import Request
+    from gradtrace_cli.report.pictures import PictureOptions
 
 
 @command(Running)
@@ -26,6 +30,7 @@ def render(
 ) -> int:
     """Draw where the gradient goes, as a picture or an interactive page."""
     from gradtrace_cli.cli.request import Request
+    from gradtrace_cli.model.history_file import is_history
     from gradtrace_cli.queries.inquiry import Inquiry
     from gradtrace_cli.report.pictures import PictureOptions, draw
     from gradtrace_cli.report.pictures.options import format_of
@@ -53,4 +58,25 @@ def render(
     destination = path and path.absolute()  # the script may change the working folder
     options = PictureOptions(source, depth, focus or (), hide or (), full, seconds, megabytes)
     request = Request(shared, path)
+    if request.is_saved and is_history(Path(request.target.where)):
+        return _render_history(request, path, options)
     return request.ask(answer, [source] if source else (), judged=True)
+
+
+def _render_history(request: "Request", path: Path | None, options: "PictureOptions") -> int:
+    from gradtrace_cli.model.errors import GradtraceError
+    from gradtrace_cli.model.history_file import load_history
+    from gradtrace_cli.report.history_picture.picture import HistoryPicture
+
+    where = request.target.where
+    if path is None:
+        raise GradtraceError(f"{where} is the history of a run, which has no DOT form. Add -o run.svg, .png or .html.")
+    if options.source or request.options.flags:
+        flag = "--from" if options.source else request.options.flags[0]
+        raise GradtraceError(f"{flag} needs a graph, and {where} is the history of a run.")
+    picture = HistoryPicture(load_history(Path(where)), options.focus, options.hide, options.depth, options.full)
+    picture.save(path)
+    for remark in picture.remarks:
+        request.process.note(remark)
+    request.process.say(f"Wrote {path}")
+    return 0

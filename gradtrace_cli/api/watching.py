@@ -1,0 +1,118 @@
+"""`with gt.watch(model, optimizer) as run:` follows the steps made inside the block."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Sequence
+from os import PathLike
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.files import check_writable
+from gradtrace_cli.model.history import Alert, History, Step
+from gradtrace_cli.model.history_file import save_history
+from gradtrace_cli.monitoring.outlets import HistoryFile, Outlet
+from gradtrace_cli.monitoring.watcher import Setup, Watcher
+from gradtrace_cli.queries.history import watched
+from gradtrace_cli.report.tensorboard import TensorBoardLog
+from gradtrace_cli.report.watch import WatchReport
+from gradtrace_cli.torch_compat.training import unwrap_optimizer
+
+if TYPE_CHECKING:
+    from gradtrace_cli.report.history_picture.picture import HistoryPicture
+
+File = str | PathLike[str]
+
+
+class Run:
+    """It can be asked inside the block too, and then tells of the steps so far."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup: Setup | None = setup
+        self._watcher: Watcher | None = None
+        self._history = History()
+
+    def __enter__(self) -> Run:
+        if self._setup is None:
+            raise GradtraceError("This run has been watched already. Call gt.watch again for another.")
+        self._watcher, self._setup = Watcher(self._setup), None
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        assert self._watcher is not None
+        ending = "finished" if error is None else "interrupted" if isinstance(error, KeyboardInterrupt) else "crashed"
+        try:
+            self._history = self._watcher.stop(ending)
+        finally:
+            self._watcher.remove_hooks()
+            self._watcher = None
+
+    @property
+    def steps(self) -> int:
+        return self._so_far().summary.steps
+
+    @property
+    def alerts(self) -> list[Alert]:
+        return self._so_far().summary.alerts
+
+    @property
+    def history(self) -> dict[str, Any]:
+        """The series as lists, under the keys of `watch --json`."""
+        return self.report().series()
+
+    def report(self, *of: str) -> WatchReport:
+        return WatchReport(watched(self._so_far(), of))
+
+    def render(
+        self, path: File | None = None, *, focus: str | Iterable[str] = (), depth: int | None = None
+    ) -> HistoryPicture:
+        from gradtrace_cli.report.history_picture.picture import HistoryPicture
+
+        picture = HistoryPicture(self._so_far(), [focus] if isinstance(focus, str) else list(focus), depth=depth)
+        if path is not None:
+            picture.save(path)
+        return picture
+
+    def save(self, path: File) -> None:
+        history = self._so_far()
+        if not history.steps:
+            raise GradtraceError("No step has been watched, so there is nothing to save.")
+        save_history(history, Path(path))
+
+    def __repr__(self) -> str:
+        return str(self.report())
+
+    def _repr_html_(self) -> str:
+        return self.report()._repr_html_()
+
+    def _so_far(self) -> History:
+        return self._history if self._watcher is None else self._watcher.recorder.snapshot()
+
+
+def watch(*subjects: nn.Module | Optimizer, output: File | None = None, tensorboard: File | None = None) -> Run:
+    """Follows the given optimizers, or with none, all that step. Models lend their names to the parameters."""
+    for subject in subjects:
+        if not isinstance(subject, (nn.Module, Optimizer)):
+            raise GradtraceError(f"gt.watch takes models and optimizers, and got a {type(subject).__name__}.")
+    outlets: list[Outlet] = []
+    if output is not None:
+        check_writable(Path(output))
+        outlets.append(HistoryFile(Path(output)))
+    if tensorboard is not None:
+        outlets.append(TensorBoardLog(Path(tensorboard)))
+    models = [subject for subject in subjects if isinstance(subject, nn.Module)]
+    optimizers = [unwrap_optimizer(subject) for subject in subjects if isinstance(subject, Optimizer)]
+    return Run(
+        Setup(_look_at, lambda text: print(text, file=sys.stderr), outlets, models=models, optimizers=optimizers)
+    )
+
+
+def _look_at(_: Sequence[str], step: Step) -> str:
+    return f"To see it in full, run again with step {step.number:,} inside `with gt.trace(model) as t:`."

@@ -1,0 +1,25 @@
+from pathlib import Path
+from typing import Annotated
+
+from gradtrace_cli.cli.options import Formats, Running, Shared, command, option
+
+# The script runs as it is, so nothing that would alter it is offered.
+_NOT_OFFERED = ("step", "edit", "device", "train", "inputs", "weights", "reduce", "unpickle", "max_nodes")
+
+
+@command(Running, Formats, without=_NOT_OFFERED)
+def watch(
+    shared: Shared,
+    path: Annotated[Path | None, option("-o --output", "FILE", "Keep the history in this .gtrace file.")] = None,
+    of: Annotated[list[str] | None, option("--of", "GLOB", "Show only these modules or parameters.")] = None,
+    steps: Annotated[int | None, option("--steps", "N", "Stop the script after N optimizer steps.", min=1)] = None,
+    until_alert: Annotated[bool, option("--until-alert", None, "Stop the script at the first alert.")] = False,
+    tensorboard: Annotated[Path | None, option("--tensorboard", "DIR", "Also write it for TensorBoard.")] = None,
+) -> int:
+    """Follow a whole run, and say what went wrong first.
+
+    The script runs to its end, as it would alone. Exits with 1 if there are alerts.
+    """
+    from gradtrace_cli.cli.following import follow
+
+    return follow(shared, path, of or (), steps, until_alert, tensorboard)

@@ -1,0 +1,75 @@
+"""What every detector has: the recent steps of one optimizer, and the words for what it finds."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from gradtrace_cli.model.history import Alert, History, Parameter, Step
+from gradtrace_cli.model.thinning import RECENT_STEPS
+
+MOST_FIRST = 5  # parameters in an alert's `first`
+
+# Gets a command's words and the step. Gives the last sentence of a fix, which says how to look at that step in full.
+LookAt = Callable[[Sequence[str], Step], str]
+
+
+@dataclass
+class Recent:
+    history: History
+    parameters: Sequence[Parameter]
+    look_at: LookAt
+    steps: deque[Step] = field(default_factory=lambda: deque(maxlen=RECENT_STEPS))
+    first: Step | None = None
+    has_rival: bool = False  # another optimizer follows another loss, so that this one may rise in a healthy run
+
+    def names(self, positions: Iterable[int]) -> list[str]:
+        return [self.parameters[at].name for at in positions]
+
+    def fix(self, advice: str, step: Step, *command: str) -> str:
+        """The command's last word is the flag that takes the step's backward call."""
+        return advice if step.call is None else f"{advice} {self.look_at([*command, str(step.call)], step)}"
+
+
+class Detector:
+    """Sees each step once it is the last of `recent.steps`."""
+
+    def __init__(self, recent: Recent) -> None:
+        self.recent = recent
+
+    def see(self, step: Step) -> None:
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        """No more steps will come."""
+
+    def alerts(self) -> list[Alert]:
+        raise NotImplementedError
+
+
+def median_of(values: Iterable[float | None]) -> float | None:
+    finite = [value for value in values if value is not None and math.isfinite(value)]
+    return statistics.median(finite) if finite else None
+
+
+def growth(before: float | None, after: float | None) -> float:
+    """As a factor, which is 1 if it cannot be told."""
+    return after / before if before and after is not None and before > 0 else 1.0
+
+
+def figure(value: float) -> str:
+    if 100 <= abs(value) < 1e6:
+        return f"{value:,.0f}"
+    return f"{value:.3g}".replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
+
+
+def times(factor: float) -> str:
+    return f"{figure(float(f'{factor:.2g}'))}×"
+
+
+def listed(names: Sequence[str], most: int = 2) -> str:
+    shown = list(names) if len(names) <= most + 1 else [*names[:most], f"{len(names) - most:,} more"]
+    return shown[0] if len(shown) == 1 else f"{', '.join(shown[:-1])} and {shown[-1]}"

@@ -1,0 +1,53 @@
+"""A parameter gets a gradient of some size, and the steps leave it exactly as it was."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gradtrace_cli.findings.alerts.detector import Recent, listed
+from gradtrace_cli.findings.alerts.lasting import Lasting
+from gradtrace_cli.model.history import Step
+
+
+class LostUpdate(Lasting):
+    kind = "lost_update"
+
+    def __init__(self, recent: Recent) -> None:
+        super().__init__(recent)
+        self._highest_rate = 0.0
+        self._weights: Sequence[float] = ()
+
+    def can_judge(self, step: Step) -> bool:
+        return step.update_ratios is not None and super().can_judge(step)
+
+    def learn(self) -> None:
+        latest = next(step for step in reversed(self.recent.steps) if self.can_judge(step))
+        self._highest_rate = max([self._highest_rate, *latest.rates])
+        self._weights = latest.weight_norms or ()
+
+    def holds(self, step: Step, parameter: int) -> bool:
+        if step.update_ratios is None or step.weight_norms is None or step.update_ratios[parameter] != 0:
+            return False
+        if step.weight_norms[parameter] != self._weights[parameter]:  # the sample missed the rows that moved
+            return False
+        # Rounding noise, or the gradient of a model that has converged, is too small to move anything.
+        start = self.recent.first.grad_norm if self.recent.first else None
+        if step.grad_norms[parameter] <= 1e-3 * max(step.grad_norm or 0, 10 * (start or 0)):
+            return False
+        if not any(step.rates):
+            return True
+        # So is the end of a decay. A group at a rate of 0 beside others that learn is frozen on purpose.
+        return step.rates[self.recent.parameters[parameter].group] > self._highest_rate / 100
+
+    def describe(self, parameters: Sequence[int], onset: Step) -> tuple[str, str]:
+        names = listed(self.recent.names(parameters))
+        if onset.rates and not any(onset.rates):
+            message = "The learning rate became 0 and stayed so. No step after that changed anything."
+            advice = "Check the schedule's total of steps, and how often the scheduler is stepped."
+        elif onset.clip == 0:
+            message = f"The gradient of {names} is cleared between backward and the step."
+            advice = "Call zero_grad before backward, or after the step."
+        else:
+            message = f"Gradient arrives at {names}, and the steps change nothing there."
+            advice = "An update below a weight's precision is rounded away. Keep the weights in float32."
+        return message, self.recent.fix(advice, onset, "leaves", "--step")

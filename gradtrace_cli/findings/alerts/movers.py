@@ -1,0 +1,84 @@
+"""Finds where in the model an event began."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gradtrace_cli.findings.alerts.detector import MOST_FIRST, Recent, growth, listed, times
+from gradtrace_cli.model.history import MISSING, Step
+
+_LEAD = 16  # steps by which a parameter may move before the event
+_USUAL_STEPS = 48
+_NOISE_SHARE = 1e-4  # of the whole gradient. A gradient below it, such as that of a key's bias, is rounding noise.
+_SERIES = {"grad_norms": "gradient", "update_ratios": "update"}
+
+
+class _Move(NamedTuple):
+    step: int
+    factor: float  # over its usual size
+    parameter: int
+    series: str
+
+
+def first_movers(recent: Recent, onset: Step) -> tuple[list[str], str]:
+    """The parameters whose gradient or update first left its usual range, and a sentence that says so."""
+    steps = [step for step in recent.steps if not step.skipped]
+    at = sum(step.number < onset.number for step in steps)
+    start = max(at - _LEAD, (at + 1) // 2)
+    usual, later = steps[max(start - _USUAL_STEPS, 0) : start], steps[start:]
+    whole = onset.grad_norm or 0
+    judged = [p for p, norm in enumerate(onset.grad_norms) if not norm < _NOISE_SHARE * whole]
+    moves = [move for p in judged for series in _SERIES if (move := _move(usual, later, onset, p, series))]
+    if not moves:
+        return [], ""
+    moves.sort(key=lambda move: (move.step, -move.factor))
+    lead = moves[0]
+    # Of those that moved together, only the ones that moved about as far.
+    leaders = [move.parameter for move in moves if move.step == lead.step and move.factor >= lead.factor / 3]
+    names = recent.names(dict.fromkeys(leaders))
+    how = f"{_SERIES[lead.series]} {times(lead.factor)} the usual at step {lead.step:,}"
+    others = f", with {listed(names[1:], 1)}" if names[1:] else ""
+    return names[:MOST_FIRST], f"First to move: {names[0]} ({how}){others}."
+
+
+def _move(usual: Sequence[Step], later: Sequence[Step], onset: Step, parameter: int, series: str) -> _Move | None:
+    values = [value for _, value in _values(usual, parameter, series)]
+    if not values or not (level := statistics.median(values)) > 0:
+        return None
+    band = max(1.5 * max(values), 2 * level)
+    # A run of steps outside the band that ended before the event was a flicker.
+    for is_outside, group in itertools.groupby(_values(later, parameter, series), key=lambda pair: pair[1] > band):
+        run = list(group)
+        if is_outside and run[-1][0] >= onset.number - 1:
+            return _Move(run[0][0], run[0][1] / level, parameter, series)
+    return None
+
+
+def _values(steps: Sequence[Step], parameter: int, series: str) -> list[tuple[int, float]]:
+    arrays = ((step.number, getattr(step, series)) for step in steps)
+    return [(number, found[parameter]) for number, found in arrays if found and found[parameter] != MISSING]
+
+
+def swollen(recent: Recent) -> tuple[list[str], str]:
+    """The weights that have grown far more than the rest, and sentences about them and about the activations."""
+    first, names, sentences = recent.first, [], []
+    last = next((step.weight_norms for step in reversed(recent.steps) if step.weight_norms), None)
+    matrices = [at for at, parameter in enumerate(recent.parameters) if parameter.is_matrix]
+    if first is not None and first.weight_norms and last and matrices:
+        factors = {at: growth(first.weight_norms[at], last[at]) for at in matrices}
+        least = max(2.0, 2 * statistics.median(factors.values()))
+        grown = sorted((at for at in factors if factors[at] >= least), key=lambda at: -factors[at])
+        if grown:
+            names = recent.names(grown[:MOST_FIRST])
+            sentences.append(f"{names[0]} has grown {times(factors[grown[0]])} since step {first.number:,}.")
+    if samples := recent.history.activity:
+        grew = {path: growth(samples[0].rms.get(path), rms) for path, rms in samples[-1].rms.items()}
+        # Growth is passed on to what comes later, so name the first module to show much of it.
+        most = max(grew.values())
+        path = next((path for path, factor in grew.items() if factor >= max(5.0, most / 2)), None)
+        if path is not None:
+            sentences.append(f"The output of {path} grew {times(grew[path])} by step {samples[-1].step:,}.")
+    return names, " ".join(sentences)

@@ -1,0 +1,85 @@
+"""A loss, a gradient or a weight becomes NaN or inf."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gradtrace_cli.findings.alerts.detector import MOST_FIRST, Detector, Recent, listed
+from gradtrace_cli.model.history import Alert, Step
+
+_STEPS_TO_END = 50  # without one
+_MOST_SKIPS = 30  # in a row. GradScaler halves its scale at each, so by then the scale is not the cause.
+
+
+@dataclass
+class _Event:
+    onset: Step
+    first: list[str]
+    text: str
+    advice: str
+    last: Step
+    count: int = 1
+    steps_since: int = 0
+
+
+class Nonfinite(Detector):
+    def __init__(self, recent: Recent) -> None:
+        super().__init__(recent)
+        self._events: list[_Event] = []
+        self._skips = 0
+
+    def see(self, step: Step) -> None:
+        self._skips = self._skips + 1 if step.skipped else 0
+        is_gradient_bad = self._skips >= _MOST_SKIPS if step.skipped else _is_bad(step.grad_norm)
+        is_bad = is_gradient_bad or _is_bad(step.loss) or _is_bad(step.update_ratio)
+        event = self._events[-1] if self._events and self._events[-1].steps_since < _STEPS_TO_END else None
+        if event is not None and is_bad:
+            event.last, event.count, event.steps_since = step, event.count + 1, 0
+        elif event is not None:
+            event.steps_since += 1
+        elif is_bad:
+            self._events.append(self._begin(step))
+
+    def alerts(self) -> list[Alert]:
+        return list(map(self._alert, self._events))
+
+    def _begin(self, step: Step) -> _Event:
+        recent = self.recent
+        gradients = self._bad_among(step.grad_norms)
+        if weights := self._bad_among(step.weight_norms or ()):
+            text = f"{listed(weights)} held NaN or inf before this step began."
+            return _Event(step, weights, text, "Look at the step before, and at what else writes to weights.", step)
+        if _is_bad(step.loss):
+            text = f"The loss was {step.loss}, so it began in the forward pass or in the batch."
+            return _Event(step, gradients, text, "Check that batch, and any log, division or exp.", step)
+        if step.skipped:
+            onset = recent.steps[-_MOST_SKIPS]
+            text = f"GradScaler skipped {_MOST_SKIPS} steps in a row: the gradient is NaN or inf at any scale."
+            return _Event(
+                onset, gradients, text, "Look for an operation that has no derivative there.", step, _MOST_SKIPS
+            )
+        if gradients:
+            text = f"The loss was finite, and the gradient was NaN or inf in {listed(gradients)}."
+            return _Event(step, gradients, text, "Look for an operation that has no derivative there.", step)
+        updates = self._bad_among(step.update_ratios or ())
+        text = f"The gradient was finite, and the step put NaN or inf in {listed(updates or ['the weights'])}."
+        return _Event(step, updates, text, "Check the learning rate, and in half precision the optimizer's eps.", step)
+
+    def _bad_among(self, values: Iterable[float]) -> list[str]:
+        """The last comes first, as backward reaches it first."""
+        return self.recent.names(at for at, value in enumerate(values) if _is_bad(value))[::-1]
+
+    def _alert(self, event: _Event) -> Alert:
+        onset, end = event.onset, event.last.number if event.steps_since else None
+        if end is None:
+            outcome = " The run did not recover." if event.count > 1 else ""
+        else:
+            outcome = " The next step was finite." if event.count == 1 else f" It recurred until step {end:,}."
+        fix = self.recent.fix(event.advice, onset, "check", "--steps")
+        return Alert("nonfinite", onset.number, onset.call, event.first[:MOST_FIRST], event.text + outcome, fix, end)
+
+
+def _is_bad(value: float | None) -> bool:
+    return value is not None and not math.isfinite(value)

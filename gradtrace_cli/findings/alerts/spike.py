@@ -1,0 +1,166 @@
+"""The loss rises far above its noise and gives back a good part of what was learned, at once or little by little."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import statistics
+from collections import deque
+from dataclasses import dataclass
+
+from gradtrace_cli.findings.alerts.causes import Explanation, explain, has_unrest
+from gradtrace_cli.findings.alerts.detector import Detector, Recent, figure
+from gradtrace_cli.model.history import Alert, Step
+
+_LEVEL_STEPS = 16  # the level is their median
+_NOISE_STEPS = 64
+_MEMORY = 256  # a bump that was seen within this many steps is no news
+_STEPS_BETWEEN_LOOKS = 4
+_STEPS_TO_EXPLAIN = 4  # what comes after the jump tells a bad batch from a lasting change
+_STEPS_TO_ACCEPT = 64  # a level at which the loss has stayed for reasons of its own
+
+
+@dataclass(frozen=True)
+class _Calm:
+    """The loss when nothing is wrong."""
+
+    level: float
+    noise: float  # its standard deviation from step to step
+    material: float  # the least rise that matters
+
+
+@dataclass
+class _Spike:
+    calm: _Calm
+    onset: Step
+    is_sudden: bool
+    peak: Step
+    last_high: Step
+    steps_seen: int = 0
+    explanation: Explanation | None = None
+    outcome: str = ""  # empty while it lasts
+    end: int | None = None
+
+
+class Spikes(Detector):
+    def __init__(self, recent: Recent) -> None:
+        super().__init__(recent)
+        self._spikes: list[_Spike] = []
+        self._open: _Spike | None = None
+        self._losses: deque[float] = deque(maxlen=_NOISE_STEPS)
+        self._bumps: deque[float] = deque([0.0], maxlen=_MEMORY)  # how far each loss was above the level
+        self._batch_sizes: deque[int] = deque(maxlen=_LEVEL_STEPS)
+        self._small_batch = 0.0
+        self._count = 0
+        self._start: float | None = None
+        self._now: _Calm | None = None
+        self._best: _Calm | None = None
+        self._ceiling = math.inf
+
+    def see(self, step: Step) -> None:
+        loss = step.loss
+        if loss is None or not math.isfinite(loss):
+            return
+        self._count += 1
+        if step.batch_size is not None:
+            self._batch_sizes.append(step.batch_size)
+        if self._count % _LEVEL_STEPS == 1 and self._batch_sizes:
+            self._small_batch = statistics.median(self._batch_sizes) / 2
+        if step.batch_size is not None and step.batch_size < self._small_batch:  # the few that an epoch leaves over
+            return
+        self._losses.append(loss)
+        if self._open is not None:
+            self._follow(self._open, step, loss)
+        elif loss > self._ceiling and self._now is not None:
+            self._begin(step, self._now, (loss - self._now.level) / 10)
+        else:
+            self._bumps.append(0.0 if self._now is None else loss - self._now.level)
+            if self._count % _STEPS_BETWEEN_LOOKS == 0 and len(self._losses) >= _LEVEL_STEPS:
+                self._look(step)
+
+    def finish(self) -> None:
+        if self._open is not None:
+            self._explain(self._open)
+
+    def alerts(self) -> list[Alert]:
+        return [self._alert(spike, spike.explanation) for spike in self._spikes if spike.explanation is not None]
+
+    def _level(self) -> float:
+        return statistics.median(itertools.islice(reversed(self._losses), _LEVEL_STEPS))
+
+    def _look(self, step: Step) -> None:
+        losses, level = list(self._losses), self._level()
+        if self._start is None:
+            self._start = statistics.median(losses[:3])
+            self._bumps.append(max(losses[len(losses) // 2 :]) - level)
+        # From successive differences, which a trend leaves alone.
+        noise = 1.05 * statistics.median([abs(b - a) for a, b in itertools.pairwise(losses)])
+        self._now = now = _Calm(level, noise, _material_rise(self._start, level))
+        # Where the noise is as large as the loss, its tail is long: batches of one, rare classes, rewards.
+        beyond_bumps = 8 if noise > abs(level) / 4 or self.recent.has_rival else 2.5
+        self._ceiling = level + max(7 * noise, beyond_bumps * max(self._bumps), now.material)
+        if self._best is None or level <= self._best.level:
+            self._best = now
+        elif self._has_crept_up(self._best, level, self._start):
+            self._begin(step, self._best, (level - self._best.level) / 5)
+
+    def _has_crept_up(self, best: _Calm, level: float, start: float) -> bool:
+        least = max(best.material, 4 * best.noise)
+        if self.recent.has_rival:
+            least = max(least, 20 * abs(start))
+        # A curriculum or a moving target raises the loss too, with the updates as calm as ever.
+        return level - best.level > least and has_unrest(list(self.recent.steps))
+
+    def _begin(self, step: Step, calm: _Calm, slack: float) -> None:
+        high = calm.level + max(3 * calm.noise, min(slack, calm.material))
+        earlier = (before for before in reversed(self.recent.steps) if before.loss is not None)
+        rising = list(itertools.takewhile(lambda before: (before.loss or 0) > high, earlier)) or [step]
+        peak = max(rising, key=lambda found: found.loss or 0)
+        self._open = _Spike(calm, rising[-1], rising[-1] is step, peak, step)
+        self._spikes.append(self._open)
+
+    def _follow(self, spike: _Spike, step: Step, loss: float) -> None:
+        calm = spike.calm
+        spike.steps_seen += 1
+        if loss > (spike.peak.loss or 0):
+            spike.peak = step
+        back = calm.level + max(3 * calm.noise, calm.material / 2)
+        if loss > back + 2 * calm.noise:
+            spike.last_high = step
+        if spike.steps_seen == _STEPS_TO_EXPLAIN:
+            self._explain(spike)
+        if spike.steps_seen < _LEVEL_STEPS or spike.steps_seen % _STEPS_BETWEEN_LOOKS or spike.explanation is None:
+            return
+        if self._level() <= back and loss <= back:
+            steps = spike.last_high.number - spike.onset.number + 1
+            self._close(
+                spike, " for one step" if steps == 1 else f", and was back by step {spike.last_high.number + 1:,}"
+            )
+            spike.end = spike.last_high.number
+        elif spike.explanation.cause == "change" and spike.steps_seen >= _STEPS_TO_ACCEPT:
+            self._close(spike, f", and settled near {figure(self._level())}")
+            spike.end, self._best = step.number, None
+
+    def _close(self, spike: _Spike, outcome: str) -> None:
+        spike.outcome, self._open = outcome, None
+        self._look(spike.last_high)
+
+    def _explain(self, spike: _Spike) -> None:
+        if spike.explanation is None:
+            spike.explanation = explain(self.recent, spike.onset, spike.calm.level, spike.is_sudden)
+
+    def _alert(self, spike: _Spike, explanation: Explanation) -> Alert:
+        onset, peak, last = spike.onset, spike.peak, self.recent.steps[-1]
+        when = "" if peak is onset else f" at step {peak.number:,}"
+        outcome = spike.outcome or (", and has not come back" if spike.last_high.number > last.number - 4 else "")
+        rise = f"The loss rose from {figure(spike.calm.level)} to {figure(peak.loss or 0)}{when}"
+        message = f"{rise}{outcome}. {explanation.text}"
+        return Alert(
+            "spike", onset.number, onset.call, explanation.first, message, explanation.fix, spike.end, explanation.cause
+        )
+
+
+def _material_rise(start: float, level: float) -> float:
+    """A fifth of the progress so far. Near a loss of 0, twenty times the loss will do, if it is not a mere flicker."""
+    progress = max(start - level, 0.0)
+    return max(min(progress / 5, max(20 * abs(level), progress / 20)), abs(level) / 10)

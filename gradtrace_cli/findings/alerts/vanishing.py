@@ -1,0 +1,64 @@
+"""A weight's gradient is many orders below its own past and the rest of the model's."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from gradtrace_cli.findings.alerts.detector import Recent, figure, listed
+from gradtrace_cli.findings.alerts.lasting import Lasting
+from gradtrace_cli.model.history import Step
+
+_FALL = 1e-4
+_NEGLIGIBLE = 1e-6  # as a share of the whole gradient, and as an update ratio
+
+
+class Vanishing(Lasting):
+    kind = "vanishing"
+
+    def __init__(self, recent: Recent) -> None:
+        super().__init__(recent)
+        self._highest = [0.0] * len(recent.parameters)
+        self._highest_share = [0.0] * len(recent.parameters)
+
+    def learn(self) -> None:
+        """From the least of three steps, so that one spike does not set the standard."""
+        steps = [step for step in itertools.islice(reversed(self.recent.steps), 3) if self.can_judge(step)]
+        whole = max((step.grad_norm or 0 for step in steps), default=0)
+        if whole:
+            norms = list(map(min, zip(*(step.grad_norms for step in steps), strict=True)))
+            self._highest = list(map(max, self._highest, norms))
+            self._highest_share = [
+                max(share, norm / whole) for share, norm in zip(self._highest_share, norms, strict=True)
+            ]
+
+    def holds(self, step: Step, parameter: int) -> bool:
+        norm = step.grad_norms[parameter]
+        if norm <= 0 or not self.recent.parameters[parameter].is_matrix:
+            return False
+        share = norm / (step.grad_norm or norm)
+        if norm < _FALL * self._highest[parameter]:
+            # All gradients fall together as a model converges. That is trouble only if nothing has been learned.
+            return share < _FALL * self._highest_share[parameter] or self._has_learned_nothing(step)
+        # Adam makes full steps of a small gradient, down to its eps.
+        return share < _NEGLIGIBLE and (step.update_ratios is None or 0 <= step.update_ratios[parameter] < _NEGLIGIBLE)
+
+    def _has_learned_nothing(self, step: Step) -> bool:
+        start = self.recent.first.loss if self.recent.first else None
+        return start is not None and step.loss is not None and step.loss > start + abs(start) / 10
+
+    def is_worth_telling(self, parameters: Sequence[int], onset: Step) -> bool:
+        """Between measured updates, `holds` cannot tell whether a small gradient still moves its weight."""
+        measured = next((step for step in reversed(self.recent.steps) if step.update_ratios), onset)
+        return any(self.holds(measured, parameter) for parameter in parameters)
+
+    def describe(self, parameters: Sequence[int], onset: Step) -> tuple[str, str]:
+        recent, lead = self.recent, parameters[0]
+        name, *others = recent.names(parameters)
+        norm, highest = onset.grad_norms[lead], self._highest[lead]
+        change = f"fell from {figure(highest)} to {figure(norm)}" if norm < _FALL * highest else f"is {figure(norm)}"
+        message = f"The gradient of {name} {change}, beside {figure(onset.grad_norm or 0)} for the whole model."
+        if others:
+            message += f" It is as small in {listed(others)}."
+        advice = "Look for a saturated sigmoid, tanh or softmax after it, or give it a residual connection."
+        return message, recent.fix(advice, onset, "grads", "--step")

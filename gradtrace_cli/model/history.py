@@ -1,0 +1,115 @@
+"""A whole run as plain values: what was measured at each optimizer step, and the alerts."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct, field
+
+MISSING = -1.0  # in an array of norms or ratios, which are never negative
+MOST_SAMPLED = 4096  # elements of one parameter, from which its update is measured
+
+AlertKind = Literal["spike", "nonfinite", "vanishing", "exploding", "zero", "lost_update", "drift"]
+# updates: they grew before the loss did. batch: one stood out. change: the loss moved while the weights kept still.
+Cause = Literal["updates", "batch", "change"]
+
+
+class Parameter(Struct, frozen=True, array_like=True):
+    name: str
+    group: int  # of its optimizer
+    is_matrix: bool  # it has several axes, as a bias or a gain has not
+    is_sampled: bool  # its update is estimated from some of its elements
+
+
+class Track(Struct, frozen=True, cache_hash=True):
+    """An optimizer with the parameters that it trains. Each track's steps are judged apart from the others'."""
+
+    label: str  # "AdamW at train.py:31", or "by hand"
+    parameters: tuple[Parameter, ...]
+
+
+class Step(Struct, array_like=True, gc=False):
+    """The arrays have one number for each parameter of the track."""
+
+    number: int
+    track: int
+    call: int | None  # of its backward calls, the one with the worst loss
+    loss: float | None
+    rates: list[float]  # the learning rate of each group
+    grad_norm: float | None
+    clip: float | None
+    update_ratio: float | None
+    grad_norms: array  # type: ignore[type-arg]
+    weight_norms: array | None  # type: ignore[type-arg]
+    update_ratios: array | None  # type: ignore[type-arg]
+    skipped: bool = False  # by GradScaler
+    is_first: bool = False  # of a new optimizer, as in the next fold of a cross-validation
+    batch_size: int | None = None
+
+    @property
+    def lr(self) -> float | None:
+        return self.rates[0] if self.rates else None
+
+
+class Activity(Struct, array_like=True):
+    """Of one forward pass, by module."""
+
+    step: int
+    rms: dict[str, float]
+    dead: dict[str, float]  # the fraction of its ReLU units that no sample of the batch turned on
+
+
+class Alert(Struct):
+    kind: AlertKind
+    step: int  # at which it began
+    call: int | None
+    first: list[str]  # the parameters that moved first
+    message: str
+    fix: str
+    end: int | None = None  # its last step, unless it has not ended
+    cause: Cause | None = None
+
+
+class Summary(Struct):
+    """What is rewritten as the run goes on."""
+
+    steps: int = 0  # all that were made, kept or not
+    alerts: list[Alert] = []
+    remarks: list[str] = []
+    command: str = ""  # the target with its options, as a shell would take them
+    ending: str = ""  # how the run ended; empty while it goes on
+
+
+class History(Struct):
+    tracks: list[Track] = []
+    steps: list[Step] = []
+    activity: list[Activity] = []
+    summary: Summary = field(default_factory=Summary)
+
+    @property
+    def parameters(self) -> list[str]:
+        return list(dict.fromkeys(parameter.name for track in self.tracks for parameter in track.parameters))
+
+
+def present(value: float) -> float | None:
+    return None if value == MISSING else value
+
+
+def whole_norm(norms: Sequence[float]) -> float | None:
+    """Of several tensors together."""
+    if MISSING in norms:
+        norms = [norm for norm in norms if norm != MISSING]
+    whole = math.hypot(*norms)
+    if whole == math.inf and any(map(math.isnan, norms)):
+        return math.nan
+    return whole if norms else None
+
+
+def badness(value: float | None) -> float:
+    """A sort key under which NaN is the largest, and what is missing the smallest."""
+    if value is None:
+        return -math.inf
+    return value if math.isfinite(value) else math.inf

@@ -1,0 +1,79 @@
+"""Follows the `.grad` of one optimizer's parameters from backward to the step."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from gradtrace_cli.model.history import Track
+from gradtrace_cli.monitoring.gauge import Gauge, Numbers
+from gradtrace_cli.monitoring.readings import Gradient, Loss, Reading
+from gradtrace_cli.torch_compat.training import shard_of, write_marks
+
+MOST_CALLS = 4096  # in one step; an optimizer that never steps would collect them for ever
+
+
+class Meter:
+    def __init__(self, parameters: list[Tensor], track: Track, gauge: Gauge) -> None:
+        self.parameters, self.track = parameters, track
+        self.identities = set(map(id, parameters))
+        self.losses: deque[Loss] = deque(maxlen=MOST_CALLS)  # those whose gradient is in `.grad`
+        self._gauge = gauge
+        self._shards = tuple(map(shard_of, parameters))
+        self._gradient: Gradient | None = None
+        self._marks: list[tuple[int, int]] = []  # of the gradients, when they were measured
+        self._is_clipping = False
+        self._was_changed_unmarked = False
+
+    def before_backward(self) -> None:
+        marks = write_marks(self._gradients())
+        if marks != self._marks:  # they were cleared
+            self.losses.clear()
+            self._gradient, self._marks = None, marks
+
+    def after_backward(self, losses: Sequence[Loss], scale: Numbers | None) -> bool:
+        """Gives whether the call reached these parameters."""
+        is_reached = self._measure_if_changed(scale)
+        if is_reached:
+            self.losses += losses
+            self._is_clipping = False
+        return is_reached
+
+    def before_clipping(self) -> None:
+        """Whatever has changed the gradient since backward, such as a division or an all-reduce, was not clipping."""
+        if not self._is_clipping:
+            self._is_clipping = True
+            self._measure_if_changed(None)
+
+    def read(self, scale: Numbers | None, thorough: bool) -> Reading:
+        """Call as the step begins. `scale` is the factor that is still in the gradients."""
+        gradients, arrived = self._gradients(), self._gradient
+        marks = write_marks(gradients)
+        is_untouched = marks == self._marks
+        if arrived is not None and is_untouched and not (thorough or self._was_changed_unmarked):
+            used = arrived
+        else:
+            used = Gradient(self._gauge.norms(gradients), scale)
+        # A gradient that the script has put there itself is not a clipped form of the one that backward left.
+        is_replaced = bool(marks) and [mark[0] for mark in marks] != [mark[0] for mark in self._marks]
+        if arrived is None or is_replaced:
+            arrived = used
+        elif is_untouched and used.norms != arrived.norms:  # through `.data`
+            self._was_changed_unmarked = True
+        reading = Reading(self.track, list(self.losses), arrived, used, shards=self._shards)
+        self.losses.clear()
+        self._gradient, self._marks, self._is_clipping = None, marks, False
+        return reading
+
+    def _gradients(self) -> list[Tensor | None]:
+        return [parameter.grad for parameter in self.parameters]
+
+    def _measure_if_changed(self, scale: Numbers | None) -> bool:
+        gradients = self._gradients()
+        marks = write_marks(gradients)
+        if marks == self._marks:
+            return False
+        self._gradient, self._marks = Gradient(self._gauge.norms(gradients), scale), marks
+        return True

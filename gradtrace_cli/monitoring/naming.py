@@ -1,0 +1,99 @@
+"""Finds the user's names for parameters and modules, by the rules that the other commands follow."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+
+from torch import Tensor, nn
+
+from gradtrace_cli.capture.models import Models
+from gradtrace_cli.source.positions import Positions
+from gradtrace_cli.source.scope import Scope
+from gradtrace_cli.torch_compat.wrappers import own_members
+
+
+class Naming:
+    """Keeps nothing of the program's alive."""
+
+    def __init__(self, positions: Positions, models: Sequence[nn.Module] = ()) -> None:
+        """With `models`, other modules that the variables hold are not part of the run."""
+        self._positions, self._given = positions, models
+        self._modules: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
+        self._parameters: dict[int, tuple[weakref.ref[Tensor], str]] = {}
+
+    def here(self) -> str:
+        """The user's line that is running, as train.py:31."""
+        return str(self._positions.locate(sys._getframe()).site.location or "")
+
+    def path_of(self, module: nn.Module) -> str | None:
+        known, path = self._modules.get(id(module), (None, None))
+        return path if known is not None and known() is module else None
+
+    def names_of(self, parameters: Sequence[Tensor]) -> list[str]:
+        if not all(map(self._name_of, parameters)):
+            self._search(parameters)
+        return [self._name_of(parameter) or f"parameter_{at}" for at, parameter in enumerate(parameters)]
+
+    def in_order(self, parameters: Sequence[Tensor]) -> list[Tensor]:
+        """As their models list them."""
+        self.names_of(parameters)
+        places = {key: place for place, key in enumerate(self._parameters)}
+        return sorted(parameters, key=lambda parameter: places.get(id(parameter), len(places)))
+
+    @contextmanager
+    def scope(self) -> Iterator[Scope]:
+        frames = self._positions.user_frames(sys._getframe())
+        try:
+            yield Scope.of_frames(frames)
+        finally:
+            for frame in frames:
+                _forget_snapshot(frame)
+
+    def _name_of(self, parameter: Tensor) -> str | None:
+        known, name = self._parameters.get(id(parameter), (None, None))
+        return name if known is not None and known() is parameter else None
+
+    def _search(self, wanted: Sequence[Tensor]) -> None:
+        with self.scope() as scope:
+            found = list(scope.search())
+        variables = [(name, value) for name, value in found if isinstance(value, nn.Module)]
+        if self._given:
+            members = {id(member) for model in self._given for member in model.modules()}
+            variables = [(name, module) for name, module in variables if id(module) in members]
+        tensors = {id(value): name for name, value in reversed(found)}
+        models = Models(variables, self._given)
+        in_models = {id(parameter.stored) for parameter in models.parameters}
+        nameless = {id(tensor) for tensor in wanted if isinstance(tensor, nn.Parameter)} - in_models - tensors.keys()
+        if nameless:
+            models = Models(variables, [*self._given, *_modules_holding(nameless)])
+        names = {**tensors, **{id(parameter.stored): parameter.path for parameter in reversed(models.parameters)}}
+        self._parameters = {key: entry for key, entry in self._parameters.items() if entry[0]() is not None}
+        for parameter in (*(parameter.stored for parameter in models.parameters), *wanted):
+            if id(parameter) in names:
+                self._parameters.setdefault(id(parameter), (weakref.ref(parameter), names[id(parameter)]))
+        self._modules = {id(module): (weakref.ref(module), path) for path, module in reversed(models.modules.items())}
+
+
+def _modules_holding(parameters: set[int]) -> list[nn.Module]:
+    """For a model that no variable leads to, as when a library has built it."""
+    modules = [found for found in gc.get_objects() if issubclass(type(found), nn.Module) and "_modules" in vars(found)]
+    holders: dict[int, nn.Module] = {}
+    inside = parameters
+    while more := [m for m in modules if id(m) not in holders and inside & set(map(id, own_members(m).values()))]:
+        holders.update((id(module), module) for module in more)
+        inside = set(map(id, more))
+    return list(holders.values())
+
+
+def _forget_snapshot(frame: FrameType) -> None:
+    """Before Python 3.13, reading a function's variables leaves a copy, which would keep this step's tensors alive."""
+    if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(snapshot := frame.f_locals) is dict:
+        held_by_us = 4  # the frame, `snapshot`, the scope and the call below. One more is the script's own `locals()`.
+        if sys.getrefcount(snapshot) <= held_by_us:
+            snapshot.clear()

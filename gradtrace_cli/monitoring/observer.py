@@ -1,0 +1,126 @@
+"""Turns the program's backward calls and optimizer steps into readings. `hooks.py` says when each method is called."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradtrace_cli.model.spelling import Variable
+from gradtrace_cli.monitoring.activations import STEPS_APART, ActivitySampler
+from gradtrace_cli.monitoring.by_hand import ByHand
+from gradtrace_cli.monitoring.gauge import Numbers
+from gradtrace_cli.monitoring.meter import MOST_CALLS, Meter
+from gradtrace_cli.monitoring.naming import Naming
+from gradtrace_cli.monitoring.optimizers import OpenStep, Optimizers
+from gradtrace_cli.monitoring.readings import Loss, Reading
+from gradtrace_cli.monitoring.recorder import Recorder
+from gradtrace_cli.torch_compat.engine import BackwardCall
+from gradtrace_cli.torch_compat.training import batch_size_of, scale_of
+from gradtrace_cli.torch_compat.wrappers import has_compiled_anything, is_compiler_loaded
+
+
+class Observer:
+    def __init__(self, recorder: Recorder, naming: Naming, losses: Sequence[Variable] = ()) -> None:
+        """`losses` are the variables to take the loss from, in place of the roots of each backward call."""
+        self.recorder, self.calls = recorder, 0
+        self.optimizers = Optimizers(naming, recorder.gauge)
+        self.sampler: ActivitySampler | None = None  # from a step to the next backward call, now and then
+        self._naming, self._gauge, self._loss_variables = naming, recorder.gauge, losses
+        self._by_hand: ByHand | None = ByHand(naming, recorder.gauge)  # until an optimizer steps
+        self._scale: Numbers | None = None  # from GradScaler's `scale` to its `update`
+        self._unsynced: deque[Loss] = deque(maxlen=MOST_CALLS)  # FSDP writes `.grad` only at the last micro-batch
+        self._returned: list[Loss] = []  # the latest autograd.grad, whose result the script may put in `.grad`
+        self._next_sample = 1
+
+    def before_backward(self, call: BackwardCall) -> tuple[Loss, list[Meter]]:
+        self.calls += 1
+        self.close_step_by_hand()
+        if self.sampler is not None:
+            self.recorder.add_activity(self.sampler.finish(call.roots))
+            self.sampler = None
+        meters = self.optimizers.meters() if call.accumulate_grad else []
+        for meter in meters:
+            meter.before_backward()
+        return self._loss_of(call), meters
+
+    def after_backward(self, call: BackwardCall, result: object, loss: Loss, meters: list[Meter]) -> None:
+        losses = [*self._unsynced, loss]
+        reached = [meter for meter in meters if meter.after_backward(losses, self._scale)]
+        if not call.accumulate_grad:
+            self._returned = [loss]
+        elif reached:
+            self._unsynced.clear()
+        else:
+            self._unsynced.append(loss)
+        if self._by_hand is not None:
+            held = {key for meter in self.optimizers.meters() for key in meter.identities}
+            self._by_hand.after_backward(call, result, loss, held, self._scale)
+
+    def before_clipping(self) -> None:
+        for meter in self.optimizers.meters():
+            meter.before_clipping()
+
+    def note_scale(self, scaler: torch.amp.GradScaler | None) -> None:
+        scale = scale_of(scaler) if scaler else None
+        self._scale = None if scale is None else self._gauge.value(scale)
+
+    def open_step(self, optimizer: Optimizer) -> OpenStep:
+        self._by_hand = None
+        followed = self.optimizers.follow(optimizer)
+        followed.is_inner = False
+        return OpenStep(followed, self.optimizers.meter_of(followed), self._gauge, self.recorder.pace)
+
+    def read_gradient(self, step: OpenStep, optimizer: Optimizer) -> None:
+        if step.reading is None:
+            step.read_gradient(optimizer, self._returned or list(self._unsynced))
+
+    def close_step(self, step: OpenStep, optimizer: Optimizer) -> None:
+        self.read_gradient(step, optimizer)
+        self._unsynced.clear()
+        self._add(step.finish())
+
+    def close_step_by_hand(self) -> None:
+        reading = self._by_hand.close() if self._by_hand else None
+        if reading is not None:
+            self._add(reading)
+
+    def _add(self, reading: Reading) -> None:
+        self.recorder.add(reading)
+        if self.recorder.steps >= self._next_sample:
+            self._next_sample = (self.recorder.steps // STEPS_APART + 1) * STEPS_APART
+            self._start_sampling()
+
+    def _start_sampling(self) -> None:
+        if is_compiler_loaded() and has_compiled_anything():
+            self.recorder.remarks.add("Activations were not sampled, since a hook would change the compiled code.")
+        elif self.sampler is None:
+            self.sampler = ActivitySampler(self._naming, self._gauge, self.recorder.safely)
+
+    def _loss_of(self, call: BackwardCall) -> Loss:
+        pairs = zip(call.roots, call.seeds, strict=True)
+        scalars = [(root, seed) for root, seed in pairs if isinstance(root, Tensor) and _is_number(root)]
+        batch_size = batch_size_of(scalars[0][0]) if scalars else None
+        if named := self._named_losses():
+            return Loss(self.calls, [self._gauge.value(loss) for loss in named], None, batch_size)
+        if not scalars:
+            self.recorder.remarks.add("A backward call starts from no scalar, so it has no loss. --to names one.")
+        return Loss(self.calls, [self._gauge.value(root, seed) for root, seed in scalars], self._scale, batch_size)
+
+    def _named_losses(self) -> list[Tensor]:
+        if not self._loss_variables:
+            return []
+        with self._naming.scope() as scope:
+            values = [scope.look_up(variable) for variable in self._loss_variables]
+        for variable, value in zip(self._loss_variables, values, strict=True):
+            if not isinstance(value, Tensor) or not _is_number(value):
+                self.recorder.warn(f"--to {variable} is no scalar tensor at a backward call, whose root was used.")
+                return []
+        return values  # type: ignore[return-value]
+
+
+def _is_number(tensor: Tensor) -> bool:
+    return tensor.numel() == 1 and tensor.is_floating_point()

@@ -1,0 +1,101 @@
+"""Keeps a meter for each optimizer of the program, and reads it at each step."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradtrace_cli.model.history import Track
+from gradtrace_cli.monitoring.gauge import Gauge
+from gradtrace_cli.monitoring.meter import Meter
+from gradtrace_cli.monitoring.naming import Naming
+from gradtrace_cli.monitoring.pace import Pace
+from gradtrace_cli.monitoring.readings import Loss, Reading
+from gradtrace_cli.monitoring.updates import Update, described
+from gradtrace_cli.torch_compat.training import scale_still_in
+
+
+@dataclass
+class Followed:
+    optimizer: weakref.ref[Optimizer]
+    label: str
+    meter: Meter | None = None
+    steps: int = 0
+    is_inner: bool = False  # it steps only within the step of another, which is the one that counts
+
+
+class Optimizers:
+    def __init__(self, naming: Naming, gauge: Gauge) -> None:
+        self._naming, self._gauge = naming, gauge
+        self._followed: dict[int, Followed] = {}
+
+    def follow(self, optimizer: Optimizer) -> Followed:
+        key = id(optimizer)
+        if key not in self._followed:
+            label = " at ".join(filter(None, (type(optimizer).__name__, self._naming.here())))
+            # A meter holds the parameters, so it must go when their optimizer does.
+            self._followed[key] = Followed(weakref.ref(optimizer, lambda _: self._followed.pop(key, None)), label)
+        return self._followed[key]
+
+    def forget(self) -> None:
+        self._followed.clear()
+
+    def meters(self) -> list[Meter]:
+        return [self.meter_of(followed) for followed in list(self._followed.values()) if not followed.is_inner]
+
+    def meter_of(self, followed: Followed) -> Meter:
+        """A new one whenever a parameter is added, replaced or unfrozen."""
+        optimizer, meter = followed.optimizer(), followed.meter
+        groups = [group["params"] for group in getattr(optimizer, "param_groups", ())]
+        known = meter.identities if meter else set()
+        if meter and not any(id(tensor) not in known and _can_learn(tensor) for group in groups for tensor in group):
+            return meter
+        # One that has learned stays, since a GAN freezes each of its models in turn.
+        members = [(at, p) for at, group in enumerate(groups) for p in group if _can_learn(p) or id(p) in known]
+        group_of = {id(tensor): at for at, tensor in members}
+        tensors = self._naming.in_order([tensor for _, tensor in members])
+        named = zip(self._naming.names_of(tensors), tensors, strict=True)
+        parameters = tuple(described(name, tensor, group_of[id(tensor)]) for name, tensor in named)
+        followed.meter = Meter(tensors, Track(followed.label, parameters), self._gauge)
+        followed.meter.losses += meter.losses if meter else ()
+        return followed.meter
+
+
+def _can_learn(parameter: Tensor) -> bool:
+    return parameter.requires_grad or parameter.grad is not None
+
+
+class OpenStep:
+    """A step that has begun. Its gradient is read at once or, if it has a closure, when that first returns."""
+
+    def __init__(self, followed: Followed, meter: Meter, gauge: Gauge, pace: Pace) -> None:
+        self.reading: Reading | None = None
+        self._followed, self._meter, self._gauge, self._pace = followed, meter, gauge, pace
+        began = time.perf_counter()
+        is_due = pace.is_due(followed.steps) and bool(meter.parameters)
+        self._update = Update(meter.parameters, gauge) if is_due else None
+        self._seconds = time.perf_counter() - began
+
+    def read_gradient(self, optimizer: Optimizer, stray: list[Loss]) -> None:
+        """`stray` stands for the losses, if no backward call has reached these parameters."""
+        fused_scale = scale_still_in(optimizer)
+        scale = None if fused_scale is None else self._gauge.value(fused_scale)
+        self.reading = reading = self._meter.read(scale, thorough=self._update is not None)
+        reading.losses = reading.losses or stray
+        rates = [group["lr"] for group in optimizer.param_groups if group.get("lr") is not None]
+        if len(rates) == len(optimizer.param_groups):
+            reading.rates = [self._gauge.value(rate) if isinstance(rate, Tensor) else float(rate) for rate in rates]
+
+    def finish(self) -> Reading:
+        assert self.reading is not None
+        if self._update is not None:
+            began = time.perf_counter()
+            self._update.finish()
+            self._pace.spent(self._seconds + time.perf_counter() - began)
+        self.reading.update, self.reading.is_first = self._update, self._followed.steps == 0
+        self._followed.steps += 1
+        return self.reading

@@ -1,0 +1,171 @@
+"""Puts the numbers of all ranks together on the first.
+
+They travel through the job's key-value store, from a thread of our own. A collective would have to be made by every
+rank at the same moment, and would hang the training if one of them had stopped watching.
+
+"""
+
+from __future__ import annotations
+
+import math
+import time
+import zlib
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import torch
+
+from gradtrace_cli.model.history import MISSING, Track
+from gradtrace_cli.model.reporting import Remarks
+from gradtrace_cli.monitoring.readings import Measured, Shards
+from gradtrace_cli.torch_compat.wrappers import is_distributed, process_group_store
+
+_SECONDS_FOR_A_STEP = 6.0  # that the first rank waits for the others' numbers
+_SAME_WEIGHTS = 1e-6  # as a relative difference of norms, which other hardware may round otherwise
+_STOP = "gradtrace/watch/stop"
+
+
+class Part(msgspec.Struct, array_like=True):
+    """One rank's part in one step."""
+
+    number: int
+    names: int  # a checksum
+    shards: Shards
+    measured: Measured
+
+
+class Letter(msgspec.Struct, array_like=True):
+    parts: list[Part]
+    is_last: bool
+
+
+class Exchange:
+    def __init__(self, store: Any, rank: int, count: int, remarks: Remarks) -> None:
+        self.rank = rank
+        self.was_stop_seen = False
+        self._store, self._remarks = store, remarks
+        self._own: deque[tuple[Part, float]] = deque()  # with the time at which each was made
+        self._arrived: dict[int, deque[Part]] = {other: deque() for other in range(1, count)}
+        self._letters = dict.fromkeys(range(count), 0)  # sent or read so far, by sender
+        self._unfinished = set(self._arrived)
+        self._steps = 0
+        self._began_alike: dict[int, bool] = {}  # by track
+
+    @classmethod
+    def join(cls, remarks: Remarks) -> Exchange | None:
+        if not is_distributed() or torch.distributed.get_world_size() == 1:
+            return None
+        return cls(process_group_store(), torch.distributed.get_rank(), torch.distributed.get_world_size(), remarks)
+
+    def add(self, measured: Measured, track: Track, shards: Shards) -> None:
+        self._steps += 1
+        names = zlib.crc32(msgspec.msgpack.encode(track.parameters))
+        self._own.append((Part(self._steps, names, shards or ((),) * len(measured.grads), measured), time.monotonic()))
+
+    def ask_all_to_stop(self) -> None:
+        self._store.set(_STOP, "")
+
+    def is_stop_asked(self) -> bool:
+        with suppress(RuntimeError):
+            self.was_stop_seen = self.was_stop_seen or self._store.check([_STOP])
+        return self.was_stop_seen
+
+    def meet(self, patience: float | None) -> Iterator[tuple[Measured, dict[int, float]]]:
+        """On the first rank, gives each step that is complete, with how far apart the copies of a parameter are.
+
+        `patience` is given at the last meeting: the seconds that the others may yet take to end.
+        """
+        with suppress(RuntimeError):  # the store went with the process that hosted it
+            if self.rank:
+                self._send(is_last=patience is not None)
+            else:
+                self._receive(time.monotonic() + (patience or 0))
+        while self._own and not self.rank:
+            own, made = self._own[0]
+            others = [self._part_of(rank, own.number) for rank in self._arrived]
+            may_come = patience is None and time.monotonic() - made < _SECONDS_FOR_A_STEP
+            if None in others and may_come:
+                return
+            self._own.popleft()
+            yield self._merged(own, [part for part in others if part is not None and part.names == own.names])
+
+    def _send(self, is_last: bool) -> None:
+        parts = [self._own.popleft()[0] for _ in range(len(self._own))]
+        if parts or is_last:
+            self._store.set(self._key(self.rank), msgspec.msgpack.encode(Letter(parts, is_last)))
+            self._letters[self.rank] += 1
+        self.is_stop_asked()
+
+    def _receive(self, deadline: float) -> None:
+        while True:
+            for rank in list(self._unfinished):
+                while self._store.check([key := self._key(rank)]):
+                    letter = msgspec.msgpack.decode(self._store.get(key), type=Letter)
+                    with suppress(RuntimeError):  # not every kind of store can
+                        self._store.delete_key(key)
+                    self._letters[rank] += 1
+                    self._arrived[rank] += letter.parts
+                    if letter.is_last:
+                        self._unfinished.remove(rank)
+            if not self._unfinished or time.monotonic() >= deadline:
+                return
+            time.sleep(0.02)
+
+    def _key(self, rank: int) -> str:
+        return f"gradtrace/watch/{rank}/{self._letters[rank]}"
+
+    def _part_of(self, rank: int, number: int) -> Part | None:
+        parts = self._arrived[rank]
+        while parts and parts[0].number < number:
+            parts.popleft()
+        return parts[0] if parts and parts[0].number == number else None
+
+    def _merged(self, own: Part, others: list[Part]) -> tuple[Measured, dict[int, float]]:
+        parts, is_complete = [own, *others], len(others) == len(self._arrived)
+        if not is_complete:
+            self._remarks.add(
+                "Some ranks made other steps than the first, or were late with their numbers. At those steps the loss "
+                "is of the rest, and the norms of sharded parameters are left out."
+            )
+        losses = [part.measured.loss for part in parts if part.measured.loss is not None]
+        merged = msgspec.structs.replace(
+            own.measured,
+            loss=sum(losses) / len(losses) if losses else None,
+            **{series: _whole_norms(parts, series, is_complete) for series in ("grads", "used", "weights", "changes")},
+        )
+        drift = _differences(parts)
+        if others and not self._began_alike.setdefault(own.measured.track, not drift):
+            self._remarks.add("The ranks start with different weights, so they are not compared. These are rank 0's.")
+            return merged, {}
+        return merged, drift
+
+
+def _copies(parts: Sequence[Part], series: str, at: int) -> list[list[float]]:
+    """For each shard of a parameter, its norm on each rank that holds it."""
+    by_shard: dict[tuple[int, ...], list[float]] = {}
+    for part in parts:
+        norms = getattr(part.measured, series)
+        by_shard.setdefault(part.shards[at], []).append(norms[at] if norms else MISSING)
+    return list(by_shard.values())
+
+
+def _whole_norms(parts: Sequence[Part], series: str, is_complete: bool) -> list[float]:
+    found = list(getattr(parts[0].measured, series))
+    for at, shard in enumerate(parts[0].shards[: len(found)]):
+        if shard:
+            norms = [copies[0] for copies in _copies(parts, series, at)]
+            found[at] = math.hypot(*norms) if is_complete and MISSING not in norms else MISSING
+    return found
+
+
+def _differences(parts: Sequence[Part]) -> dict[int, float]:
+    found = {}
+    for at in range(len(parts[0].measured.weights)):
+        for copies in _copies(parts, "weights", at):
+            low, high = min(copies), max(copies)
+            if low != MISSING and high - low > _SAME_WEIGHTS * high:
+                found[at] = (high - low) / high
+    return found

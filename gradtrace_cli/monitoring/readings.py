@@ -1,0 +1,133 @@
+"""One step, from what the gauge was asked to the row that the history keeps."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from gradtrace_cli.model.history import MISSING, Step, Track, badness, whole_norm
+from gradtrace_cli.monitoring.gauge import Numbers
+from gradtrace_cli.monitoring.updates import Update
+
+Shards = tuple[tuple[int, ...], ...]  # for each parameter, which part of it this rank holds
+
+
+@dataclass(slots=True)
+class Loss:
+    """Of one backward call."""
+
+    call: int
+    terms: list[Numbers]  # one for each root that is a scalar
+    scale: Numbers | None  # GradScaler's
+    batch_size: int | None
+
+    @property
+    def value(self) -> float | None:
+        if not self.terms:
+            return None
+        total = sum(term[0] for term in self.terms)
+        return total if self.scale is None else _divided(total, self.scale[0])
+
+
+@dataclass(slots=True)
+class Gradient:
+    norms: Numbers
+    scale: Numbers | None
+
+    @property
+    def unscaled(self) -> Numbers:
+        if self.scale is None:
+            return self.norms
+        return [norm if norm == MISSING else _divided(norm, self.scale[0]) for norm in self.norms]
+
+
+@dataclass(slots=True)
+class Reading:
+    """Its numbers are there once the gauge has fetched them."""
+
+    track: Track
+    losses: list[Loss]
+    gradient: Gradient  # before clipping
+    used: Gradient | None = None  # by the step
+    update: Update | None = None
+    rates: list[float | Numbers] = field(default_factory=list)
+    shards: Shards = ()
+    is_first: bool = False
+    is_by_hand: bool = False  # then it is a step only if the weights changed
+
+
+class Measured(Struct, array_like=True, gc=False):
+    """One rank's numbers. Each list but `rates` has a norm for each parameter, or is empty."""
+
+    track: int
+    call: int | None
+    loss: float | None
+    rates: Numbers
+    grads: Numbers
+    used: Numbers
+    weights: Numbers
+    changes: Numbers
+    is_scaled: bool
+    is_first: bool
+    batch_size: int | None
+
+
+def measured_from(reading: Reading, track: int) -> Measured:
+    losses, update = reading.losses, reading.update
+    values = [value for loss in losses if (value := loss.value) is not None]
+    worst = losses[0] if len(losses) == 1 else max(losses, key=lambda loss: badness(loss.value), default=None)
+    return Measured(
+        track=track,
+        call=worst.call if worst else None,
+        loss=sum(values) if values else None,
+        rates=[rate[0] if isinstance(rate, list) else rate for rate in reading.rates],
+        grads=reading.gradient.unscaled,
+        used=reading.used.unscaled if reading.used else [],
+        weights=update.weight_norms if update else [],
+        changes=[part * factor for part, factor in zip(update.changes, update.factors, strict=True)] if update else [],
+        is_scaled=reading.gradient.scale is not None,
+        is_first=reading.is_first,
+        batch_size=worst.batch_size if worst else None,
+    )
+
+
+def step_from(measured: Measured, number: int) -> Step:
+    grad_norm, weights, changes = whole_norm(measured.grads), measured.weights, measured.changes
+    ratios = array("d", map(_ratio, changes, weights)) if changes else None
+    whole_ratio = _ratio(whole_norm(changes) or 0.0, whole_norm(weights) or 0.0) if changes else MISSING
+    return Step(
+        number=number,
+        track=measured.track,
+        call=measured.call,
+        loss=measured.loss,
+        rates=measured.rates,
+        grad_norm=grad_norm,
+        clip=_clip_factor(measured, grad_norm),
+        update_ratio=None if whole_ratio == MISSING else whole_ratio,
+        grad_norms=array("d", measured.grads),
+        weight_norms=array("d", weights) if weights else None,
+        update_ratios=ratios,
+        skipped=measured.is_scaled and grad_norm is not None and not math.isfinite(grad_norm),
+        is_first=measured.is_first,
+        batch_size=measured.batch_size,
+    )
+
+
+def _clip_factor(measured: Measured, before: float | None) -> float | None:
+    if not measured.used or before is None or not math.isfinite(before):
+        return None
+    if before == 0 or measured.used == measured.grads:
+        return 1.0
+    return (whole_norm(measured.used) or 0.0) / before
+
+
+def _ratio(change: float, weight: float) -> float:
+    return MISSING if weight == 0 or weight == MISSING or change == MISSING else change / weight
+
+
+def _divided(value: float, scale: float) -> float:
+    """GradScaler halves its scale for as long as the gradient is NaN, down to 0."""
+    return value / scale if scale else math.nan

@@ -1,0 +1,55 @@
+"""One watch, from start to end. The command and `gt.watch` both use it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from torch import nn
+from torch.optim import Optimizer
+
+from gradtrace_cli.findings.alerts.detector import LookAt
+from gradtrace_cli.findings.alerts.monitor import Monitor
+from gradtrace_cli.model.history import History
+from gradtrace_cli.model.spelling import Variable
+from gradtrace_cli.monitoring.hooks import Hooks
+from gradtrace_cli.monitoring.naming import Naming
+from gradtrace_cli.monitoring.observer import Observer
+from gradtrace_cli.monitoring.outlets import Outlet
+from gradtrace_cli.monitoring.recorder import Recorder
+from gradtrace_cli.source.positions import Positions
+from gradtrace_cli.torch_compat.patches import Patches
+
+
+@dataclass
+class Setup:
+    look_at: LookAt
+    say: Callable[[str], None]
+    outlets: Sequence[Outlet] = ()
+    command: str = ""  # the target with its options
+    losses: Sequence[Variable] = ()
+    models: Sequence[nn.Module] = ()  # by default, those that the program's variables hold
+    optimizers: Sequence[Optimizer] = ()  # by default, all
+    positions: Positions = field(default_factory=Positions)
+
+
+class Watcher:
+    def __init__(self, setup: Setup, between_steps: Callable[[], None] = lambda: None) -> None:
+        """Watches from now until `stop`."""
+        history = History()
+        history.summary.command = setup.command
+        self.recorder = Recorder(Monitor(history, setup.look_at), setup.outlets, setup.say)
+        self.observer = Observer(self.recorder, Naming(setup.positions, setup.models), setup.losses)
+        self._patches = Patches()
+        Hooks(self.observer, setup.optimizers, between_steps).install(self._patches)
+
+    def stop(self, ending: str, patience: float = 5.0) -> History:
+        """`patience` is how many seconds the other ranks may yet take."""
+        self.recorder.safely(self.observer.close_step_by_hand)
+        history = self.recorder.close(ending, patience)
+        self.observer.optimizers.forget()
+        return history
+
+    def remove_hooks(self) -> None:
+        """Apart from `stop`, which may be called from within one of them."""
+        self._patches.close()

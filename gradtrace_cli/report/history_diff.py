@@ -1,0 +1,92 @@
+"""Says where two histories part."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+
+from gradtrace_cli.findings.alerts.detector import listed
+from gradtrace_cli.queries.history_diff import HistoryDiff
+from gradtrace_cli.report.base import Report, Row, number_json
+from gradtrace_cli.report.table import Table, plain
+from gradtrace_cli.report.text import number, percent, plural
+
+_MEANINGS = {
+    "weight_norm": "The weights differed before the step: look at the initialisation, or at what else writes to them.",
+    "grad_norm": "The weights agreed, and the gradient did not: look at the batch, the random draws and the loss.",
+    "loss": "The weights and the gradient agreed, and the loss did not.",
+    "clip": "The gradient agreed, and was clipped differently.",
+    "lr": "The gradient agreed, and the learning rate did not.",
+    "update_ratio": "The gradient and the learning rate agreed, and the update did not: look at the optimizer.",
+}
+
+
+class HistoryDiffReport(Report[HistoryDiff]):
+    columns = ("step", "series", "parameter", "a", "b", "change")
+    limit: int | None = 10
+
+    @property
+    def exit_code(self) -> int:
+        return int(self.answer.differs)
+
+    @property
+    def parameter(self) -> str | None:
+        return next((found.parameter for found in self.answer.differences if found.parameter), None)
+
+    def fields(self) -> Row:
+        answer, step = self.answer, self.answer.step
+        first = step and {
+            "step": step.number,
+            "call": step.call,
+            "series": answer.differences[0].series,
+            "parameter": self.parameter,
+        }
+        numbers = ("a", "b", "change")
+        return {
+            "differs": answer.differs,
+            "rtol": answer.rtol,
+            "compared": answer.compared,
+            "steps": list(answer.lengths),
+            "only_in": answer.only_in,
+            "first": first,
+            "differences": [{**row, **{key: number_json(row[key]) for key in numbers}} for row in self.csv_rows()],
+        }
+
+    def csv_rows(self) -> Iterator[Row]:
+        step = self.answer.step
+        return ({"step": step and step.number, **vars(found)} for found in self.answer.differences)
+
+    def blocks(self) -> Iterator[RenderableType]:
+        answer = self.answer
+        if answer.step is None:
+            agreement = f"No differences in {plural(answer.compared, 'step')}, within --rtol {answer.rtol:g}."
+            yield plain(agreement, "bold" if answer.differs else "bold green")
+        else:
+            yield from self._parting(answer.step.number)
+        for side in "ab":
+            if names := [name for name, only in answer.only_in.items() if only == side]:
+                yield plain(f"Only {side.upper()} trains {listed(names)}.")
+        if answer.lengths[0] != answer.lengths[1]:
+            yield plain(f"A has {plural(answer.lengths[0], 'step')}, and B has {answer.lengths[1]:,}.")
+
+    def _parting(self, step: int) -> Iterator[RenderableType]:
+        answer = self.answer
+        is_exact = answer.last_alike == step - 1
+        when = f"at step {step:,}" if is_exact else f"after step {answer.last_alike:,} and by step {step:,}"
+        yield plain(f"The runs first part {when}{f', most in {self.parameter}' if self.parameter else ''}.", "bold")
+        if is_exact:
+            yield plain(_MEANINGS[answer.differences[0].series])
+        table = Table("series", "parameter", ">A", ">B", ">change")
+        for found in self.shown(answer.differences):
+            change = percent(found.change) if math.isfinite(found.change) else "-"
+            table.add_row(found.series, found.parameter, _cell(found.a), _cell(found.b), change)
+        yield from ("", *table.with_left_out(answer.differences, "differences at this step"))
+        if answer.last_losses is not None:
+            last, first, second = answer.last_losses
+            yield plain(f"At step {last:,} the loss is {_cell(first)} in A and {_cell(second)} in B.")
+
+
+def _cell(value: float | None) -> str:
+    return "none" if value is None else number(value)

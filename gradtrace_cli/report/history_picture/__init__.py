@@ -1,0 +1,1 @@
+"""Draws a history: the loss above a heat map of layers by steps."""
