@@ -39,7 +39,7 @@ def printed_by(command):
 
 def words_and_numbers(text):
     """Bars and rules follow from the numbers, and notes go to standard error."""
-    text = re.sub(r"(?m)^note: .*$|[─█▒▏▎▍▌▋▊▉]", "", text)
+    text = re.sub(r"(?m)^note: .*$|[─█▒▏▎▍▌▋▊▉▁▂▃▄▅▆▇]", "", text)
     return NUMBER.sub("0", text).split(), [float(number.replace(",", "")) for number in NUMBER.findall(text)]
 
 

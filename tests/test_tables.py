@@ -82,7 +82,7 @@ def test_no_word_is_cut_and_a_shortened_name_means_the_same(columns, write, grad
         for width in (1000, columns):
             monkeypatch.setenv("COLUMNS", str(width))
             tables.append(gradtrace(f"{command.format('x')} {script}").out)
-        wide, narrow = ({word for word in table.split() if word.strip("─█▒▏▎▍▌▋▊▉")} for table in tables)
+        wide, narrow = ({word for word in table.split() if word.strip("─█▒▏▎▍▌▋▊▉▁▂▃▄▅▆▇")} for table in tables)
         assert all(any(f".{whole}".endswith(f".{word}") for word in narrow) for whole in wide - {"module"}), command
         assert all(any(f".{whole}".endswith(f".{word}") for whole in wide) for word in narrow), command
         assert all(len(line) <= columns or " " not in line.strip() for line in tables[1].splitlines()), command

@@ -6,6 +6,7 @@ import atexit
 import gc
 import io
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -27,6 +28,7 @@ INTERRUPTED = 130
 INTERNAL_ERROR = 70
 
 _SECONDS_AFTER_INTERRUPT = 2.0
+_TRACEBACKS = ("Traceback", "  File")
 
 
 class Process:
@@ -84,9 +86,13 @@ class Process:
 
     def say(self, text: str) -> None:
         from gradtrace_cli.report.text import printable
+        from gradtrace_cli.report.wrapping import wrapped
 
+        lines = [self.suggestions.completed(Text(printable(text)))]
+        if self.err.isatty() and not text.startswith(_TRACEBACKS):  # a terminal would cut a word at its edge
+            lines = wrapped(lines[0], shutil.get_terminal_size().columns)
         with suppress(BrokenPipeError):
-            print(self.suggestions.completed(Text(printable(text))).plain, file=self.err, flush=True)
+            print(*(line.plain for line in lines), sep="\n", file=self.err, flush=True)
 
     def note(self, text: str) -> None:
         if not self.rank:
@@ -101,7 +107,7 @@ class Process:
             return INTERRUPTED
         if isinstance(outcome, GradtraceError):
             text = str(outcome)
-            self.say(text if text.startswith(("Traceback", "  File")) else f"error: {text}")
+            self.say(text if text.startswith(_TRACEBACKS) else f"error: {text}")
             return outcome.exit_code
         import traceback
 

@@ -24,7 +24,8 @@ def _name_the_root(trace: Trace) -> None:
     found = trace.tensors[root]
     if found.name is not None or found.node is None:
         return
-    if trace.expression_results.get(trace.nodes[found.node].site.expression or "") == [root]:
+    source = trace.nodes[found.node].site.expression or ""
+    if trace.expression_results.get(source) == [root] and "..." not in source:  # an outline is no better
         return
     taken = {*names.variables, *names.modules, *names.module_variables, *names.parameters}
     taken.update(local.name for local in names.locals)

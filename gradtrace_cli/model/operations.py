@@ -71,6 +71,7 @@ def operation_of(grad_fn: str) -> str:
     stem = re.sub(r"Backward\d*$", "", grad_fn.rsplit("::", 1)[-1]).removeprefix("Native")
     if stem.startswith("ScaledDotProduct"):
         return "attention"
+    stem = re.sub(r"(?<=[0-9])D", "d", stem)  # or MaxPool2D would be max_pool2_d
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", stem).lower()
 
 

@@ -97,7 +97,7 @@ def compare(a: Trace, b: Trace, rtol: float | None = None) -> Diff:
                 edges.append(EdgeChange(own.name_of(leaf), describe_tensor(own, user), side))
                 differing.append(user if side == "a" else back[user])
     first_in_backward = describe_tensor(a, max(differing)) if differing else None
-    return Diff(Trace(), remarks, rtol, len(pairs), leaves, edges, list(grads.values()), first_in_backward)
+    return Diff(Trace(names=a.names), remarks, rtol, len(pairs), leaves, edges, list(grads.values()), first_in_backward)
 
 
 def _scale_around(trace: Trace, tensor: int) -> float:

@@ -90,7 +90,7 @@ class AncestryReport(Report[Ancestry]):
         if self.limit is not None and len(rows) > 3 * _ROWS_AT_EACH_END:
             hidden = len(rows) - 2 * _ROWS_AT_EACH_END
             rows[_ROWS_AT_EACH_END:-_ROWS_AT_EACH_END] = [(plain("...", "dim"),)]
-        table = Table("one route", "op", "module", "where")
+        table = Table("one route", "op", "module", "where", spare="module" if self.limit else None)
         for row in rows:
             table.add_row(*row)
         yield from ("", table)

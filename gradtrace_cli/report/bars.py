@@ -11,7 +11,8 @@ _EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
 def is_bar(cell: Text) -> bool:
-    return not cell.plain.strip(f"█▒{_EIGHTHS}")
+    """Or a sparkline. Either only repeats a number beside it."""
+    return not cell.plain.strip(f"█▒▁▂▃▄▅▆▇_{_EIGHTHS}") and cell.plain != "_"
 
 
 def bar_maker(shares: Iterable[float | None], width: int) -> Callable[[float | None], Text]:

@@ -28,6 +28,7 @@ from gradtrace_cli.report.text import grad_text, printable, trouble_of
 from gradtrace_cli.report.wrapping import as_they_are, wrapped
 
 SCHEMA = 1
+SCREEN = 24  # rows; with its title and footnotes, an answer is then about 30 lines
 _TROUBLE_STYLES = {None: "", "zero": "yellow", "nonfinite": "bold red"}
 
 Row = dict[str, Any]
@@ -130,9 +131,9 @@ def _lines_of(block: RenderableType, width: int, shorteners: Sequence[Shortener]
     if isinstance(block, Table):
         return block.lines(width, shorteners)
     text = block if isinstance(block, Text) else plain(str(block))
-    if text.cell_len > width and (shorter := shorteners[0](text)).cell_len <= width:
-        return wrapped(shorter, width)
-    return wrapped(text, width)
+    if text.cell_len <= width or "gradtrace " in text.plain:  # a command keeps the names that it was given
+        return wrapped(text, width)
+    return min(wrapped(text, width), wrapped(shorteners[0](text), width), key=len)
 
 
 def _csv_cell(value: object) -> object:

@@ -18,6 +18,7 @@ from gradtrace_cli.queries.ancestry import Descent
 from gradtrace_cli.queries.question import Answer
 from gradtrace_cli.report import base
 from gradtrace_cli.report.base import Report, Row, plain
+from gradtrace_cli.report.rolling import families, name_of_family
 from gradtrace_cli.report.table import Labelled
 from gradtrace_cli.report.text import exact_count, grad_text, plural
 
@@ -138,12 +139,14 @@ class FindingsReport(Report[Verdict]):
             yield plain("No optimizer step was seen for it, so its update was not checked.", "dim")
 
     def _names(self, finding: Finding) -> str:
-        fitting = sum(
-            used <= _ROOM_FOR_NAMES for used in itertools.accumulate(len(name) + 2 for name in finding.tensors)
-        )
-        shown = finding.tensors if self.limit is None else finding.tensors[: max(1, fitting)]
-        more = len(finding.tensors) - len(shown)
-        return ", ".join(shown) + (f" and {more:,} more; --all lists them" if more else "")
+        if self.limit is None or len(", ".join(finding.tensors)) <= _ROOM_FOR_NAMES:
+            return ", ".join(finding.tensors)
+        rolled = families(finding.tensors, str, 1)
+        names = list(map(name_of_family, rolled))
+        fitting = max(1, sum(used <= _ROOM_FOR_NAMES for used in itertools.accumulate(len(n) + 2 for n in names)))
+        more = sum(map(len, rolled[fitting:]))
+        rest = f" and {more:,} more; --all lists them" if more else f" ({len(finding.tensors):,} in all)"
+        return ", ".join(names[:fitting]) + rest
 
     def _finding(self, finding: Finding) -> Iterator[RenderableType]:
         yield Text.assemble(

@@ -1,23 +1,27 @@
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
 from rich.console import RenderableType
+from rich.text import Text
 
-from gradtrace_cli.model.modules import path_prefixes
 from gradtrace_cli.queries.common.describe import names_of_roots
 from gradtrace_cli.queries.flow import Flow, ModuleShare
 from gradtrace_cli.report import base
 from gradtrace_cli.report.bars import bar_maker
 from gradtrace_cli.report.base import Report, Row, Table, places, plain
+from gradtrace_cli.report.module_tree import branches, fitting
+from gradtrace_cli.report.sparklines import sparkline
 from gradtrace_cli.report.text import number, percent
 
 _BAR_WIDTH = 20
-_MOST_MODULES = 70
+_ROLLED_BAR_WIDTH = 12  # a range of shares takes room
 
 
 class FlowReport(Report[Flow]):
     columns = ("row", "module", "source", "consumer", "share")
+    limit: int | None = base.SCREEN
 
     def _within(self, depth: int | None) -> list[ModuleShare]:
         return [row for row in self.answer.modules if depth is None or row.module.count(".") < depth]
@@ -41,32 +45,44 @@ class FlowReport(Report[Flow]):
         answer = self.answer
         way = f"from {names_of_roots(self.trace)} to {answer.source or 'all leaves together'}"
         yield plain(f"Where the gradient passes on its way {way} (‖{number(answer.norm)}‖)", "bold")
+        with_edges = answer.list_edges or not answer.modules
+        room = self.limit and (self.limit // 2 if with_edges and answer.modules else self.limit)
         if answer.modules:
-            yield from ("", *self._tree())
-        if answer.list_edges or not answer.modules:
-            yield from ("", *self._edges())
+            yield from ("", *self._tree(room))
+        if with_edges:
+            yield from ("", *self._edges(room))
 
-    def _tree(self) -> Iterator[RenderableType]:
-        depth = self.answer.depth
-        if depth is None and self.limit is not None:  # go as deep as fits
-            depth = max((d for d in range(1, 12) if len(self._within(d)) <= _MOST_MODULES), default=1)
-        rows = self._within(depth)
-        listed = {row.module for row in rows}
-        bar = bar_maker((row.share for row in rows), _BAR_WIDTH)
-        table = Table("module", "class", ">share", "")
+    def _tree(self, room: int | None) -> Iterator[RenderableType]:
+        modules, depth = self.answer.modules, self.answer.depth
+        rows = fitting(modules, room) if room and depth is None else branches(self._within(depth), rolled=False)
+        shown = [member for row in rows for member in row.members]
+        is_rolled = len(shown) > len(rows)
+        width = _ROLLED_BAR_WIDTH if is_rolled else _BAR_WIDTH
+        bar = bar_maker((member.share for member in shown), width)
+        table = Table("module", "class", ">share", "", spare="class" if is_rolled else None)
         for row in rows:
-            parents = [path for path in path_prefixes(row.module)[:-1] if path in listed]
-            name = row.module.removeprefix(parents[-1]) if parents else row.module
-            table.add_row("  " * len(parents) + name, plain(row.kind, "dim"), percent(row.share), bar(row.share))
-        yield from table.with_left_out(self.answer.modules, "modules", f"--depth {(depth or 0) + 1} goes deeper")
+            shares = [member.share for member in row.members]
+            varies = len(set(map(percent, shares))) > 1
+            picture = Text(sparkline(shares, width), "magenta") if varies else bar(shares[0])
+            table.add_row("  " * row.level + row.name, plain(row.members[0].kind, "dim"), _span(shares), picture)
+        yield table
+        deeper = f"--depth {max((row.module.count('.') for row in shown), default=0) + 2} goes deeper"
+        yield from base.left_out(len(modules) - len(shown), "modules", deeper if depth else "--all shows them")
+        if is_rolled:
+            yield plain("Repeats share a row, which plots them in turn; --depth N lists each one.", "dim")
         yield plain("A path crosses many modules, so their shares do not add up to 100%.", "dim")
 
-    def _edges(self) -> Iterator[RenderableType]:
+    def _edges(self, room: int | None) -> Iterator[RenderableType]:
         answer = self.answer
-        largest = self.shown(sorted(answer.edges, key=lambda edge: -abs(edge.share or 0.0)))
+        largest = sorted(answer.edges, key=lambda edge: -abs(edge.share or 0.0))[:room]
         bar = bar_maker((edge.share for edge in largest), _BAR_WIDTH // 2)
         table = Table("tensor", "used by", "where", ">share", "")
         rows = [(*answer.describe(edge), edge.share) for edge in sorted(largest, key=lambda edge: edge.edge)]
         for (tensor, use, share), place in zip(rows, places([use for _, use, _ in rows]), strict=True):
             table.add_row(tensor, use.description, place, percent(share), bar(share))
         yield from table.with_left_out(answer.edges, "smaller edges")
+
+
+def _span(shares: Sequence[float | None]) -> str:
+    known = sorted(share for share in shares if share is not None and math.isfinite(share))
+    return " to ".join(dict.fromkeys(map(percent, known[:1] + known[-1:]))) or "-"

@@ -41,7 +41,7 @@ def _unreached_json(missed: Unreached) -> Row:
 
 
 class LeavesReport(Report[Leaves]):
-    limit: int | None = 24
+    limit: int | None = base.SCREEN
 
     def __init__(self, answer: Leaves) -> None:
         super().__init__(answer)
@@ -107,7 +107,12 @@ class LeavesReport(Report[Leaves]):
             cause, modules = alike[0].absence, whole_modules((missed.name for missed in alike), every)
             found = families(list(modules), str, 1)
             if cause.kind == "frozen" and len(found) > _MOST_FROZEN_ROWS:
-                rows.append((f"{name_of_family(found[0])} and others", len(alike), cause))
+                name = (
+                    "all the others"
+                    if len(by_cause) == 1 and not self.answer.left_out
+                    else f"{name_of_family(found[0])} ..."
+                )
+                rows.append((name, len(alike), cause))
             else:
                 rows += [(name_of_family(names), sum(map(modules.__getitem__, names)), cause) for names in found]
         return rows

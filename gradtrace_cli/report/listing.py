@@ -14,8 +14,10 @@ from gradtrace_cli.queries.common.listing import E, Entry, Group, Listing
 from gradtrace_cli.report import base
 from gradtrace_cli.report.base import Row, Table, plain
 from gradtrace_cli.report.rolling import families, name_of_family, outliers
+from gradtrace_cli.report.sparklines import sparkline
 from gradtrace_cli.report.text import number, plural, shape_text, short_count, trouble_of
 
+_TREND_WIDTH = 12
 _STATS = ("rms", "weight_norm", "ratio")
 _GROUP_COLUMNS = ("name", "module", "leaves", "count", "elements", "norm")
 
@@ -87,6 +89,8 @@ def _blocks(
         columns[">count"] = [f"{len(row):,}" for row in rows]
     columns.update({header: column(rows) for header, column in before.items()})
     columns[">gradient"] = [_marked(line.factor) + _gradients(line.members) for line in lines]
+    if is_rolled:
+        columns[""] = [_trend(row) for row in rows]
     if listing.with_stats:
         columns[">rms"] = [_span([entry.rms for entry in row]) for row in rows]
         columns[">ratio"] = [_span([entry.ratio for entry in row]) for row in rows]
@@ -187,6 +191,13 @@ def _span(values: Sequence[float | None], bars: str = "") -> str:
     if len(known) < 2:
         return f"{bars}{number(known[0], 3)}{bars}" if known else "-"
     return " to ".join(dict.fromkeys(f"{bars}{number(end, 2)}{bars}" for end in (known[0], known[-1])))
+
+
+def _trend(row: Sequence[Entry]) -> Text:
+    """A range does not say which end of the model has the small gradients."""
+    if len(row) == 1 or trouble_of(row[0].grad):
+        return Text()
+    return Text(sparkline([entry.grad.norm for entry in row if entry.grad], _TREND_WIDTH), "cyan")
 
 
 def _marked(factor: float | None) -> Text:

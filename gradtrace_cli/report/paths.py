@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import itertools
 import shlex
 from collections.abc import Iterator
 
@@ -11,9 +12,13 @@ from gradtrace_cli.queries.paths import PathRow, Paths
 from gradtrace_cli.report import base
 from gradtrace_cli.report.bars import bar_maker
 from gradtrace_cli.report.base import Report, Row, Table, plain
+from gradtrace_cli.report.endings import Endings
+from gradtrace_cli.report.routes import shared_and_own
 from gradtrace_cli.report.text import exact_count, percent, plural, short_count
 
 _BAR_WIDTH = 28
+_LONGEST_LABEL = 60  # that fits one line of 80 columns
+_LONGEST_BESIDE_COUNTS = 48
 _HEADERS = {"path": "path", "edge": "direct use", "length": "length"}
 
 
@@ -25,9 +30,18 @@ def _row_json(row: PathRow) -> Row:
     return {"label": row.label, "steps": list(map(base.info_json, row.steps)), "length": row.length, **_part_json(row)}
 
 
+def _together(rows: list[PathRow]) -> list[RenderableType]:
+    """Counts and shares add up. Norms do not, so that cell is empty."""
+    lengths = " to ".join(dict.fromkeys(str(row.length) for row in (rows[0], rows[-1])))
+    label = f"{len(rows):,} smaller" if rows[0].length is None else lengths
+    shares = [row.share for row in rows if row.share is not None]
+    count = short_count(sum(row.path_count for row in rows))
+    return [plain(label, "italic"), count, "", percent(sum(shares) if shares else None)]
+
+
 class PathsReport(Report[Paths]):
     columns = ("row", "label", "length", "path_count", "norm", "value", "share")
-    limit: int | None = 60
+    limit: int | None = base.SCREEN
 
     @property
     def exit_code(self) -> int:
@@ -81,11 +95,13 @@ class PathsReport(Report[Paths]):
 
     def _table(self) -> list[RenderableType]:
         answer = self.answer
-        rows = answer.rows if answer.by == "path" else self.shown(answer.rows)
+        if answer.by == "path" and any(len(row.label) > _LONGEST_BESIDE_COUNTS for row in answer.rows):
+            return self._long_paths()
         with_counts = answer.by != "path" or answer.remainder is not None or bool(answer.filters)
         count_header = [">paths"] if with_counts else []
         bar_header = [""] if answer.by == "length" else []
         table = Table(_HEADERS[answer.by], *count_header, ">gradient", ">share", *bar_header)
+        before, rows, after = self._window()
         bar = bar_maker((row.share for row in rows), _BAR_WIDTH)
 
         def numbers(part: Part) -> list[RenderableType]:
@@ -93,15 +109,48 @@ class PathsReport(Report[Paths]):
             cells: list[RenderableType] = [base.grad_cell(part.grad), percent(part.share)]
             return [count, *cells] if with_counts else cells
 
+        if before:
+            table.add_row(*_together(before))
         for row in rows:
             if answer.by == "length":
                 table.add_row(str(row.length), *numbers(row), bar(row.share))
             else:
                 table.add_row(row.label, *numbers(row))
+        if after:
+            table.add_row(*_together(after))
         table.add_section()
         for name, part in self._sums():
             table.add_row(plain(name, "bold" if name == "total" else "italic"), *numbers(part))
-        return [table, *base.left_out(len(answer.rows) - len(rows), "rows")]
+        lumped = len(before) + len(after)
+        return [table, *([plain(f"{lumped:,} rows are summed; --all lists each one.", "dim")] if lumped else [])]
+
+    def _window(self) -> tuple[list[PathRow], list[PathRow], list[PathRow]]:
+        """The rows that fit, and those before and after. Of lengths, they are the run with the most gradient."""
+        rows, room = self.answer.rows, self.limit
+        if room is None or self.answer.by == "path" or len(rows) <= room:
+            return [], rows, []
+        room, start = room - 2, 0
+        if self.answer.by == "length":
+            sums = [0.0, *itertools.accumulate(abs(row.share or 0.0) for row in rows)]
+            start = max(range(len(rows) - room + 1), key=lambda at: sums[at + room] - sums[at])
+        return rows[:start], rows[start : start + room], rows[start + room :]
+
+    def _long_paths(self) -> list[RenderableType]:
+        """Without the column of counts. If most rows would still take several lines, what they share is said once."""
+        labels, shared = [row.label for row in self.answer.rows], ""
+        shorten = Endings(self.trace.names).shorteners[0]
+        too_long = sum(shorten(plain(label)).cell_len > _LONGEST_LABEL for label in labels)
+        if too_long > max(1, len(labels) // 2) and self.limit is not None:
+            shared, labels = shared_and_own(labels)
+        table = Table("its other steps" if shared else "path", ">gradient", ">share")
+        for label, row in zip(labels, self.answer.rows, strict=True):
+            table.add_row(label or plain("nothing else", "italic"), base.grad_cell(row.grad), percent(row.share))
+        table.add_section()
+        for name, part in self._sums():
+            label = f"{name}, {plural(part.path_count, 'path', 9)}" if part.path_count else name
+            style = "bold" if name == "total" else "italic"
+            table.add_row(plain(label, style), base.grad_cell(part.grad), percent(part.share))
+        return [plain(f"Every row has the steps {shared}"), "", table] if shared else [table]
 
     def _advice(self) -> Iterator[str]:
         answer = self.answer

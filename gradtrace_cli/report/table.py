@@ -1,11 +1,12 @@
 """A table that fits its width without cutting a word.
 
-It gives up, in turn: the leading parts of module paths, columns that hold only bars or nothing, and one line for each
-row. At last a long word runs over the columns to its right, and the rest of its row goes on below, as in `df`.
+It gives up, in turn: the leading parts of module paths, columns of bars, half of each gap, a column that it can spare,
+and one line for each row. At last a long word runs over the columns to its right, and the rest of its row goes below.
 """
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Sequence, Sized
 
 from rich.console import Console, ConsoleOptions, RenderableType
@@ -17,6 +18,7 @@ from gradtrace_cli.report.text import printable
 from gradtrace_cli.report.wrapping import as_they_are, longest_word, wrapped
 
 Shortener = Callable[[Text], Text]
+Columns = list[list[Text]]  # each starts with its header
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -31,8 +33,9 @@ def left_out(count: int, what: str, how: str = "--all shows them") -> list[Text]
 class Table:
     gap = 2
 
-    def __init__(self, *headers: str) -> None:
-        """A header that starts with > is that of a column of numbers."""
+    def __init__(self, *headers: str, spare: str | None = None) -> None:
+        """A header that starts with > is that of a column of numbers. `spare` is that of one that may be left out."""
+        self._spare = headers.index(spare) if spare else None
         self._numeric = [header.startswith(">") for header in headers]
         self._headers = [plain(header.removeprefix(">"), "bold") for header in headers]
         self._rows: list[list[Text]] = []
@@ -58,12 +61,33 @@ class Table:
 
     def lines(self, width: int, shorteners: Sequence[Shortener] = ()) -> Iterator[Text]:
         """Each of the `shorteners` goes further than the one before."""
-        whole = columns = [list(column) for column in zip(self._headers, *self._rows, strict=True)]
-        for shorten in shorteners:
-            if self._span(_widest(columns)) > width:
-                columns = [list(map(shorten, column)) for column in whole]
-        if self._span(_widest(columns)) > width:
-            columns = [[Text()] * len(column) if all(map(is_bar, column[1:])) else column for column in columns]
+        whole = [list(column) for column in zip(self._headers, *self._rows, strict=True)]
+        for columns in self._ever_narrower(whole, shorteners):
+            if self._span(_widest(columns)) <= width:
+                return self._laid_out(columns, width)
+        tight = copy.copy(self)
+        tight.gap = 1
+        if self._spare is not None and tight._span(_widest(columns)) > width:
+            columns = _without(columns, [self._spare])
+        least = self._narrowest(columns)
+        return (tight if tight._span(least) <= width < self._span(least) else self)._laid_out(columns, width)
+
+    def _ever_narrower(self, whole: Columns, shorteners: Sequence[Shortener]) -> Iterator[Columns]:
+        """Bars are worth a mild shortening, or the column that can be spared, and no more."""
+        yield whole
+        versions = [whole, *([list(map(shorten, column)) for column in whole] for shorten in shorteners)]
+        bars = [at for at, column in enumerate(whole) if all(map(is_bar, column[1:]))]
+        yield from versions[1:2]
+        if self._spare is not None and any(any(whole[at][1:]) for at in bars):
+            yield _without(whole, [self._spare])
+        yield from (_without(version, bars) for version in versions)
+
+    def _narrowest(self, columns: Columns) -> list[int]:
+        """Text can be wrapped down to its longest word."""
+        sizes = zip(columns, _widest(columns), self._numeric, strict=True)
+        return [widest if numeric else max(map(longest_word, column)) for column, widest, numeric in sizes]
+
+    def _laid_out(self, columns: Columns, width: int) -> Iterator[Text]:
         widths = self._fitted(columns, width)
         header, *rows = zip(*columns, strict=True)
         if any(header):
@@ -77,14 +101,13 @@ class Table:
     def _span(self, widths: Sequence[int]) -> int:
         return sum(width + self.gap for width in widths if width) - self.gap
 
-    def _fitted(self, columns: list[list[Text]], width: int) -> list[int]:
+    def _fitted(self, columns: Columns, width: int) -> list[int]:
         """The widest column of text gives way first: down to its longest word, and if need be, to its header."""
         widths = [min(widest, width) for widest in _widest(columns)]
         if self._span(widths) <= width:
             return widths
-        words = [max(map(longest_word, column)) for column in columns]
         headers = [max(column[0].cell_len, 1) for column in columns]
-        for least in (words, headers):
+        for least in (self._narrowest(columns), headers):
             trial = widths.copy()
             while self._span(trial) > width:
                 loose = [at for at, numeric in enumerate(self._numeric) if not numeric and trial[at] > least[at]]
@@ -131,5 +154,9 @@ class Labelled(Table):
         return super().lines(width)  # source code is quoted as it is written
 
 
-def _widest(columns: list[list[Text]]) -> list[int]:
+def _widest(columns: Columns) -> list[int]:
     return [max(cell.cell_len for cell in column) for column in columns]
+
+
+def _without(columns: Columns, left_out: Sequence[int]) -> Columns:
+    return [[Text()] * len(column) if at in left_out else column for at, column in enumerate(columns)]
