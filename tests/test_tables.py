@@ -77,7 +77,7 @@ DEEP_NAMES = """
 @pytest.mark.parametrize("columns", [40, 80])
 def test_no_word_is_cut_and_a_shortened_name_means_the_same(columns, write, gradtrace, monkeypatch):
     script = write(DEEP_NAMES, "a_training_script_with_a_name_that_goes_on.py").name
-    for command in [*COMMANDS, "check"]:
+    for command in [*COMMANDS[:-1], "flow --edges --depth 9", "check"]:  # a rolled flow may drop its classes
         tables = []
         for width in (1000, columns):
             monkeypatch.setenv("COLUMNS", str(width))
