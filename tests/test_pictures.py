@@ -59,7 +59,7 @@ def read(path):
         return [text.text or "" for text in group.iter(f"{SVG}text")]
 
     groups = [(group.get("class"), group.findtext(f"{SVG}title"), group) for group in root.iter(f"{SVG}g")]
-    boxes = {name: words(group) for kind, name, group in groups if kind == "node"}
+    boxes = {name: words(group) for kind, name, group in groups if kind == "node" and name != "key"}
     lines = [
         (*(boxes[end][0] for end in name.split("->")), " ".join(words(group)).strip(),
          float(next(group.iter(f"{SVG}path")).get("stroke-width", 1)))
@@ -98,7 +98,7 @@ def test_small_script_shows_each_operation_with_its_value(sample, render):
     assert sorted(seen.titles) == ["b1", "b1 + b2", "b2", "b3", "loss", "x"]
     branches = {later: (label, width) for earlier, later, label, width in seen.lines if earlier == "x"}
     assert {name: label for name, (label, _) in branches.items()} == {
-        "b1": "2 (13.3%)", "b2": "3 (20.0%)", "b3": "10 (66.7%)",
+        "b1": "2 · 13.3% of Σ", "b2": "3 · 20.0% of Σ", "b3": "10 · 66.7% of Σ",
     }  # fmt: skip
     assert branches["b1"][1] < branches["b2"][1] < branches["b3"][1]
     assert "Σ 3 branches = 15" in seen.box("x")
@@ -152,7 +152,7 @@ def test_a_sum_that_the_trace_cannot_know_is_not_shown_as_one(write, render):
     """)
     seen = render("train.py --depth 1 --hide 0")
     labels = [label for earlier, _, label, _ in seen.lines if earlier in ("big", "small") and "hidden" in label]
-    assert sorted(labels) == ["1 (50.0%) via hidden", "2 edges, largest ‖30‖ (50.0%) via hidden"]
+    assert sorted(labels) == ["1 · 50.0% of Σ via hidden", "2 edges, largest ‖30‖ 50.0% of Σ via hidden"]
     assert "norms do not add" in seen.notes
 
 
@@ -179,7 +179,7 @@ def test_a_fault_deep_in_a_repeat_stays_in_sight(write, render, fault, words):
         seen = render(f"train.py {arguments}")
         assert words in seen.text
         assert "train.py:16" in seen.text
-        assert "blocks.23.down" in seen.titles
+        assert {"blocks.23.up", "blocks.23.down"} & set(seen.titles)
     assert words in render("train.py --depth 1").text
 
 

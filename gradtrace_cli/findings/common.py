@@ -111,6 +111,11 @@ def about(finding: Finding, *tensors: str, severity: str | None = None) -> Findi
     return replace(finding, tensors=list(tensors), severity=severity or finding.severity)
 
 
+def at_nodes(finding: Finding, trace: Trace, nodes: Iterable[int | None]) -> Finding:
+    """Says at which operations a finding happens, so that a picture can mark them."""
+    return replace(finding, nodes=[trace.refer_to(node) for node in nodes if node is not None])
+
+
 def merged(findings: Iterable[Finding]) -> list[Finding]:
     """One finding for each root cause, the gravest first."""
     by_cause: dict[object, Finding] = {}
@@ -119,5 +124,6 @@ def merged(findings: Iterable[Finding]) -> list[Finding]:
         cause = (finding.kind, finding.severity == "note", (at.file, at.line) if at else finding.message)
         first = by_cause.setdefault(cause, replace(finding, tensors=[]))
         first.tensors = list(dict.fromkeys([*first.tensors, *finding.tensors]))
+        first.nodes = list(dict.fromkeys([*first.nodes, *finding.nodes]))
         first.severity = min(first.severity, finding.severity, key=_SEVERITIES.index)
     return sorted(by_cause.values(), key=lambda finding: _SEVERITIES.index(finding.severity))

@@ -27,6 +27,7 @@ class Miss:
     finding: Finding
     takes_turns: bool = False  # it was passed over, as an expert or a dropped layer can be
     idle: bool = False  # it looks like an expert or a layer whose turn has not come
+    zero_input: bool = False  # its layer was fed zeros, as a recurrent cell is by its first state
     temporary: bool = False  # a zero that training will cure
     as_target: bool = False  # a cut of the kind that makes a target
     copied: bool = False  # a copy of it is used in its place

@@ -122,6 +122,12 @@ class EditRow(Row):
     after: GradAt | None
 
 
+class NodeRefRow(Row):
+    node: Count
+    grad_fn: str
+    module: str | None
+
+
 class FindingRow(Row):
     kind: Annotated[str, Meta(pattern=r"^[a-z_]+\Z")]
     severity: Literal["error", "warning", "note"]
@@ -131,6 +137,7 @@ class FindingRow(Row):
     fix: str
     evidence: list[str]
     related: list[tuple[str, LocationAt]]
+    nodes: list[NodeRefRow] = []  # left out of the row if it is empty
 
 
 class Document(Struct, rename={"remarks": "notes"}):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from gradtrace_cli.model.errors import GradtraceError, UnknownNameError
 from gradtrace_cli.model.indexing import Item, Selection, narrowed, split_index
+from gradtrace_cli.model.library_names import library_variables
 from gradtrace_cli.model.modules import nodes_inside, outputs_of
 from gradtrace_cli.model.naming import local_stems
 from gradtrace_cli.model.reporting import Remarks
@@ -126,7 +127,8 @@ class Resolver:
 
     def _find(self, spelling: Spelling) -> _Match | None:
         rules = (self._gradient_of, self._variable, self._parameter_or_module, self._local, self._line, self._node)
-        return next(filter(None, (rule(spelling) for rule in (*rules, self._expression, self._path_ending))), None)
+        printed = (self._expression, self._path_ending, self._library_variable)
+        return next(filter(None, (rule(spelling) for rule in (*rules, *printed))), None)
 
     def _gradient_of(self, spelling: Spelling) -> _Match | None:
         """Whoever asks about `w.grad` means the gradient of w."""
@@ -251,6 +253,11 @@ class Resolver:
         names = self.trace.names
         paths = [path for path in (*names.modules, *names.parameters) if path.endswith(f".{spelling.stem}")]
         return self._by_path(paths[0]) if len(paths) == 1 and "." in spelling.stem else None
+
+    def _library_variable(self, spelling: Spelling) -> _Match | None:
+        """Pictures show these, as in query_states#1. With no number, the user's own may be yet to come."""
+        values = None if spelling.stem == spelling.text else library_variables(self.trace).get(spelling.stem)
+        return _Match(values) if values else None
 
     def _ambiguous(self, name: str, candidates: list[tuple[str, int]]) -> GradtraceError:
         def describe(candidate: tuple[str, int]) -> str:

@@ -120,7 +120,9 @@ def _document_of(trace: Trace) -> dict[str, object]:
 
     fields = {**vars(trace), **vars(trace.names), "notes": trace.remarks}
     document = msgspec.convert(fields, Document, from_attributes=True, dec_hook=lambda _, value: position_of(value))
-    return {**msgspec.to_builtins(document), **msgspec.to_builtins(tables)}
+    stored = {**msgspec.to_builtins(document), **msgspec.to_builtins(tables)}
+    stored["findings"] = [row if row[-1] else row[:-1] for row in stored["findings"]]  # `nodes` is optional
+    return stored
 
 
 def _trace_of(stored: object) -> Trace:

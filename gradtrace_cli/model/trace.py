@@ -202,6 +202,15 @@ class EditedEdge:
     after: Grad | None
 
 
+@dataclass(frozen=True, slots=True)
+class NodeRef:
+    """A node of one backward call. A finding may outlive that call, and its other fields show if another has it too."""
+
+    node: int
+    grad_fn: str
+    module: str | None
+
+
 @dataclass(slots=True)
 class Finding:
     """One root cause. With severity "note" it looks deliberate and fails nothing."""
@@ -214,6 +223,7 @@ class Finding:
     fix: str = ""
     evidence: list[str] = field(default_factory=list)
     related: list[tuple[str, Location]] = field(default_factory=list)  # other lines, each with its part in it
+    nodes: list[NodeRef] = field(default_factory=list)  # where it happens, if that is at some operations
 
 
 @dataclass
@@ -287,6 +297,9 @@ class Trace:
         while call is not None and self.calls[call].module is None:
             call = self.calls[call].parent
         return None if call is None else self.calls[call].module
+
+    def refer_to(self, node: int) -> NodeRef:
+        return NodeRef(node, self.nodes[node].grad_fn, self.module_of(node))
 
     def name_of(self, tensor: int) -> str:
         """A name that can be typed back in: the user's if there is one, else the node's id."""

@@ -40,6 +40,8 @@ from gradtrace_cli.torch_compat.wrappers import is_distributed
 
 # A mistyped --to must not let the script train to its end.
 _MOST_CALLS_PASSED = 200
+# Faults such as a stale gradient show only over several calls, so those just before a judged one are judged too.
+_CALLS_JUDGED_BEFORE = 9
 Gate = Callable[[BackwardCall, Callable[[], Any]], Any]
 
 
@@ -101,6 +103,8 @@ class Controller:
             )
         if graph is not None or not (is_due or names):
             self.calls += 1
+        if not is_due and (graph is not None or not names) and self._leads_up_to_verdict():
+            return self._examine(paused, *(graph or hold_graph(paused, (), options)), users_call=True)
         if graph is None or not is_due:
             return self._run_plain(paused)
         if plan.stops_before_backward or paused.is_model:
@@ -166,6 +170,11 @@ class Controller:
         self.unbound = None
         return built, held
 
+    def _leads_up_to_verdict(self) -> bool:
+        plan, options = self.plan, self.plan.options
+        is_judged = plan.checker is not None and plan.stops_before_backward and not plan.stays
+        return is_judged and not options.to and options.step - self.calls <= _CALLS_JUDGED_BEFORE
+
     def _is_skipped_by_scaler(self, paused: PausedProgram, held: HeldGraph) -> bool:
         """Its scale starts too high on purpose. A NaN that is there without the scale too is the user's to see."""
         is_first = self.plan.stops_before_backward and self.plan.options.step == 1
@@ -221,12 +230,15 @@ class Controller:
 
     def _examine(self, paused: PausedProgram, built: TraceBuilder, held: HeldGraph, users_call: bool) -> Any:
         """Measure the program's own call, or else a pass of gradtrace's, and show it to the rules."""
-        self._hold(held)
+        is_on_the_way = users_call and self.plan.stops_before_backward  # to the call that is asked about
+        if not is_on_the_way:
+            self._hold(held)
         checked, recorder = self._begin(paused, built), held.recorder()
         checked.nodes_run, checked.is_users = recorder.ran, users_call
         recorder.meter.sketching = self.plan.stops_before_backward
         recorder.after_node = [partial(see, checked) for see in self.session.subscribers.of(Events.after_node)]
-        call, result = replace(paused.user_call, keep_graph=paused.user_call.keep_graph or self.plan.keep_graph), None
+        keep_graph = self.plan.keep_graph or (is_on_the_way and bool(self.session.forward.promoted))
+        call, result = replace(paused.user_call, keep_graph=paused.user_call.keep_graph or keep_graph), None
         try:
             if users_call:
                 checked.seen.asked = [built.index_of(tensor) for tensor in call.inputs] or None
@@ -244,6 +256,8 @@ class Controller:
     def _backward_failed(self, checked: CheckedCall, held: HeldGraph, error: Exception) -> None:
         if is_from_our_hook(error, self.session.forward.positions):
             raise error
+        if checked.is_users and self.plan.stops_before_backward:  # before the call that is asked about
+            raise UsersError from error
         is_explained = self._judge(checked, error if checked.is_users else error.__cause__ or error)
         if self.plan.stops_before_backward and isinstance(error, TargetError):
             held.trace.remarks.append(f"{str(error).splitlines()[0]} The gradients past that point are missing.")

@@ -83,7 +83,9 @@ class RiskyValues(Probe):
         built, values = checked.built, ForwardValues()
         if self._found_any:
             values.nodes = {
-                at: origin.nonfinite for at, origin in enumerate(built.origins) if origin and origin.nonfinite
+                at: origin.nonfinite
+                for at, origin in enumerate(built.origins)
+                if origin is not None and origin.nonfinite
             }
         roots = [built.snapshot.objects.get(root) for root in built.trace.roots]
         for root in tensors_in(roots if all(root is not None for root in roots) else checked.call.roots):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 
+from gradtrace_cli.findings.common import at_nodes
 from gradtrace_cli.findings.depth import describe_slope, layers_of, slope_to, weights_line
 from gradtrace_cli.findings.rule import Rule
 from gradtrace_cli.findings.timeline import Timeline
@@ -68,7 +69,7 @@ def _finding(seen: Backward, timeline: Timeline, at_start: bool) -> Finding | No
         fix = (
             "It was not so at the first step, so the weights have grown: lower the learning rate, or clip the gradient."
         )
-    return Finding(
+    finding = Finding(
         Exploding.kind,
         "error" if at_start else "warning",
         f"The gradient explodes on its way back: it grows {slope.total:.1g} times.",
@@ -77,3 +78,4 @@ def _finding(seen: Backward, timeline: Timeline, at_start: bool) -> Finding | No
         fix,
         [*describe_slope(trace, slope, True), f"All parameters together have a gradient of norm {whole:.2g}."],
     )
+    return at_nodes(finding, trace, (trace.tensors[layer.output].node for layer in slope.layers))

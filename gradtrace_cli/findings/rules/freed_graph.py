@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 from gradtrace_cli.findings.common import (
+    at_nodes,
     detach_between_steps,
     is_assignable,
     likeliest_carrier,
@@ -68,4 +69,5 @@ def _finding(trace: Trace, found: Carried, stepped: Collection[int]) -> Finding:
     lines = [(f"{name} is made here", made), ("freed by this backward", earlier)]
     if not found.same_line:
         lines.append(("needed again here", this))
-    return Finding(FreedGraph.kind, "error", message, location, [name], fix, [], related(*lines, besides=location))
+    finding = Finding(FreedGraph.kind, "error", message, location, [name], fix, [], related(*lines, besides=location))
+    return at_nodes(finding, trace, [trace.tensors[found.tensor].node])

@@ -8,7 +8,14 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator
 
-from gradtrace_cli.findings.common import detach_between_steps, likeliest_carrier, line_with, plain_names, related
+from gradtrace_cli.findings.common import (
+    at_nodes,
+    detach_between_steps,
+    likeliest_carrier,
+    line_with,
+    plain_names,
+    related,
+)
 from gradtrace_cli.findings.rule import Rule
 from gradtrace_cli.findings.timeline import Timeline
 from gradtrace_cli.model.evidence import Accumulator, Backward, Carried
@@ -63,4 +70,5 @@ def _carried(trace: Trace, carried: list[Carried], evidence: str) -> Finding:
     fix = f"{detach_between_steps(trace, tensor, name)}, and drop retain_graph=True."
     location = line_with(trace.site_of(tensor), name, assigned=True)
     lines = related(("the backward call", trace.site.location), besides=location)
-    return Finding(GrowingGraph.kind, "warning", message, location, [name], fix, [evidence], lines)
+    finding = Finding(GrowingGraph.kind, "warning", message, location, [name], fix, [evidence], lines)
+    return at_nodes(finding, trace, [trace.tensors[tensor].node])

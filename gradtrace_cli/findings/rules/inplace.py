@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradtrace_cli.findings.common import library_line, plain_names, related
+from gradtrace_cli.findings.common import at_nodes, library_line, plain_names, related
 from gradtrace_cli.findings.rule import Rule
 from gradtrace_cli.findings.timeline import Timeline
 from gradtrace_cli.model.evidence import Backward, Misuse, Overwrite
@@ -24,7 +24,7 @@ class InPlace(Rule):
 
     def explain_crash(self, seen: Backward, timeline: Timeline) -> Iterator[Finding]:
         for overwrite in seen.all(Overwrite):
-            yield _finding(seen.trace, overwrite)
+            yield at_nodes(_finding(seen.trace, overwrite), seen.trace, [overwrite.node])
         for misuse in seen.all(Misuse):
             if seen.raised("leaf_overwritten") and misuse.operation != "grad":
                 name = label_of(seen.trace, misuse.tensor)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from gradtrace_cli.findings.common import line_of_node, parameters_behind, related
+from gradtrace_cli.findings.common import at_nodes, line_of_node, parameters_behind, related
 from gradtrace_cli.findings.rule import Rule
 from gradtrace_cli.findings.timeline import Timeline
 from gradtrace_cli.model import operations
@@ -30,13 +30,19 @@ class LossMisuse(Rule):
 
     def at_backward(self, seen: Backward, timeline: Timeline) -> Iterator[Finding]:
         for pairs in seen.all(AllPairs):
-            yield _all_pairs(seen.trace, pairs)
+            yield at_nodes(_all_pairs(seen.trace, pairs), seen.trace, [_pairing_node(seen.trace, pairs)])
         for form in seen.all(WrongForm):
-            yield _wrong_form(seen, form)
+            yield at_nodes(_wrong_form(seen, form), seen.trace, [form.node if form.made_by is None else form.made_by])
 
     def accounts_for(self, own: Finding, other: Finding) -> bool:
         """The log of a target that is negative already is NaN."""
         return other.kind in ("nonfinite", "zero") and own.location == other.location
+
+
+def _pairing_node(trace: Trace, pairs: AllPairs) -> int:
+    """The operation that broadcast, or if it made no node, the one that averaged."""
+    before = reversed(range(pairs.node + 1))
+    return next((node for node in before if trace.nodes[node].site == pairs.site), pairs.node)
 
 
 def _all_pairs(trace: Trace, pairs: AllPairs) -> Finding:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from gradtrace_cli.findings.common import about, library_line, line_of_node, related
+from gradtrace_cli.findings.common import about, at_nodes, library_line, line_of_node, related
 from gradtrace_cli.findings.rule import Rule
 from gradtrace_cli.findings.timeline import Timeline
 from gradtrace_cli.model.corridor import downstream
@@ -58,7 +58,7 @@ def nonfinite_finding(seen: Backward, tensors: Sequence[int]) -> Finding | None:
     names = [trace.name_of(tensor) for tensor in bad]
     values = seen.first(ForwardValues) or ForwardValues()
     if values.root is not None:
-        finding = _forward(values.root)
+        finding = at_nodes(_forward(values.root), trace, [_first_to_hold(values, values.root)])
         finding.evidence.append(
             f"It reaches {names_of_roots(trace)}." if trace.roots else "The script then raised an error about it."
         )
@@ -77,7 +77,11 @@ def nonfinite_finding(seen: Backward, tensors: Sequence[int]) -> Finding | None:
         if not any(is_bad(trace.tensors[tensor].grad) for tensor in trace.outputs[edge.consumer])
     ]
     if first:
-        return about(_backward(seen, max(first, key=lambda edge: trace.edges[edge].consumer)), *names)
+        last = max(first, key=lambda edge: trace.edges[edge].consumer)
+        node = trace.edges[last].consumer
+        origin = values.nodes.get(node)
+        began = _first_to_hold(values, origin) if origin is not None and origin.source == "made" else node
+        return about(at_nodes(_backward(seen, last), trace, [began]), *names)
     tensor = max(index for index in reached if is_bad(trace.tensors[index].grad))
     message = (
         f"The gradient of {label_of(trace, tensor)} stops being finite as its branches are summed, or in a hook on it."
@@ -85,7 +89,12 @@ def nonfinite_finding(seen: Backward, tensors: Sequence[int]) -> Finding | None:
     finding = Finding(
         "nonfinite", "note" if seen.scale != 1 else "error", message, trace.site_of(tensor).location, [], _OVERFLOW
     )
-    return about(finding, *names)
+    return about(at_nodes(finding, trace, [trace.tensors[tensor].node]), *names)
+
+
+def _first_to_hold(values: ForwardValues, origin: NonFinite) -> int | None:
+    """The node that made a NaN, or if that is outside the graph, the first to compute with it."""
+    return min((node for node, found in values.nodes.items() if found == origin), default=None)
 
 
 def _inside(module: str | None) -> str:

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from gradtrace_cli.findings.common import line_of_node, parameters_behind, related
+from gradtrace_cli.findings.common import at_nodes, line_of_node, parameters_behind, related
 from gradtrace_cli.findings.depth import (
     Layer,
     Slope,
@@ -32,7 +32,8 @@ _WITHOUT_STEPS = 1e6
 _LEFT_BEHIND = 1e-3  # a layer's update, relative to that of the layer that moves most
 _BYPASSED = 100
 _FEWEST_STEPS_IN_TIME = 20
-_FORGETS = 0.75  # the part of a sequence that a plain recurrence must miss; with less, the recent past may do
+_WEIGHTS_TRIED = 8
+_FORGETS = 2 / 3  # the part of a sequence that a plain recurrence must miss; with less, the recent past may do
 
 
 @dataclass
@@ -105,11 +106,17 @@ def _side_branches(trace: Trace, layers: list[Layer]) -> set[Layer]:
 def _across_time(seen: Backward, layers: list[Layer]) -> _Case | None:
     """The weights still learn from the last steps, so it is a fault only if nearly all of the sequence is lost, and
     the cell has no gate that could learn to keep it."""
+    # The weight that reads each step's input is used as often as the recurrent one, and its uses form no chain.
+    counts = Counter(layer.leaf for layer in layers).most_common(_WEIGHTS_TRIED)
+    cases = (_along_uses(seen, layers, leaf) for leaf, count in counts if count >= _FEWEST_STEPS_IN_TIME)
+    return next(filter(None, cases), None)
+
+
+def _along_uses(seen: Backward, layers: list[Layer], leaf: int) -> _Case | None:
     trace = seen.trace
-    leaf, count = max(Counter(layer.leaf for layer in layers).items(), key=lambda pair: pair[1], default=(0, 0))
-    if count < _FEWEST_STEPS_IN_TIME:
-        return None
     uses = [layer for layer in layers if layer.leaf == leaf]
+    if max(use.norm for use in uses) < _HOPELESS**2 * uses[0].norm:
+        return None
     slope = slope_to(trace, uses[0], uses, grows=False)
     if slope is None or slope.total < _HOPELESS**2:
         return None
@@ -135,4 +142,6 @@ def _finding(seen: Backward, slope: Slope, message: str, names: list[str]) -> Fi
             f"Use ReLU or GELU in place of {trace.nodes[activation].op}, or add normalisation or residual connections."
         )
     lines = related(("the weights start here", weights), besides=location)
-    return Finding(Vanishing.kind, "warning", message, location, names, fix, describe_slope(trace, slope, False), lines)
+    evidence = describe_slope(trace, slope, False)
+    finding = Finding(Vanishing.kind, "warning", message, location, names, fix, evidence, lines)
+    return at_nodes(finding, trace, (trace.tensors[layer.output].node for layer in slope.layers))

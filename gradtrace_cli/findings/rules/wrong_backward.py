@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradtrace_cli.findings.common import parameters_behind, related
+from gradtrace_cli.findings.common import at_nodes, parameters_behind, related
 from gradtrace_cli.findings.rule import Rule
 from gradtrace_cli.findings.timeline import Timeline
 from gradtrace_cli.model.evidence import Backward
@@ -34,7 +34,7 @@ class WrongBackward(Rule):
                 finding.location = finding.location or applied
                 finding.tensors = parameters_behind(trace, trace.outputs[trial.node])
                 finding.related += related(("applied here", applied), besides=finding.location)
-                yield finding
+                yield at_nodes(finding, trace, [trial.node])
 
 
 def _mismatch(trace: Trace, node: int, found: Mismatch, is_surrogate: bool) -> Finding:

@@ -8,14 +8,14 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import replace
 
-from gradtrace_cli.findings.common import library_line, line_of_node, parameters_behind, related
+from gradtrace_cli.findings.common import at_nodes, library_line, line_of_node, parameters_behind, related
 from gradtrace_cli.findings.coverage import Coverage
 from gradtrace_cli.findings.rule import Rule
 from gradtrace_cli.findings.timeline import CALLS_TO_BE_SURE, Miss, Timeline
 from gradtrace_cli.findings.zero_factors import dead_factor, has_learning_zero_factor, other_factors, zero_operand
 from gradtrace_cli.findings.zero_origins import ZeroOrigin, find_zero_origins, is_one_wide
 from gradtrace_cli.model import operations
-from gradtrace_cli.model.corridor import downstream, upstream
+from gradtrace_cli.model.corridor import downstream, layer_outputs, upstream
 from gradtrace_cli.model.evidence import Backward, BackwardReturn, ForwardValues, LeafState, ModuleSites
 from gradtrace_cli.model.experiments import IdleUnits
 from gradtrace_cli.model.trace import Edge, Finding, Trace, norm_or_zero
@@ -109,9 +109,12 @@ class Zero(Rule):
                 message = (
                     "The gradient is zero for now, because a trainable factor starts at zero. That factor does learn."
                 )
-                finding = Finding(self.kind, "note", message, finding.location, finding.tensors)
+                finding = Finding(self.kind, "note", message, finding.location, finding.tensors, nodes=finding.nodes)
             elif miss.idle and timeline.calls < CALLS_TO_BE_SURE:
                 finding.severity = "note"
+            elif miss.zero_input and timeline.calls < CALLS_TO_BE_SURE and not timeline.ended:
+                message = "This layer's input is all zeros at this call, as a first state is. A later one may differ."
+                finding = Finding(self.kind, "note", message, finding.location, finding.tensors, nodes=finding.nodes)
             yield finding
         yield from _wiped_before_the_step(timeline)
         yield from filter(None, self._idle_layers.values())
@@ -137,7 +140,8 @@ def _idle_layer(seen: Backward, units: IdleUnits) -> Finding | None:
     # Trained networks are sparse, and a few batches do not wake every unit.
     severity = "note" if any(seen.leaves[leaf].loaded for leaf in behind) else "warning"
     names = parameters_behind(trace, trace.outputs[units.node])
-    return Finding(Zero.kind, severity, message, line_of_node(seen, units.node), names, fix, [evidence])
+    finding = Finding(Zero.kind, severity, message, line_of_node(seen, units.node), names, fix, [evidence])
+    return at_nodes(finding, trace, [units.node])
 
 
 def _wiped_before_the_step(timeline: Timeline) -> Iterator[Finding]:
@@ -180,13 +184,20 @@ def _miss(seen: Backward, origin: ZeroOrigin) -> Miss:
     node, made = trace.nodes[origin.node], trace.tensors[trace.outputs[origin.node][0]]
     if 0 in (made.shape or ()) or 0 in (trace.tensors[origin.tensor].shape or ()):
         message, fix = "This gets no samples: its input is empty.", "Check the routing, the mask or the index."
-        return Miss(
-            Zero.kind, Finding(Zero.kind, "warning", message, node.site.location, [], fix), takes_turns=True, idle=True
-        )
+        finding = Finding(Zero.kind, "warning", message, node.site.location, [], fix)
+        return Miss(Zero.kind, at_nodes(finding, trace, [origin.node]), takes_turns=True, idle=True)
     temporary = has_learning_zero_factor(seen, origin)
     # A mask or a factor that comes from the data is different at the next step.
     passed_over = node.op in operations.MASKS or (node.op in operations.PRODUCTS and not other_factors(trace, origin))
-    return Miss(Zero.kind, _finding(seen, origin, temporary), takes_turns=passed_over, temporary=temporary)
+    finding = at_nodes(_finding(seen, origin, temporary), trace, [origin.node])
+    zero_input = passed_over and node.op in operations.MATRIX_PRODUCTS and _is_weight_of_layer(seen, origin)
+    return Miss(Zero.kind, finding, takes_turns=passed_over, zero_input=zero_input, temporary=temporary)
+
+
+def _is_weight_of_layer(seen: Backward, origin: ZeroOrigin) -> bool:
+    trace = seen.trace
+    leaves = upstream(trace, [origin.tensor]).intersection(seen.leaves)
+    return any(trace.outputs[origin.node][0] in layer_outputs(trace, leaf) for leaf in leaves)
 
 
 def _finding(seen: Backward, origin: ZeroOrigin, temporary: bool) -> Finding:
@@ -230,7 +241,8 @@ def _wiped_out(trace: Trace, tensor: int) -> Finding:
     branches = sorted((trace.edges[edge] for edge in trace.uses[tensor]), key=lambda edge: -norm_or_zero(edge.grad))
     if norm_or_zero(found.summed) or len(branches) == 1:
         message = f"A hook on {name} turns its gradient into zeros."
-        return Finding(Zero.kind, "error", message, made, [], "Check what the hook returns.")
+        finding = Finding(Zero.kind, "error", message, made, [], "Check what the hook returns.")
+        return at_nodes(finding, trace, [found.node])
     if not branches:
         message = "The gradient passed to backward is zero."
         return Finding(Zero.kind, "error", message, trace.site.location, [], "Pass another.")
@@ -245,4 +257,5 @@ def _wiped_out(trace: Trace, tensor: int) -> Finding:
         "The result does not depend on that tensor. Look for x - x, or a mean or norm over a dimension of size 1.",
         [f"Branches of norm {norms} sum to {norm_or_zero(found.grad):.3g}."],
         related(*(("also used here", line) for line in others), ("made here", made), besides=first),
+        [trace.refer_to(branches[0].consumer)],
     )

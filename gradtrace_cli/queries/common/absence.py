@@ -20,8 +20,12 @@ class Absence:
     cut: Cut | None = None
 
 
+def likelihood(cut: Cut) -> tuple[int, int]:
+    return _LIKELIHOOD.get(cut.kind, 3), cut.order
+
+
 def likeliest(cuts: list[Cut]) -> Cut | None:
-    return max(cuts, key=lambda cut: (_LIKELIHOOD.get(cut.kind, 3), cut.order), default=None)
+    return max(cuts, key=likelihood, default=None)
 
 
 def is_bad_update(cut: Cut) -> bool:

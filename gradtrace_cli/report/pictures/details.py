@@ -7,6 +7,7 @@ from gradtrace_cli.queries.common.absence import blamed_line, explain_absence
 from gradtrace_cli.queries.common.describe import describe_use, label_of
 from gradtrace_cli.report.pictures.folding.groups import result_of
 from gradtrace_cli.report.pictures.folding.scene import Box, Link, Scene, summed_gradient
+from gradtrace_cli.report.pictures.names import Namer
 from gradtrace_cli.report.text import grad_text, number, percent, shape_text
 
 _MOST_LISTED = 6
@@ -15,13 +16,13 @@ _MOST_VALUES = 8
 Details = list[tuple[str, str]]
 
 
-def box_details(scene: Scene, box: Box) -> Details:
+def box_details(scene: Scene, box: Box, namer: Namer) -> Details:
     """For a tooltip, which has room for only the first few of the box's tensors."""
     listed = box.tensors if len(box.tensors) > 1 else box.parameters
-    return box_facts(scene, box) + _listed(scene.trace, listed)
+    return box_facts(scene, box, namer) + _listed(scene.trace, listed)
 
 
-def box_facts(scene: Scene, box: Box) -> Details:
+def box_facts(scene: Scene, box: Box, namer: Namer) -> Details:
     trace, group = scene.trace, box.group
     if box.kind == "cut":
         return [row for cut in box.cuts for row in [("cut by", cut.how), *line_details("line", blamed_line(cut))]]
@@ -30,7 +31,8 @@ def box_facts(scene: Scene, box: Box) -> Details:
     if group is None and len(box.tensors) > 1:
         return []
     if group is None:
-        return tensor_details(trace, box.tensors[0]) + site_details(trace.site_of(box.tensors[0]))
+        tensor = box.tensors[0]
+        return tensor_details(trace, tensor, namer.in_full(tensor)) + site_details(trace.site_of(tensor))
     if group.call is not None:
         call = trace.calls[group.call]
         rows = [("module", f"{call.module or ''} ({call.kind})".strip())]
@@ -41,18 +43,18 @@ def box_facts(scene: Scene, box: Box) -> Details:
         site = node.site
     if len(group.nodes) > 1:
         rows.append(("operations", f"{len(group.nodes):,}"))
-    return rows + tensor_details(trace, result_of(trace, group)) + site_details(site)
+    result = result_of(trace, group)
+    return rows + tensor_details(trace, result, namer.in_full(result)) + site_details(site)
 
 
-def link_details(scene: Scene, link: Link, source: str = "") -> Details:
-    """`source` is the name that --from was given."""
+def link_details(scene: Scene, link: Link, namer: Namer) -> Details:
     trace, shares = scene.trace, scene.selection.shares
     if not link.edges:
         return [("gradient", "passes through hidden boxes" if link.kind == "bridge" else "none comes back this way")]
     first = trace.edges[link.edges[0]]
     grad, exact = summed_gradient(trace, link.edges)
     tensors = {trace.edges[edge].tensor for edge in link.edges}
-    name = label_of(trace, first.tensor)
+    name = namer.in_full(first.tensor)
     rows = [("tensor", name + _others(len(tensors)))]
     rows.append(("used by", describe_use(trace, link.edges[0]).description + _others(len(link.edges))))
     if len(tensors) == 1:
@@ -60,7 +62,7 @@ def link_details(scene: Scene, link: Link, source: str = "") -> Details:
     rows.extend(_gradient("gradient" if exact else "largest gradient", grad))
     if shares:
         share = percent(sum(shares[edge] for edge in link.edges))
-        rows.append(("share", f"{share} of the gradient of {source or 'the source'}"))
+        rows.append(("share", f"{share} of the gradient of {scene.selection.source_name}"))
     if len(link.edges) == 1 and len(trace.uses[first.tensor]) > 1:
         cosine = trace.cosine_of(link.edges[0])
         whole = "the sum" if trace.tensors[first.tensor].summed is None else "the hooked sum"
@@ -73,9 +75,9 @@ def _others(count: int) -> str:
     return f" and {count - 1:,} more" if count > 1 else ""
 
 
-def tensor_details(trace: Trace, tensor: int) -> Details:
+def tensor_details(trace: Trace, tensor: int, name: str = "") -> Details:
     found = trace.tensors[tensor]
-    rows = [("tensor", label_of(trace, tensor)), ("shape", f"{shape_text(found.shape)} {found.dtype}".strip())]
+    rows = [("tensor", name or label_of(trace, tensor)), ("shape", f"{shape_text(found.shape)} {found.dtype}".strip())]
     if found.node is None:
         return [*rows, ("gradient", f"none; {explain_absence(trace, tensor).reason}")]
     return rows + _gradient("gradient", found.grad)

@@ -11,8 +11,8 @@ from gradtrace_cli.report.pictures import markup
 from gradtrace_cli.report.pictures.captions import BoxCaption, Captions, LinkCaption
 from gradtrace_cli.report.pictures.details import Details, box_details, link_details
 from gradtrace_cli.report.pictures.folding.groups import Group
-from gradtrace_cli.report.pictures.folding.scene import Box, Scene
-from gradtrace_cli.report.pictures.legend import legend
+from gradtrace_cli.report.pictures.folding.scene import Box, Link, Scene
+from gradtrace_cli.report.pictures.legend import findings, legend
 from gradtrace_cli.report.pictures.names import Namer
 from gradtrace_cli.report.pictures.style import FONT, LINES, colour, ink_of
 
@@ -21,6 +21,8 @@ MOST_LABELLED_LINKS = 160  # labels make the layout about six times slower
 _LARGEST_INCHES = 41  # just under 3,000 points
 _THINNEST, _WIDEST = 0.8, 4.5
 _LEAST_DECADES = 1.0  # so that norms which hardly differ are drawn alike
+_SPACER = '<TD HEIGHT="6"></TD>'
+_STRAIGHT = 24  # the weight of a line between neighbours; a line that passes other boxes has 1, and gives way
 
 _BOXES = {
     "operation": {"fillcolor": colour("operation")},
@@ -30,6 +32,7 @@ _BOXES = {
     "outside": {"fillcolor": colour("paper"), "style": "filled,rounded,dashed"},
     "absent": {"fillcolor": colour("paper"), "style": "filled,rounded,dashed"},
     "cut": {"fillcolor": colour("alarm_fill"), "color": colour("alarm"), "style": "filled,diagonals", "penwidth": "2"},
+    "harmless_cut": {"fillcolor": colour("frame_fill"), "style": "filled,diagonals"},
 }
 
 
@@ -44,11 +47,12 @@ class Drawing:
         self.frames = [
             group
             for group, parts in scene.unfolding.opened.items()
-            if group is not scene.unfolding.top and group.kind in ("call", "turn")
+            if group is not scene.unfolding.top and group.kind in ("call", "turn", "function")
+            if group.kind != "function" or not group.layer
             if len(parts) > 1 or parts[0].kind != "call"
         ]
         self._ids = {box: f"b{index}" for index, box in enumerate(scene.boxes)}
-        sizes = [math.log10(link.size) for link in self.links if link.size and link.look not in ("zero", "nonfinite")]
+        sizes = [math.log10(link.size) for link in self.links if link.size and math.isfinite(link.size)]
         self._largest = max(sizes, default=0.0)
         self._decades = max(self._largest - min(sizes, default=0.0), _LEAST_DECADES)
         self._whole_share = max([1.0, *(link.size or 0.0 for link in self.links)])
@@ -57,13 +61,14 @@ class Drawing:
     def looks(self) -> set[str]:
         """The entries that its legend needs."""
         selection = self.scene.selection
-        looks = {box.look for box in self.boxes if box.look == "repeat" or not (box.junction or box.trouble)}
+        looks = {box.look for box in self.boxes if box.look in ("repeat", "cut") or not (box.junction or box.alarm)}
         looks.update(link.look for link in self.links)
+        looks.update(key for box in self.boxes for key in box.keys)
         looks.add("shares" if selection.shares else "sizes")
         if any(box.junction for box in self.boxes):
             looks.add("junction")
-            if selection.source is None:
-                looks.add("branch")
+        if any(link.is_branch for link in self.links):
+            looks.add("branch")
         return looks
 
     def bare_dot(self) -> str:
@@ -74,9 +79,14 @@ class Drawing:
         graph = self._graph(tooltips=True)
         title = [markup.text(heading[0], size=14, bold=True, most=80)]
         title += [markup.text(line, "faint", most=90) for line in heading[1:]]
-        key = markup.column([markup.text(" "), *title, legend(self.looks, source, footnotes)], "LEFT")
-        # As a node packed beside the graph it would save height, but packing loses the labels of the edges.
-        graph.graph_attr.update(label=f"<{key}>", labelloc="b", labeljust="l")
+        found = findings(self.scene.selection.marks, {mark for box in self.scene.boxes for mark in box.marks})
+        graph.graph_attr.update(
+            label=f"<{markup.column(title, 'LEFT', [*found, _SPACER])}>", labelloc="t", labeljust="l"
+        )
+        # A graph has only one label, so the key is a box by itself in the last row.
+        with graph.subgraph(name="last_row", graph_attr={"rank": "sink"}) as row:
+            key = legend(self.looks, source, footnotes)
+            row.node("key", f"<{key}>", id="key", shape="plaintext", style="", margin="0,0.16", tooltip="key")
         if fit:
             graph.graph_attr["size"] = f"{_LARGEST_INCHES},{_LARGEST_INCHES}"
         return str(graph.source)
@@ -95,20 +105,23 @@ class Drawing:
             edge_attr={"fontname": FONT, "dir": "back", "arrowsize": "0.5"},
         )  # fmt: skip
         for index, (box, caption) in enumerate(zip(scene.boxes, self.boxes, strict=True)):
-            extra = {"tooltip": _tooltip(box_details(scene, box))} if tooltips else {}
+            extra = {"tooltip": _tooltip(box_details(scene, box, self._namer))} if tooltips else {}
             graph.node(f"b{index}", f"<{_box_label(caption)}>", id=f"b{index}", **_box_style(caption), **extra)
         self._add_frames(graph)
         labelled = len(self.links) <= MOST_LABELLED_LINKS
         if not labelled:
             graph.graph_attr["ranksep"] = "0.4"
+        straight = _between_neighbours(scene)
         for index, (link, words) in enumerate(zip(scene.links, self.links, strict=True)):
-            extra = {"tooltip": _tooltip(link_details(scene, link))} if tooltips else {}
+            extra = {"tooltip": _tooltip(link_details(scene, link, self._namer))} if tooltips else {}
             if words.lines and (labelled or words.look in ("zero", "nonfinite", "cut")):
                 ink = ink_of(words.look)
                 cells = (f'<TD WIDTH="7"></TD><TD ALIGN="LEFT">{markup.text(line, ink)}</TD>' for line in words.lines)
                 extra["label"] = f"<{markup.table(cells)}>"
             elif labelled:
                 extra["label"] = " "
+            if link in straight:
+                extra["weight"] = str(_STRAIGHT)
             ends = self._ids[link.source], self._ids[link.consumer]
             graph.edge(*ends, id=f"l{index}", **{"penwidth": self._width(words), **LINES[words.look], **extra})
         return graph
@@ -126,12 +139,15 @@ class Drawing:
             elif group in unfolding.opened:
                 if group in numbers:
                     graph.body.append(f"\tsubgraph cluster_{numbers[group]} {{\n")
-                    title = markup.text(self._namer.title(group), "faint", bold=True)
-                    kind = markup.text(f"({self._namer.contents(group)})", "faint") if group.kind == "call" else ""
+                    name = self._namer.contents(group) if group.kind == "function" else self._namer.title(group)
+                    title = markup.text(name, "faint", bold=True)
+                    kind = self._namer.contents(group) if group.kind == "call" else name
+                    # On two lines, a title is narrow enough to fit between the lines that enter its frame.
+                    lines = [title] if kind == name else [title, markup.text(kind, "faint", 9)]
                     graph.attr(
-                        label=f"<{title} {kind}>", id=f"f{numbers[group]}",
+                        label=f"<{markup.column(lines, 'LEFT')}>", id=f"f{numbers[group]}",
                         labelloc="t", labeljust="l", style="filled,rounded", color=colour("frame"),
-                        fillcolor=colour("frame_fill"), margin="8", tooltip=markup.tooltip([self._namer.title(group)]),
+                        fillcolor=colour("frame_fill"), margin="8", tooltip=markup.tooltip([name]),
                     )  # fmt: skip
                     pending.append(None)
                 pending.extend(reversed(unfolding.opened[group]))
@@ -148,6 +164,15 @@ class Drawing:
         return f"{_THINNEST + part * (_WIDEST - _THINNEST):.2f}"
 
 
+def _between_neighbours(scene: Scene) -> set[Link]:
+    """The links along which the longest route from each box to the end of the drawing starts."""
+    order = {box: index for index, box in enumerate(scene.boxes) if box.group}  # groups are in forward order
+    steps: dict[Box, int] = {}
+    for link in sorted(scene.links, key=lambda link: -order.get(link.source, -1)):
+        steps[link.source] = max(steps.get(link.source, 0), steps.get(link.consumer, 0) + 1)
+    return {link for link in scene.links if steps[link.source] == steps.get(link.consumer, 0) + 1}
+
+
 def _tooltip(details: Details) -> str:
     return markup.tooltip(f"{key}: {value}" for key, value in details)
 
@@ -155,15 +180,15 @@ def _tooltip(details: Details) -> str:
 def _box_label(caption: BoxCaption) -> str:
     title = markup.text(caption.title, "alarm" if caption.look == "cut" else "ink", 12, bold=True, most=52)
     lines = [markup.text(words, ink, 9.5) for words, ink in caption.lines]
-    return markup.column([title, *lines, *markup.bars(caption.series)])
+    badges = [markup.badge(*badge) for badge in caption.badges]
+    return markup.column([title, *lines, *markup.bars(caption.series, caption.alarm or "line")], rows=badges)
 
 
 def _box_style(caption: BoxCaption) -> dict[str, str]:
     style = dict(_BOXES[caption.look])
     if caption.junction:
         style.update(fillcolor=colour("junction"), color=colour("ink"), penwidth="1.8")
-    if caption.trouble:
-        ink = ink_of(caption.trouble)
+    if ink := caption.alarm:
         style.update(fillcolor=colour(f"{ink}_fill"), color=colour(ink), penwidth="2")
     if caption.root:
         style["peripheries"] = "2"

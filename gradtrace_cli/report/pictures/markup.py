@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from gradtrace_cli.model.trace import Grad
-from gradtrace_cli.report.pictures.style import colour, ink_of
+from gradtrace_cli.report.pictures.style import colour
 from gradtrace_cli.report.text import grad_text, printable, trouble_of
 
 _MOST_BARS = 24
@@ -38,11 +38,19 @@ def table(rows: Iterable[str], attributes: str = 'CELLPADDING="0"') -> str:
     return f'<TABLE BORDER="0" CELLSPACING="0" {attributes}>{"".join(f"<TR>{row}</TR>" for row in rows)}</TABLE>'
 
 
-def column(cells: Iterable[str], align: str = "CENTER") -> str:
-    return table((f'<TD ALIGN="{align}">{cell}</TD>' for cell in cells), 'CELLPADDING="1"')
+def column(cells: Iterable[str], align: str = "CENTER", rows: Iterable[str] = ()) -> str:
+    """Any `rows` come below, and are whole cells already."""
+    return table([*(f'<TD ALIGN="{align}">{cell}</TD>' for cell in cells), *rows], 'CELLPADDING="1"')
 
 
-def bars(series: Sequence[Grad | None]) -> list[str]:
+def badge(number: int, words: str, ink: str, align: str = "CENTER") -> str:
+    """A strip with a finding's number and some words about it. A note's is pale."""
+    fill, lettering = ("frame", "ink") if ink == "faint" else (ink, "paper")
+    label = text(f"{number} · {words}", lettering, bold=ink != "faint")
+    return f'<TD ALIGN="{align}" BGCOLOR="{colour(fill)}" CELLPADDING="2">{label}</TD>'
+
+
+def bars(series: Sequence[Grad | None], ink: str = "line") -> list[str]:
     """The gradient along a repeat, first turn on the left."""
     count = min(len(series), _MOST_BARS)
     shown = [series[round(at * (len(series) - 1) / (count - 1))] for at in range(count)]
@@ -60,7 +68,6 @@ def bars(series: Sequence[Grad | None]) -> list[str]:
             part = (math.log(grad.norm) - low) / (high - low)
         else:
             part = grad.norm / max(norms)
-        ink = ink_of(trouble) if trouble else "line"
         height = 1 + round(part * _BAR_HEIGHT)
         gap = f'<TD WIDTH="5" HEIGHT="{_BAR_HEIGHT + 2 - height}"></TD>'
         filled = f'<TD WIDTH="5" HEIGHT="{height}" BGCOLOR="{colour(ink)}"></TD>'

@@ -67,6 +67,6 @@ def _add_shares_and_paths(measured: Measured, inquiry: Inquiry, between: Corrido
             "The top paths come from a search: each number is exact, but a larger path may be missing."
         )
     edges = [key[0] for key, _ in split.rows if not isinstance(key, int)]
-    measured.selection.shares = found.shares
+    measured.selection.shares, measured.selection.source_name = found.shares, name or ""
     measured.paths = list(zip(describe_rows(inquiry.trace, request, split, name), edges, strict=True))
     return None

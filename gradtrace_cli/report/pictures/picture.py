@@ -8,10 +8,10 @@ from functools import cached_property
 from pathlib import Path
 
 from gradtrace_cli.model.files import written_whole
+from gradtrace_cli.queries.common.absence import blamed_line
 from gradtrace_cli.queries.common.describe import names_of_roots
 from gradtrace_cli.queries.inquiry import Inquiry
 from gradtrace_cli.report.pictures.dot import MOST_LABELLED_LINKS, Drawing
-from gradtrace_cli.report.pictures.folding.cut_boxes import MOST_CUTS
 from gradtrace_cli.report.pictures.folding.fold import Folding
 from gradtrace_cli.report.pictures.layout import LayoutError, lay_out
 from gradtrace_cli.report.pictures.measuring import Measured, measure
@@ -39,7 +39,7 @@ class Picture:
     def dot(self) -> str:
         measured, options = self._measured, self._options
         top = [
-            f"path {rank}: {percent(row.share)}  {grad_text(row.grad)}  {row.label}"
+            f"path {rank}: {percent(row.share)} of {options.source} · {grad_text(row.grad)}  {row.label}"
             for rank, (row, _) in enumerate(measured.paths[: len(measured.highlighted)], 1)
         ]
         fit = not (options.full or options.depth or options.focus)
@@ -95,6 +95,8 @@ class Picture:
         facts.append(plural(len(selection.nodes), "operation"))
         if self._measured.path_count is not None:
             facts.append(plural(self._measured.path_count, "path", 9))
+        if "checked" in trace.about and not any(mark.is_fault for mark in selection.marks):
+            facts.append("no findings at this backward call")
         if self._options.hide:
             facts.append(f"hidden: {', '.join(self._options.hide)}")
         return [title, " · ".join(facts)]
@@ -112,11 +114,12 @@ class Picture:
             remarks.append('A line marked "N edges" shows the largest of their gradients, because norms do not add.')
         if len(scene.links) > MOST_LABELLED_LINKS:
             remarks.append("There are too many lines to label. Their numbers are in the tooltips of .svg and .html.")
-        if len(scene.selection.cuts) > MOST_CUTS + 1 and not self._options.full:
-            remarks.append(f"{len(scene.selection.cuts) - MOST_CUTS:,} cuts share one box. --full draws each.")
+        shared = [len({blamed_line(cut) for cut in box.cuts}) for box in scene.boxes if box.kind == "cut"]
+        if max(shared, default=0) > 1:
+            remarks.append(f"{max(shared):,} cuts share one box. --full draws each.")
         if self._options.hide:
             hidden = plural(self._folding.hidden_boxes, "box")
             remarks.append(f"--hide took out {hidden}; what lies inside a folded box stays there.")
         if kept := self._folding.kept_boxes:
-            remarks.append(f"--hide left {plural(kept, 'box')} in sight, for a zero, a NaN, a cut or an end.")
+            remarks.append(f"--hide left {plural(kept, 'box')} in sight, for a finding, a cut or an end.")
         return remarks

@@ -42,8 +42,19 @@ LINES: dict[str, dict[str, str]] = {
     "path": {"color": colour("path")},
     "negative": {"color": colour("negative"), "arrowtail": "empty"},
     "zero": {"color": colour("zero"), "style": "dashed", "arrowtail": "odot", "penwidth": "1.6"},
-    "nonfinite": {"color": f"{colour('alarm')}:invis:{colour('alarm')}", "penwidth": "1.6"},
+    # Two colours make a double line. The arrowhead takes the second, so there can be no invisible one between them.
+    "nonfinite": {"color": f"{colour('alarm')}:{colour('alarm')}", "penwidth": "1.15", "arrowsize": "1"},
     "cut": {"color": colour("alarm"), "style": "dashed", "arrowtail": "tee", "penwidth": "2", "arrowsize": "1.1"},
+    # The same three where no finding is behind them.
+    "harmless_zero": {"color": colour("line"), "style": "dashed", "arrowtail": "odot", "penwidth": "1.1"},
+    "harmless_nonfinite": {"color": f"{colour('line')}:{colour('line')}", "penwidth": "1.15", "arrowsize": "1"},
+    "harmless_cut": {
+        "color": colour("line"),
+        "style": "dashed",
+        "arrowtail": "tee",
+        "penwidth": "1.2",
+        "arrowsize": "1",
+    },
     "absent": {"color": colour("line"), "style": "dotted", "arrowtail": "none", "penwidth": "1.4"},
 }
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 from gradtrace_cli.model.trace import Cut
+from gradtrace_cli.queries.common.absence import blamed_line
 from gradtrace_cli.report.pictures.folding.scene import Box, Link, Scene
 from gradtrace_cli.report.pictures.folding.selection import starved_leaves
 
@@ -17,30 +20,64 @@ def add_cut_boxes(scene: Scene, every_cut: bool) -> None:
         if lone:
             box = scene.add(Box("absent" if trace.tensors[lone[0]].node is None else "start", tensors=lone))
             scene.of_start.update(dict.fromkeys(lone, box))
-    cuts = [cut for cut in selection.cuts if whole or any(node in scene.of_node for node in cut.consumers)]
-    cuts.sort(key=lambda cut: not starved_leaves(trace, cut))
-    apart = len(cuts) if every_cut or len(cuts) == MOST_CUTS + 1 else MOST_CUTS
+    by_line: dict[object, list[Cut]] = defaultdict(list)
+    for cut in selection.cuts:
+        consumers = [box for box in dict.fromkeys(map(scene.of_node.get, cut.consumers)) if box]
+        if consumers and _is_inner_detail(scene, cut, consumers):
+            for box in consumers:
+                box.cuts.append(cut)
+        elif consumers or whole:
+            by_line[blamed_line(cut) or cut.how].append(cut)
+    lines = sorted(by_line.values(), key=lambda cuts: min(_unimportance(scene, cut) for cut in cuts))
+    apart = len(lines) if every_cut or len(lines) == MOST_CUTS + 1 else MOST_CUTS
     behind: dict[tuple[int, ...], Box] = {}  # the boxes of tensors outside the graph, which several cuts may share
-    for cut in cuts[:apart]:
-        _add_origin(scene, cut, _add_cut(scene, [cut]), behind)
-    if cuts[apart:]:
-        _add_cut(scene, cuts[apart:])
+    for cuts in lines[:apart]:
+        box = _add_cut(scene, cuts)
+        for cut in cuts[:MOST_CUTS]:
+            _add_origin(scene, cut, box, behind)
+    if lines[apart:]:
+        _add_cut(scene, [cut for cuts in lines[apart:] for cut in cuts])
     if whole and selection.source is None:
-        explained = {leaf for cut in cuts[:apart] for leaf in cut.upstream}
-        unreached = [
-            tensor
-            for tensor in dict.fromkeys(trace.names.parameters.values())
-            if trace.tensors[tensor].node is None and tensor not in explained
-        ]
-        if unreached:
-            scene.add(Box("absent", tensors=unreached))
+        _add_unreached(scene, {tensor for tensors in behind for tensor in tensors})
+
+
+def _unimportance(scene: Scene, cut: Cut) -> tuple[bool, bool]:
+    return not scene.selection.is_faulty(cut), not starved_leaves(scene.trace, cut)
+
+
+def _is_inner_detail(scene: Scene, cut: Cut, consumers: list[Box]) -> bool:
+    """A harmless cut inside a folded module, such as a spiking neuron's reset, is only mentioned on its box."""
+    trace = scene.trace
+    if scene.selection.is_faulty(cut) or starved_leaves(trace, cut):
+        return False
+    calls = {trace.nodes[node].call for node in cut.consumers}
+    was_made_inside = all(
+        call is not None and len(cut.site.frames) > len(trace.calls[call].site.frames) for call in calls
+    )
+    in_a_library = cut.site.library is not None and None not in calls
+    folded = all(box.group is not None and box.group.kind in ("call", "turn", "repeat", "span") for box in consumers)
+    return folded and (was_made_inside or in_a_library)
+
+
+def _add_unreached(scene: Scene, shown: set[int]) -> None:
+    """The parameters that are not in the graph, and whatever else a finding is about: one box for each finding."""
+    trace = scene.trace
+    marks = {tensor: mark for mark in reversed(scene.selection.marks) for tensor in mark.tensors}
+    by_mark: dict[object, list[int]] = defaultdict(list)
+    for tensor in dict.fromkeys([*trace.names.parameters.values(), *marks]):
+        if trace.tensors[tensor].node is None and tensor not in shown and tensor not in scene.of_start:
+            by_mark[marks.get(tensor)].append(tensor)
+    parts = list(by_mark.values())
+    for tensors in [*parts[:MOST_CUTS], [tensor for part in parts[MOST_CUTS:] for tensor in part]]:
+        if tensors:
+            scene.add(Box("absent", tensors=tensors))
 
 
 def _add_cut(scene: Scene, cuts: list[Cut]) -> Box:
     trace = scene.trace
     box = scene.add(Box("cut", cuts=cuts))
     consumers: list[Box | None] = [scene.of_node.get(node) for cut in cuts for node in cut.consumers]
-    if not any(consumers):
+    if not any(consumers) and any(cut.feeds_root for cut in cuts):
         bare = [root for root in trace.roots if trace.tensors[root].node is None]
         consumers = [scene.box_of(root) for root in bare or trace.roots]
     scene.links.extend(Link(box, consumer, kind="cut") for consumer in dict.fromkeys(consumers) if consumer)
@@ -55,15 +92,21 @@ def _add_origin(scene: Scene, cut: Cut, box: Box, behind: dict[tuple[int, ...], 
             behind[tensors] = scene.add(Box("absent", tensors=list(tensors)))
         return behind[tensors]
 
+    def link(source: Box, consumer: Box) -> None:
+        if not any(known.source is source and known.consumer is consumer for known in scene.links):
+            scene.links.append(Link(source, consumer, kind="absent"))
+
     trace = scene.trace
+    starved = sorted(t for t in starved_leaves(trace, cut) if t != cut.source and trace.tensors[t].node is None)
     if cut.source is not None:
         source = scene.box_of(cut.source) or next((b for b in scene.boxes if cut.source in b.parameters), None)
-        if source is None and trace.tensors[cut.source].node is None:
+        found = trace.tensors[cut.source]
+        # The box of a harmless cut has its line, which says all there is to say of a nameless value.
+        if source is None and found.node is None and (found.name or starved or scene.selection.is_faulty(cut)):
             source = absent(cut.source)
         if source is not None:
-            scene.links.append(Link(source, box, kind="absent"))
+            link(source, box)
             if source.kind == "absent":  # the leaves then hang from this box, and not from the cut's
                 box = source
-    starved = sorted(t for t in starved_leaves(trace, cut) if t != cut.source and trace.tensors[t].node is None)
-    if starved and not any(link.source is behind.get(tuple(starved)) and link.consumer is box for link in scene.links):
-        scene.links.append(Link(absent(*starved), box, kind="absent"))
+    if starved:
+        link(absent(*starved), box)

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.library_names import library_variables
 from gradtrace_cli.model.modules import calls_within
 from gradtrace_cli.model.spelling import occurrences
 from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.report.pictures.folding.scene import Box, Link, Scene
-from gradtrace_cli.report.text import trouble_of
 
 
 @dataclass
@@ -39,6 +39,7 @@ def match(trace: Trace, globs: Sequence[str], flag: str) -> Matches:
             if tensor.node is not None
             and (glob in (trace.nodes[tensor.node].op, trace.nodes[tensor.node].id) or _fits(tensor.name, glob))
         }
+        named |= _named_by_a_library(trace, glob)
         if not (inside or named):
             known = [path for path in trace.names.modules if path]
             known += [tensor.name for tensor in trace.tensors if tensor.name and tensor.node is not None]
@@ -52,6 +53,15 @@ def match(trace: Trace, globs: Sequence[str], flag: str) -> Matches:
     return found
 
 
+def _named_by_a_library(trace: Trace, glob: str) -> set[int]:
+    return {
+        trace.tensors[tensor].node or 0
+        for name, values in library_variables(trace).items()
+        for number, tensor in enumerate(values, 1)
+        if _fits(f"{name}#{number}", glob)
+    }
+
+
 def _fits(name: str | None, glob: str) -> bool:
     """Pictures shorten long paths from the left, and `h[0]` is more likely a name than a pattern."""
     if not name:
@@ -60,6 +70,10 @@ def _fits(name: str | None, glob: str) -> bool:
 
 
 def _matching_calls(trace: Trace, glob: str) -> set[int]:
+    variable, _, index = glob.removesuffix("]").rpartition("[")
+    if index.isdecimal() and trace.names.module_variables.get(variable) == "":  # model[3], as pictures have it
+        return {at for at, call in enumerate(trace.calls) if call.module == index}
+
     def fits(path: str, number: int) -> bool:
         if "#" in glob and _fits(f"{path}#{number}", glob):
             return True
@@ -75,10 +89,10 @@ def hide(scene: Scene, nodes: set[int]) -> tuple[int, int]:
     needed = {
         box
         for link in scene.links
-        if link.kind != "gradient" or any(trouble_of(trace.edges[edge].grad) for edge in link.edges)
+        if link.kind != "gradient" or any(edge in scene.selection.alarms for edge in link.edges)
         for box in (link.source, link.consumer)
     }
-    needed.update(box for box in scene.boxes if box.troubles)
+    needed.update(box for box in scene.boxes if box.troubles or any(mark.is_fault for mark in box.marks))
     ends = [tensor for tensor in (*trace.roots, scene.selection.source) if tensor is not None]
     needed.update(box for tensor in ends if (box := scene.box_of(tensor)))
 

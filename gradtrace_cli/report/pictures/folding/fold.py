@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from gradtrace_cli.model.modules import calls_outward
 from gradtrace_cli.report.pictures.folding import filters
+from gradtrace_cli.report.pictures.folding.badges import add_badges
 from gradtrace_cli.report.pictures.folding.cut_boxes import add_cut_boxes
 from gradtrace_cli.report.pictures.folding.groups import Group, walk
 from gradtrace_cli.report.pictures.folding.opening import (
+    COMFORTABLE_BOXES,
     Unfolding,
     is_composite,
+    open_lines,
     open_to_landmarks,
     open_while_legible,
     within_depth,
@@ -32,7 +35,11 @@ class Folding:
         self._compact = not (_is_small(selection) or options.full)
         self.tree = build_tree(selection, self._compact)
         self.hidden_boxes = self.kept_boxes = 0  # of the overview's boxes that --hide matches
-        self.overview = self._scene(self._unfold())
+        self.overview = self.overview_with(COMFORTABLE_BOXES)
+
+    def overview_with(self, boxes: int) -> Scene:
+        """The whole graph in about that many boxes, and more where it takes them to show a fault."""
+        return self._scene(self._unfold(boxes))
 
     def inside(self, group: Group) -> Scene:
         """One group's parts, between what it takes and what it gives."""
@@ -41,7 +48,7 @@ class Folding:
             unfolding.opened[closed[0]] = closed[0].children
         return self._scene(unfolding)
 
-    def _unfold(self) -> Unfolding:
+    def _unfold(self, boxes: int) -> Unfolding:
         trace, depth = self._trace, self._depth
         unfolding = Unfolding(self.tree)
         focused = "focus" in self.tree.marks
@@ -57,8 +64,9 @@ class Folding:
         elif not self._compact:
             unfolding.open_all(lambda group: allowed(group) and (self._full or is_composite(group)))
         else:
-            open_to_landmarks(unfolding)
-            open_while_legible(trace, unfolding, allowed)
+            open_to_landmarks(unfolding, boxes)
+            open_while_legible(trace, unfolding, allowed, boxes)
+            open_lines(unfolding, allowed)
         return unfolding
 
     def _leads_to_focus(self, group: Group) -> bool:
@@ -67,7 +75,7 @@ class Folding:
         if not self._focus.named.isdisjoint(group.nodes):
             return True
         if group.call is None:
-            return group.kind != "views"
+            return group.kind != "views" and not group.layer
         # A focused module is opened, and the modules inside it are not.
         return self._focus.calls.isdisjoint(calls_outward(self._trace, self._trace.calls[group.call].parent))
 
@@ -75,6 +83,7 @@ class Folding:
         merge_views = unfolding.top is self.tree and self._compact and "focus" not in self.tree.marks
         scene = build_scene(self._selection, unfolding, bundle=not self._full, merge_views=merge_views)
         add_cut_boxes(scene, every_cut=self._full)
+        add_badges(scene)
         if self._hidden:
             gone, kept = filters.hide(scene, self._hidden)
             if unfolding.top is self.tree:

@@ -8,8 +8,9 @@ from typing import Literal
 
 from gradtrace_cli.model.trace import Trace
 
+# A "call" is of a module and a "function" of anything else. A "line" is what one line of source computed.
 # A "turn" is one pass through a loop's body, and a "span" is a stretch with nothing in common but its length.
-Kind = Literal["op", "views", "call", "turn", "repeat", "span", "whole"]
+Kind = Literal["op", "views", "line", "function", "call", "turn", "repeat", "span", "whole"]
 
 
 @dataclass(eq=False, slots=True)
@@ -18,12 +19,19 @@ class Group:
     nodes: list[int]
     children: list[Group] = field(default_factory=list)
     signature: int = 0  # equal for groups that do the same thing
-    marks: frozenset[str] = frozenset()  # the landmarks inside: nonfinite, zero, cut, root or focus
-    troubles: frozenset[str] = frozenset()
+    marks: frozenset[str] = frozenset()  # the landmarks inside: fault, root or focus
+    troubles: frozenset[str] = frozenset()  # those of its edges that belong to a fault
     call: int | None = None
-    layer: bool = False  # a library's module with no other inside it, such as a Linear
+    layer: bool = False  # a library's function, or its module with no other inside it, such as a Linear
+    reshapes: bool = False  # it only rearranges a tensor, and so is likely to join the box before it
+    function: str = ""  # its name, unless the user's expression says it better
     turns: list[Group] = field(default_factory=list)  # of a repeat; `children` may bundle them
     position: int = 0  # of a turn in its loop, from 1
+
+    @property
+    def is_plain_code(self) -> bool:
+        """Whether it is operations that belong together in the source, and no module or loop."""
+        return self.kind in ("op", "views", "line", "function")
 
     @property
     def first_turn(self) -> Group:
@@ -39,6 +47,7 @@ def gather(kind: Kind, children: Sequence[Group], signature: int = 0) -> Group:
         signature,
         frozenset().union(*(child.marks for child in children)),
         frozenset().union(*(child.troubles for child in children)),
+        reshapes=kind == "views" and all(child.reshapes for child in children),
     )
 
 
@@ -57,6 +66,16 @@ def walk(group: Group) -> Iterator[Group]:
         found = pending.pop()
         yield found
         pending.extend(reversed(found.children))
+
+
+def members_of(trace: Trace, repeat: Group) -> list[Group]:
+    """What each turn is known by. In a loop over a list of modules, such as experts, that is the turn's module."""
+    if repeat.turns and repeat.turns[0].kind == "turn":
+        calls = [[part for part in turn.children if part.call is not None] for turn in repeat.turns]
+        lone = [parts[0] for parts in calls if len(parts) == 1]
+        if len({trace.calls[part.call or 0].module for part in lone}) == len(repeat.turns):
+            return lone
+    return repeat.turns
 
 
 def result_of(trace: Trace, group: Group) -> int:

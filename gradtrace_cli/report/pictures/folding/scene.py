@@ -11,6 +11,7 @@ from typing import Literal
 from gradtrace_cli.model import operations
 from gradtrace_cli.model.trace import Cut, Grad, Trace, size_of
 from gradtrace_cli.report.pictures.folding.groups import Group
+from gradtrace_cli.report.pictures.folding.marks import Mark
 from gradtrace_cli.report.pictures.folding.opening import Unfolding
 from gradtrace_cli.report.pictures.folding.selection import Selection
 from gradtrace_cli.report.text import Trouble, trouble_of
@@ -29,10 +30,11 @@ class Box:
     kind: BoxKind
     group: Group | None = None
     tensors: list[int] = field(default_factory=list)  # unless it is a group
-    cuts: list[Cut] = field(default_factory=list)
+    cuts: list[Cut] = field(default_factory=list)  # of a group: the harmless ones inside it
+    marks: list[Mark] = field(default_factory=list)  # the findings that lie here
     parameters: list[int] = field(default_factory=list)  # drawn inside it
     views: list[int] = field(default_factory=list)  # nodes after the group that only reshape its result
-    troubles: Counter[Trouble] = field(default_factory=Counter)  # of the edges inside it
+    troubles: Counter[Trouble] = field(default_factory=Counter)  # of the edges inside it that belong to a fault
 
 
 @dataclass(eq=False)
@@ -87,7 +89,7 @@ def build_scene(selection: Selection, unfolding: Unfolding, *, bundle: bool, mer
             elif maker is not box:
                 between.append(edge)
             else:
-                _count_trouble(trace, box, edge)
+                _count_trouble(selection, box, edge)
     between.extend(_place_starts(scene, entering, bundle))
     pairs: dict[tuple[Box, Box], list[int]] = defaultdict(list)
     for edge in sorted(between):
@@ -97,7 +99,7 @@ def build_scene(selection: Selection, unfolding: Unfolding, *, bundle: bool, mer
     if unfolding.top.kind != "whole":
         _add_onward(scene, pairs)
     for (source, consumer), edges in pairs.items():
-        scene.links.extend(Link(source, consumer, part) for part in _parallel(trace, consumer, edges, bundle))
+        scene.links.extend(Link(source, consumer, part) for part in _parallel(selection, consumer, edges, bundle))
     return scene
 
 
@@ -118,8 +120,8 @@ def _host_of_views(scene: Scene, group: Group) -> Box | None:
     return scene.box_of(reshaped) if len(trace.uses[reshaped]) == 1 else None
 
 
-def _count_trouble(trace: Trace, box: Box, edge: int) -> None:
-    if trouble := trouble_of(trace.edges[edge].grad):
+def _count_trouble(selection: Selection, box: Box, edge: int) -> None:
+    if trouble := selection.alarms.get(edge):
         box.troubles[trouble] += 1
 
 
@@ -133,7 +135,7 @@ def _place_starts(scene: Scene, entering: dict[int, list[int]], bundle: bool) ->
             for box in boxes:
                 box.parameters.append(tensor)
             for edge in edges:
-                _count_trouble(trace, scene.of_node[trace.edges[edge].consumer], edge)
+                _count_trouble(scene.selection, scene.of_node[trace.edges[edge].consumer], edge)
         else:
             users[tensor] = boxes
     crowded = bundle and len(users) > _MOST_LEAF_BOXES
@@ -155,7 +157,7 @@ def _is_inside_its_layer(scene: Scene, tensor: int, edges: list[int], boxes: tup
     facts = trace.tensors[tensor].facts
     if facts is None or not facts.parameter or tensor == scene.selection.source:
         return False
-    if any(box.group is None or box.group.kind in ("op", "views") for box in boxes):
+    if any(box.group is None or box.group.is_plain_code for box in boxes):
         return False
     if len(boxes) == 1 and len(edges) == len(trace.uses[tensor]):
         return True
@@ -174,16 +176,16 @@ def _add_onward(scene: Scene, pairs: dict[tuple[Box, Box], list[int]]) -> None:
         scene.add(onward)
 
 
-def _parallel(trace: Trace, consumer: Box, edges: list[int], bundle: bool) -> list[list[int]]:
-    """`x * x` has two links. A zero or a NaN never shares one with a healthy edge of another tensor."""
+def _parallel(selection: Selection, consumer: Box, edges: list[int], bundle: bool) -> list[list[int]]:
+    """`x * x` has two links. The zero or NaN of a fault never shares one with a healthy edge."""
+    trace = selection.trace
     is_operation = consumer.group is not None and consumer.group.kind == "op"
     if is_operation and (len(edges) <= _MOST_PARALLEL_LINKS or not bundle):
         return [[edge] for edge in edges]
     by_tensor = len({trace.edges[edge].tensor for edge in edges}) <= _MOST_PARALLEL_LINKS
     parts: dict[object, list[int]] = defaultdict(list)
     for edge in edges:
-        found = trace.edges[edge]
-        parts[found.tensor if by_tensor else None, trouble_of(found.grad)].append(edge)
+        parts[trace.edges[edge].tensor if by_tensor else None, selection.alarms.get(edge)].append(edge)
     return list(parts.values())
 
 

@@ -1,16 +1,17 @@
-"""Nests a graph's operations by module call, then merges views and rolls up what repeats."""
+"""Nests a graph's operations by module call and by source, then merges views and rolls up what repeats."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from gradtrace_cli.model import operations
 from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.report.pictures.folding.groups import Group, gather, repeat_of, walk
 from gradtrace_cli.report.pictures.folding.repeats import roll
 from gradtrace_cli.report.pictures.folding.selection import Selection
+from gradtrace_cli.report.pictures.folding.statements import Statements
 
 _MOST_CHILDREN = 26
 _SPANS = 10
@@ -23,10 +24,14 @@ def build_tree(selection: Selection, compact: bool) -> Group:
     for node in selection.nodes:
         inside[trace.nodes[node].call].append(_operation(selection, node))
     models = [index for index, call in enumerate(trace.calls) if call.module == ""]
+    call_counts = Counter(call.module for call in trace.calls)
+
+    def rolled(children: list[Group]) -> list[Group]:
+        return roll(_merge_views(selection, children)) if compact else children
 
     def arranged(children: list[Group]) -> list[Group]:
         children.sort(key=lambda child: child.nodes[-1])
-        return roll(_merge_views(selection, children)) if compact else children
+        return rolled(Statements(trace, children, rolled, compact).grouped() if len(children) > 1 else children)
 
     for index in reversed(range(len(trace.calls))):  # a call is listed after its parent
         call = trace.calls[index]
@@ -35,9 +40,10 @@ def build_tree(selection: Selection, compact: bool) -> Group:
             inside[call.parent].extend(children)
         elif children:
             is_layer = all(child.kind == "op" and not _is_users_code(trace, child, index) for child in children)
-            children = arranged(children)
-            stem = re.sub(r"\d+", "", call.module or "")
-            group = gather("call", children, hash((call.kind, stem, *(child.signature for child in children))))
+            # Blocks are alike if their submodules are. Their operations may differ, as when other experts are picked.
+            submodules = frozenset(child.signature for child in children if child.kind == "call")
+            stem = _stem(call.module or "", is_reused=call_counts[call.module] > 1)
+            group = gather("call", arranged(children), hash((call.kind, stem, submodules)))
             group.call, group.layer = index, is_layer
             inside[call.parent].append(group)
     whole = gather("whole", arranged(inside[None]))
@@ -47,10 +53,17 @@ def build_tree(selection: Selection, compact: bool) -> Group:
     return whole
 
 
+def _stem(path: str, is_reused: bool) -> str:
+    """block1 and block2 are repeats, but fc1 and fc2 in a loop over time are two parts of one turn."""
+    return re.sub(r"\b\d+\b" if is_reused else r"\d+", "", path)
+
+
 def _operation(selection: Selection, node: int) -> Group:
     found = selection.trace.nodes[node]
-    marks, troubles = frozenset(selection.landmarks.get(node, ())), frozenset(selection.troubled.get(node, ()))
-    return Group("op", [node], [], hash((found.grad_fn, found.site.location)), marks, troubles)
+    marks = frozenset(selection.landmarks.get(node, ()))
+    troubles = frozenset(selection.alarms[edge] for edge in selection.inputs(node) if edge in selection.alarms)
+    signature = hash((found.grad_fn, found.site.location))
+    return Group("op", [node], [], signature, marks, troubles, reshapes=found.op in operations.REARRANGEMENTS)
 
 
 def _is_users_code(trace: Trace, operation: Group, call: int) -> bool:

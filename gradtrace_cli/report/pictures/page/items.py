@@ -37,7 +37,7 @@ class Items:
             items[f"l{index}"] = {
                 "name": " ← ".join(items[end]["name"] for end in ends),
                 "title": " ← ".join(items[end]["title"] for end in ends),
-                "details": link_details(scene, link, self._source),
+                "details": link_details(scene, link, self._namer),
                 "label": ", ".join(caption.lines),
                 "edges": runs(link.edges),
                 "ends": ends,
@@ -62,7 +62,7 @@ class Items:
         item: Json = {
             "name": caption.title,
             "title": caption.title,
-            "details": box_facts(scene, box),
+            "details": box_facts(scene, box, self._namer),
             "tensors": runs([*made, *box.tensors, *box.parameters]),
         }
         if group is not None:
@@ -82,7 +82,7 @@ class Items:
         flags = {
             "outside": caption.look == "outside",
             "root": caption.root,
-            "alarm": caption.trouble or caption.look == "cut",
+            "alarm": caption.alarm is not None,
         }
         return {**item, **{flag: True for flag, is_set in flags.items() if is_set}}
 
@@ -90,7 +90,7 @@ class Items:
         return {
             "name": self._atlas.name_of(group),
             "title": self._namer.title(group),
-            "details": [] if group.kind == "whole" else box_facts(scene, Box("group", group)),
+            "details": [] if group.kind == "whole" else box_facts(scene, Box("group", group), self._namer),
             "opens": self._atlas.numbers.get(group),
             **({} if group.kind == "whole" else self._contents(group)),
         }

@@ -1,0 +1,33 @@
+"""Gives each finding to the boxes that hold its place."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from gradtrace_cli.model.corridor import layer_outputs
+from gradtrace_cli.report.pictures.folding.scene import Box, Scene
+
+
+def add_badges(scene: Scene) -> None:
+    if not scene.selection.marks:
+        return
+    holders: dict[int, list[Box]] = defaultdict(list)  # by tensor
+    for box in scene.boxes:
+        for tensor in (*box.tensors, *box.parameters):
+            holders[tensor].append(box)
+    for mark in scene.selection.marks:
+        boxes = [scene.of_node.get(node) for node in mark.nodes]
+        boxes += [box for box in scene.boxes if any(cut in mark.cuts for cut in box.cuts)]
+        for tensor in mark.tensors:
+            boxes += holders.get(tensor) or _nearest(scene, tensor)
+        for marked in filter(None, dict.fromkeys(boxes)):
+            marked.marks.append(mark)
+
+
+def _nearest(scene: Scene, tensor: int) -> list[Box | None]:
+    """The box that made a tensor. A parameter, which --from leaves out, goes to the boxes that use it."""
+    trace = scene.trace
+    node = trace.tensors[tensor].node
+    if node is not None and trace.nodes[node].is_leaf:
+        return [scene.of_node.get(trace.tensors[made].node or 0) for made in layer_outputs(trace, tensor)]
+    return [scene.box_of(tensor)]
