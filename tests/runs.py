@@ -1,5 +1,6 @@
 """Small training runs for the alerts: healthy ones, and ones that break for a known reason at step TROUBLE."""
 
+import copy
 import math
 
 import torch
@@ -105,6 +106,22 @@ def reinforce(steps=400):
         optimizer.step()
 
 
+def moving_target(steps=600):
+    """Q-learning, whose loss jumps whenever the target network is brought up to date."""
+    network = mlp(4, 3)
+    target, optimizer = copy.deepcopy(network), Adam(network.parameters(), 0.002)
+    rewards, motion = torch.randn(4, 3), torch.randn(4, 4) / 2
+    for step in range(1, steps + 1):
+        states, actions = torch.randn(32, 4), torch.randint(3, (32, 1))
+        following = torch.tanh(states @ motion) + 0.3 * torch.randn(32, 4)
+        worth = (states @ rewards).gather(1, actions) + 1 + 0.95 * target(following).detach().amax(1, keepdim=True)
+        optimizer.zero_grad()
+        F.smooth_l1_loss(network(states).gather(1, actions), worth).backward()
+        optimizer.step()
+        if step % 60 == 0:
+            target.load_state_dict(network.state_dict())
+
+
 def taking_turns(steps=400):
     """Two tasks in long phases. The head that rests keeps a gradient of zeros."""
     trunk, heads = mlp(8, 8), nn.ModuleList([nn.Linear(8, 1), nn.Linear(8, 1)])
@@ -139,6 +156,7 @@ HEALTHY = {
     "adversarial": adversarial,
     "reinforce": reinforce,
     "taking turns": taking_turns,
+    "moving target": moving_target,
     "folds": folds,
 }
 
@@ -169,6 +187,7 @@ BROKEN = {
     ),
     "one group's rate": lambda: supervised(make=two_groups, meddle=set_rate(0.5, slice(1, 2)), activation=nn.Tanh),
     "wrong labels": lambda: language(meddle=at_trouble(lambda _, targets: targets.random_(16))),
+    "wrong classes": lambda: supervised(classes=4, meddle=at_trouble(lambda _, __, x, y: y.random_(4))),
     "huge inputs": lambda: supervised(meddle=at_trouble(lambda _, __, x, y: x.mul_(100))),
     "huge inputs with SGD": lambda: supervised(make=momentum, meddle=at_trouble(lambda _, __, x, y: x.mul_(15))),
     "other data": lambda: supervised(meddle=lambda step, _, __, x, y: step >= TROUBLE and y.add_(torch.randn_like(y))),

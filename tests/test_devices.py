@@ -71,6 +71,27 @@ def test_the_waits_of_check_do_not_grow_with_the_model(write):
     assert 0 < waits(8) <= waits(2) <= 10
 
 
+def test_watch_waits_for_the_device_at_most_once_in_20_steps(write):
+    write("""
+        import torch
+        from simulated_cuda import backend
+        from gradtrace_cli.monitoring import recorder
+
+        recorder._SECONDS_ON_A_DEVICE = 1e9  # so that the count does not depend on the machine's speed
+        model, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU()).cuda(), torch.randn(5, 8).cuda()
+        optimizer, before = torch.optim.AdamW(model.parameters()), backend.waits()
+        for _ in range(100):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+        print("waits", backend.waits() - before)
+    """)
+    done = simulated("gradtrace_cli", "watch", "train.py")
+    assert "No alerts in 100 steps" in done.stdout, done.stderr
+    assert 0 < int(re.search(r"waits (\d+)", done.stderr)[1]) <= 5
+
+
 @pytest.mark.parametrize("command", ["leaves", "check", "paths --from x", "flow"])
 def test_ctrl_c_ends_a_pass_on_a_device_thread(command, write):
     write("""

@@ -135,3 +135,29 @@ def test_tensor_parallel_norms_are_those_of_the_whole_model(torchrun, write):
     expected = {name: p.grad.norm().item() for name, p in [*plain["model"].named_parameters(), ("x", plain["x"])]}
     leaves = json.loads(torchrun("leaves train.py --json").stdout)["leaves"]
     assert {leaf["name"]: leaf["grad"]["norm"] for leaf in leaves} == pytest.approx(expected, rel=1e-5)
+
+
+LOGGED = """
+    whole = lambda tensor: (tensor.full_tensor() if "fsdp" in sys.argv else tensor).norm().item()
+    own.append([[whole(p.grad), whole(p)] for p in model.parameters()])
+    optimizer.step()
+    if "drift" in sys.argv and step == 9 and rank == 1:
+        model.module.head.weight.data += 0.1
+    if step == 19 and rank == 0:
+        with open("own.json", "w") as file:
+            __import__("json").dump(own, file)
+"""
+
+
+@pytest.mark.parametrize("how", ["drift", pytest.param("fsdp", marks=needs_fsdp)])
+def test_watch_gives_whole_norms_and_sees_ranks_drift(how, torchrun, write, gradtrace):
+    write("own = []" + SCRIPT.replace("\n    optimizer.step()\n", LOGGED))
+    done = torchrun(f"watch train.py -o run.gtrace --json -- {how}")
+    answer = json.loads(done.stdout)
+    assert answer["history"] == gradtrace("watch run.gtrace --json").json["history"]
+    with open("own.json") as file:
+        own = torch.tensor(json.load(file))
+    kept = [[series["grad_norm"], series["weight_norm"]] for series in answer["history"]["parameters"].values()]
+    torch.testing.assert_close(torch.tensor(kept).permute(2, 0, 1), own)
+    alerts = [(alert["kind"], alert["step"], alert["first"]) for alert in answer["alerts"]]
+    assert alerts == ([("drift", 10, ["head.weight"])] if how == "drift" else [])

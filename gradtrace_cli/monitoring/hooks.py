@@ -124,7 +124,7 @@ class Hooks:
     def _scale(self, original: Callable[..., Any], scaler: torch.amp.GradScaler, outputs: Any) -> Any:
         scaled = original(scaler, outputs)
         if scaler.is_enabled():
-            self._safely(self._observer.note_scale, scaler)
+            self._safely(self._observer.note_scaled, scaler, outputs, scaled)
         return scaled
 
     def _scaler_step(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Sequence
 
@@ -32,6 +33,7 @@ class Observer:
         self._naming, self._gauge, self._loss_variables = naming, recorder.gauge, losses
         self._by_hand: ByHand | None = ByHand(naming, recorder.gauge)  # until an optimizer steps
         self._scale: Numbers | None = None  # from GradScaler's `scale` to its `update`
+        self._scaled: tuple[weakref.ref[Tensor], Numbers] | None = None  # a scaled loss, and its value before
         self._unsynced: deque[Loss] = deque(maxlen=MOST_CALLS)  # FSDP writes `.grad` only at the last micro-batch
         self._returned: list[Loss] = []  # the latest autograd.grad, whose result the script may put in `.grad`
         self._next_sample = 1
@@ -67,6 +69,12 @@ class Observer:
     def note_scale(self, scaler: torch.amp.GradScaler | None) -> None:
         scale = scale_of(scaler) if scaler else None
         self._scale = None if scale is None else self._gauge.value(scale)
+
+    def note_scaled(self, scaler: torch.amp.GradScaler, loss: object, scaled: object) -> None:
+        """A scale that has grown for long can make the loss itself overflow, and then no division gives it back."""
+        self.note_scale(scaler)
+        if isinstance(loss, Tensor) and isinstance(scaled, Tensor) and _is_number(loss):
+            self._scaled = weakref.ref(scaled), self._gauge.value(loss)
 
     def open_step(self, optimizer: Optimizer) -> OpenStep:
         self._by_hand = None
@@ -106,6 +114,8 @@ class Observer:
         batch_size = batch_size_of(scalars[0][0]) if scalars else None
         if named := self._named_losses():
             return Loss(self.calls, [self._gauge.value(loss) for loss in named], None, batch_size)
+        if self._scaled is not None and len(scalars) == 1 and scalars[0][0] is self._scaled[0]():
+            return Loss(self.calls, [self._scaled[1]], None, batch_size)
         if not scalars:
             self.recorder.remarks.add("A backward call starts from no scalar, so it has no loss. --to names one.")
         return Loss(self.calls, [self._gauge.value(root, seed) for root, seed in scalars], self._scale, batch_size)

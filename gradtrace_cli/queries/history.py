@@ -82,7 +82,8 @@ def _matching(names: Sequence[str], glob: str) -> list[str]:
 def at_depth(names: Sequence[str], depth: int) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
     for name in names:
-        groups.setdefault(".".join(name.split(".")[:depth]), []).append(name)
+        layer = name.rpartition(".")[0] or name
+        groups.setdefault(".".join(layer.split(".")[:depth]), []).append(name)
     return groups
 
 

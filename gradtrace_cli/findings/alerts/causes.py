@@ -21,9 +21,10 @@ class Explanation:
     fix: str
 
 
-def has_unrest(steps: Sequence[Step]) -> bool:
-    """Whether the updates or the gradient are well above their lowest level of late."""
-    return _rise(steps, "update_ratio")[0] >= 2.5 or _rise(steps, "grad_norm")[0] >= 5
+def has_unrest(steps: Sequence[Step], onset: Step) -> bool:
+    """Whether the updates had grown by the time that the loss began to rise, or the gradient has grown much since."""
+    before = [step for step in steps if step.number < onset.number]
+    return _rise(before, "update_ratio")[0] >= 2.5 or _burst(before) is not None or _rise(steps, "grad_norm")[0] >= 10
 
 
 def explain(recent: Recent, onset: Step, calm_loss: float, is_sudden: bool) -> Explanation:
@@ -32,7 +33,7 @@ def explain(recent: Recent, onset: Step, calm_loss: float, is_sudden: bool) -> E
     first, movers = first_movers(recent, onset)
     burst, ramp = _burst(before), _rise(before, "update_ratio")
     is_lone = is_sudden and _stands_alone(before, onset, after, calm_loss)
-    schedule = _schedule(before)
+    schedule = _schedule(before, ramp[1])
     if burst is not None or (not is_lone and (schedule or (ramp[0] >= 2.5 and not is_sudden))):
         text = _updates_text(burst or ramp, schedule)
         if schedule:
@@ -50,7 +51,7 @@ def explain(recent: Recent, onset: Step, calm_loss: float, is_sudden: bool) -> E
         text = f"The updates before it were as usual, and it outlasted one batch. {movers}".strip()
         advice = "Look for what changes at this step: the data, the loss or the model."
         return Explanation("change", first, text, recent.fix(advice, onset, *by_sample))
-    grown, swelling = swollen(recent)
+    grown, swelling = swollen(recent, onset)
     text = " ".join(filter(None, ["The updates did not grow first, and no one batch stood out.", swelling, movers]))
     advice = "Bound what grows, with a normalisation, weight decay or a lower learning rate."
     return Explanation(None, grown or first, text, recent.fix(advice, onset, "grads", "--step"))
@@ -87,20 +88,20 @@ def _stands_alone(before: Sequence[Step], onset: Step, after: Sequence[Step], ca
     return is_outlier and growth(median_of(step.update_ratio for step in before[-_BLOCK:]), onset.update_ratio) >= 3
 
 
-def _schedule(before: Sequence[Step]) -> tuple[float, float] | None:
+def _schedule(before: Sequence[Step], since: Step | None) -> tuple[float, float] | None:
     """Where a learning rate came from and went to, if it was still going up just before."""
     steps = [step for step in before if step.rates and len(step.rates) == len(before[-1].rates)]
+    calm = sum(step.number < since.number for step in steps[:-_BLOCK]) if since else 0
     for rates in zip(*(step.rates for step in steps), strict=True):
-        lowest = min(rates)
-        if rates[-1] > 1.02 * min(rates[-2 * _BLOCK :]) and rates[-1] >= 1.5 * lowest:
-            return lowest, rates[-1]
+        if rates[-1] > 1.02 * min(rates[-2 * _BLOCK :]) and rates[-1] >= 1.5 * min(rates):
+            return min(rates[max(calm - 1, 0) :]), rates[-1]
     return None
 
 
 def _updates_text(rise: tuple[float, Step | None], schedule: tuple[float, float] | None) -> str:
     factor, since = rise
-    rates = schedule and f"the learning rate went from {figure(schedule[0])} to {figure(schedule[1])}"
+    rates = schedule and f"The learning rate had risen from {figure(schedule[0])} to {figure(schedule[1])}."
     if factor < 1.5 or since is None:
-        return f"Before that, {rates}."
-    grew = f"The updates grew before the loss did, {times(factor)} from step {since.number:,} on"
-    return f"{grew}, as {rates}." if rates else f"{grew}, though the learning rate did not rise."
+        return rates or ""
+    grew = f"The updates grew before the loss did, {times(factor)} from step {since.number:,} on."
+    return f"{grew} {rates or 'The learning rate had not risen.'}"

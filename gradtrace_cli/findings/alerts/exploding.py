@@ -84,10 +84,10 @@ class Exploding(Detector):
         return growth(lowest.gradient, now.gradient) >= least and now.gradient >= least / 3 * start and not has_gained
 
     def _begin(self, step: Step, calm: float) -> None:
-        measured = (before for before in reversed(self.recent.steps) if before.grad_norm and not before.skipped)
+        measured = (before for before in reversed(self.recent.steps) if 0 < (before.grad_norm or 0) < math.inf)
         high = list(itertools.takewhile(lambda before: (before.grad_norm or 0) > 3 * calm, measured)) or [step]
         first, movers = first_movers(self.recent, high[-1])
-        grown, swelling = swollen(self.recent) if len(high) > _BLOCK else ([], "")
+        grown, swelling = swollen(self.recent, step) if len(high) > _BLOCK else ([], "")
         peak = max(high, key=lambda found: found.grad_norm or 0)
         self._events.append(_Event(calm, high[-1], peak, grown or first, f"{swelling} {movers}".strip(), step))
 

@@ -86,8 +86,8 @@ class Lasting(Detector):
     def alerts(self) -> list[Alert]:
         """Parameters that got stuck at about the same time are one event."""
         events: list[tuple[Step, list[int]]] = []
-        # Of those that began together, the last comes first: backward reaches it first.
-        for parameter, since in sorted(self._stuck.items(), key=lambda item: (item[1].number, -item[0])):
+        for parameter in sorted(self._stuck, key=self._order):
+            since = self._stuck[parameter]
             if not events or since.number - events[-1][0].number > 5 * PATIENCE:
                 events.append((since, []))
             events[-1][1].append(parameter)
@@ -96,3 +96,7 @@ class Lasting(Detector):
     def _alert(self, onset: Step, stuck: list[int]) -> Alert:
         first = self.recent.names(parameter for parameter in stuck if self._stuck[parameter] is onset)
         return Alert(self.kind, onset.number, onset.call, first[:MOST_FIRST], *self.describe(stuck, onset))
+
+    def _order(self, parameter: int) -> tuple[int, bool, int]:
+        """Of those that began together, weights come before biases, and the last first: backward reaches it first."""
+        return self._stuck[parameter].number, not self.recent.parameters[parameter].is_matrix, -parameter

@@ -113,7 +113,11 @@ def _is_same(alert: Alert, other: Alert) -> bool:
 def _is_part_of(alert: Alert, other: Alert) -> bool:
     """Whether it is only another sign of the event that the other one tells of."""
     if alert.kind == "spike":  # a layer has died, and the loss shows it
-        return other.kind == "zero" and alert.cause == "change" and abs(alert.step - other.step) <= 1
+        return (
+            other.kind in ("zero", "vanishing")
+            and alert.cause in ("change", None)
+            and abs(alert.step - other.step) <= 1
+        )
     if alert.kind == "exploding" and other.kind == "spike":
         return alert.step <= (other.end or alert.step) + _TOGETHER and other.step <= (alert.end or other.step)
     if alert.kind in ("vanishing", "lost_update"):

@@ -35,10 +35,10 @@ def first_movers(recent: Recent, onset: Step) -> tuple[list[str], str]:
     if not moves:
         return [], ""
     moves.sort(key=lambda move: (move.step, -move.factor))
-    lead = moves[0]
-    # Of those that moved together, only the ones that moved about as far.
-    leaders = [move.parameter for move in moves if move.step == lead.step and move.factor >= lead.factor / 3]
-    names = recent.names(dict.fromkeys(leaders))
+    # Of those that moved together, only the ones that moved about as far. A weight says more than its bias.
+    leaders = [move for move in moves if move.step == moves[0].step and move.factor >= moves[0].factor / 3]
+    leaders.sort(key=lambda move: not recent.parameters[move.parameter].is_matrix)
+    lead, names = leaders[0], recent.names(dict.fromkeys(move.parameter for move in leaders))
     how = f"{_SERIES[lead.series]} {times(lead.factor)} the usual at step {lead.step:,}"
     others = f", with {listed(names[1:], 1)}" if names[1:] else ""
     return names[:MOST_FIRST], f"First to move: {names[0]} ({how}){others}."
@@ -62,10 +62,11 @@ def _values(steps: Sequence[Step], parameter: int, series: str) -> list[tuple[in
     return [(number, found[parameter]) for number, found in arrays if found and found[parameter] != MISSING]
 
 
-def swollen(recent: Recent) -> tuple[list[str], str]:
+def swollen(recent: Recent, until: Step) -> tuple[list[str], str]:
     """The weights that have grown far more than the rest, and sentences about them and about the activations."""
     first, names, sentences = recent.first, [], []
-    last = next((step.weight_norms for step in reversed(recent.steps) if step.weight_norms), None)
+    earlier = (step for step in reversed(recent.steps) if step.number <= until.number)
+    last = until.weight_norms or next((step.weight_norms for step in earlier if step.weight_norms), None)
     matrices = [at for at, parameter in enumerate(recent.parameters) if parameter.is_matrix]
     if first is not None and first.weight_norms and last and matrices:
         factors = {at: growth(first.weight_norms[at], last[at]) for at in matrices}
@@ -73,12 +74,12 @@ def swollen(recent: Recent) -> tuple[list[str], str]:
         grown = sorted((at for at in factors if factors[at] >= least), key=lambda at: -factors[at])
         if grown:
             names = recent.names(grown[:MOST_FIRST])
-            sentences.append(f"{names[0]} has grown {times(factors[grown[0]])} since step {first.number:,}.")
-    if samples := recent.history.activity:
+            sentences.append(f"{names[0]} had grown {times(factors[grown[0]])} since step {first.number:,}.")
+    if samples := [sample for sample in recent.history.activity if sample.step <= until.number]:
         grew = {path: growth(samples[0].rms.get(path), rms) for path, rms in samples[-1].rms.items()}
         # Growth is passed on to what comes later, so name the first module to show much of it.
         most = max(grew.values())
-        path = next((path for path, factor in grew.items() if factor >= max(5.0, most / 2)), None)
+        path = next((path for path, factor in grew.items() if factor >= max(10.0, most / 2)), None)
         if path is not None:
             sentences.append(f"The output of {path} grew {times(grew[path])} by step {samples[-1].step:,}.")
     return names, " ".join(sentences)

@@ -6,10 +6,11 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from gradtrace_cli.findings.alerts.detector import MOST_FIRST, Detector, Recent, listed
+from gradtrace_cli.findings.alerts.detector import MOST_FIRST, Detector, Recent, growth, listed
 from gradtrace_cli.model.history import Alert, Step
 
 _STEPS_TO_END = 50  # without one
+_RUNAWAY = 1e3  # times the first loss
 _MOST_SKIPS = 30  # in a row. GradScaler halves its scale at each, so by then the scale is not the cause.
 
 
@@ -51,6 +52,9 @@ class Nonfinite(Detector):
         if weights := self._bad_among(step.weight_norms or ()):
             text = f"{listed(weights)} held NaN or inf before this step began."
             return _Event(step, weights, text, "Look at the step before, and at what else writes to weights.", step)
+        if _is_bad(step.loss) and self._has_run_away():
+            text = f"The loss overflowed to {step.loss}."
+            return _Event(step, gradients, text, "Mend what made it grow.", step)
         if _is_bad(step.loss):
             text = f"The loss was {step.loss}, so it began in the forward pass or in the batch."
             return _Event(step, gradients, text, "Check that batch, and any log, division or exp.", step)
@@ -67,9 +71,14 @@ class Nonfinite(Detector):
         text = f"The gradient was finite, and the step put NaN or inf in {listed(updates or ['the weights'])}."
         return _Event(step, updates, text, "Check the learning rate, and in half precision the optimizer's eps.", step)
 
+    def _has_run_away(self) -> bool:
+        first, steps = self.recent.first, self.recent.steps
+        return first is not None and len(steps) > 1 and growth(first.loss, steps[-2].loss) > _RUNAWAY
+
     def _bad_among(self, values: Iterable[float]) -> list[str]:
-        """The last comes first, as backward reaches it first."""
-        return self.recent.names(at for at, value in enumerate(values) if _is_bad(value))[::-1]
+        """Weights come before biases, and the last first, as backward reaches it first."""
+        bad = [at for at, value in enumerate(values) if _is_bad(value)]
+        return self.recent.names(sorted(bad, key=lambda at: (not self.recent.parameters[at].is_matrix, -at)))
 
     def _alert(self, event: _Event) -> Alert:
         onset, end = event.onset, event.last.number if event.steps_since else None

@@ -15,6 +15,7 @@ from gradtrace_cli.model.history import Alert, Step
 _LEVEL_STEPS = 16  # the level is their median
 _NOISE_STEPS = 64
 _MEMORY = 256  # a bump that was seen within this many steps is no news
+_FEW_SAMPLES = 16
 _STEPS_BETWEEN_LOOKS = 4
 _STEPS_TO_EXPLAIN = 4  # what comes after the jump tells a bad batch from a lasting change
 _STEPS_TO_ACCEPT = 64  # a level at which the loss has stayed for reasons of its own
@@ -72,7 +73,7 @@ class Spikes(Detector):
         if self._open is not None:
             self._follow(self._open, step, loss)
         elif loss > self._ceiling and self._now is not None:
-            self._begin(step, self._now, (loss - self._now.level) / 10)
+            self._begin(self._rise_to(step, self._now, (loss - self._now.level) / 10))
         else:
             self._bumps.append(0.0 if self._now is None else loss - self._now.level)
             if self._count % _STEPS_BETWEEN_LOOKS == 0 and len(self._losses) >= _LEVEL_STEPS:
@@ -96,36 +97,44 @@ class Spikes(Detector):
         # From successive differences, which a trend leaves alone.
         noise = 1.05 * statistics.median([abs(b - a) for a, b in itertools.pairwise(losses)])
         self._now = now = _Calm(level, noise, _material_rise(self._start, level))
-        # Where the noise is as large as the loss, its tail is long: batches of one, rare classes, rewards.
-        beyond_bumps = 8 if noise > abs(level) / 4 or self.recent.has_rival else 2.5
-        self._ceiling = level + max(7 * noise, beyond_bumps * max(self._bumps), now.material)
+        self._ceiling = level + self._least_jump(now, self._start)
         if self._best is None or level <= self._best.level:
             self._best = now
-        elif self._has_crept_up(self._best, level, self._start):
-            self._begin(step, self._best, (level - self._best.level) / 5)
+        elif level - self._best.level > max(self._best.material, 4 * self._best.noise, self._rivalry(self._start)):
+            rise = self._rise_to(step, self._best, (level - self._best.level) / 5)
+            # A curriculum or a moving target raises the loss too, with the updates as calm as ever.
+            if has_unrest(list(self.recent.steps), rise.onset):
+                self._begin(rise)
 
-    def _has_crept_up(self, best: _Calm, level: float, start: float) -> bool:
-        least = max(best.material, 4 * best.noise)
-        if self.recent.has_rival:
-            least = max(least, 20 * abs(start))
-        # A curriculum or a moving target raises the loss too, with the updates as calm as ever.
-        return level - best.level > least and has_unrest(list(self.recent.steps))
+    def _least_jump(self, now: _Calm, start: float) -> float:
+        # Where few samples make the noise as large as the loss, its tail is long: rare classes, rewards.
+        has_long_tail = now.noise > abs(now.level) / 4 and 2 * self._small_batch < _FEW_SAMPLES
+        beyond_bumps = (8 if has_long_tail else 2.5) * max(self._bumps)
+        # A loss that is worse than the untrained model's need not stand out quite so far.
+        beyond_noise = min(15 * now.noise, max(7 * now.noise, 1.5 * (start - now.level)))
+        return max(beyond_bumps, beyond_noise, now.material, self._rivalry(start))
 
-    def _begin(self, step: Step, calm: _Calm, slack: float) -> None:
+    def _rivalry(self, start: float) -> float:
+        return 20 * abs(start) if self.recent.has_rival else 0.0
+
+    def _rise_to(self, step: Step, calm: _Calm, slack: float) -> _Spike:
         high = calm.level + max(3 * calm.noise, min(slack, calm.material))
         earlier = (before for before in reversed(self.recent.steps) if before.loss is not None)
         rising = list(itertools.takewhile(lambda before: (before.loss or 0) > high, earlier)) or [step]
         peak = max(rising, key=lambda found: found.loss or 0)
-        self._open = _Spike(calm, rising[-1], rising[-1] is step, peak, step)
-        self._spikes.append(self._open)
+        return _Spike(calm, rising[-1], rising[-1] is step, peak, step)
+
+    def _begin(self, spike: _Spike) -> None:
+        self._open = spike
+        self._spikes.append(spike)
 
     def _follow(self, spike: _Spike, step: Step, loss: float) -> None:
         calm = spike.calm
         spike.steps_seen += 1
-        if loss > (spike.peak.loss or 0):
-            spike.peak = step
         back = calm.level + max(3 * calm.noise, calm.material / 2)
-        if loss > back + 2 * calm.noise:
+        if loss > (spike.peak.loss or 0):
+            spike.peak = spike.last_high = step
+        elif loss > back + 2 * calm.noise:
             spike.last_high = step
         if spike.steps_seen == _STEPS_TO_EXPLAIN:
             self._explain(spike)

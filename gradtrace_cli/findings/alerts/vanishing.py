@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from gradtrace_cli.findings.alerts.detector import Recent, figure, listed
 from gradtrace_cli.findings.alerts.lasting import Lasting
+from gradtrace_cli.findings.alerts.movers import swollen
 from gradtrace_cli.model.history import Step
 
 _FALL = 1e-4
@@ -60,5 +61,8 @@ class Vanishing(Lasting):
         message = f"The gradient of {name} {change}, beside {figure(onset.grad_norm or 0)} for the whole model."
         if others:
             message += f" It is as small in {listed(others)}."
+        grown, swelling = swollen(recent, onset)
+        if grown:
+            message += f" {swelling}"
         advice = "Look for a saturated sigmoid, tanh or softmax after it, or give it a residual connection."
         return message, recent.fix(advice, onset, "grads", "--step")

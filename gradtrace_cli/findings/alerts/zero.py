@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from gradtrace_cli.findings.alerts.detector import listed
 from gradtrace_cli.findings.alerts.lasting import Lasting
+from gradtrace_cli.findings.alerts.movers import swollen
 from gradtrace_cli.model.history import Step
 
 _DEAD = 0.99  # of a layer's units
@@ -37,7 +38,11 @@ class Zero(Lasting):
         samples = recent.history.activity
         fractions = samples[-1].dead if samples and samples[-1].step >= onset.number else {}
         dead = next((path for path, fraction in fractions.items() if fraction >= _DEAD), None)
-        if dead is None:
+        grown, swelling = swollen(recent, onset)
+        if dead is None and grown:
+            message += f" {swelling}"
+            advice = "Large weights saturate a softmax or a tanh. Normalise its input, or add weight decay."
+        elif dead is None:
             advice = "Look for dead or saturated units, or for a factor that has become 0."
         else:
             message += f" At {dead}, {fractions[dead]:.0%} of the ReLU units are dead."
