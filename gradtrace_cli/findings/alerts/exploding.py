@@ -69,8 +69,10 @@ class Exploding(Detector):
         lowest, self._latest = self._lowest, now
         if self._events and not (event := self._events[-1]).is_over:
             event.is_over = event.last_high.number < block[0].number
-        elif now.gradient < lowest.gradient:
-            self._lowest = now
+        elif (
+            now.gradient < 2 * lowest.gradient
+        ):  # it has not begun to grow, so what the loss gains is counted from here
+            self._lowest = _Level(min(now.gradient, lowest.gradient), now.loss)
         elif self._has_exploded(lowest, now, self._start):
             self._begin(block[-1], lowest.gradient)
 

@@ -100,10 +100,10 @@ class Spikes(Detector):
         self._ceiling = level + self._least_jump(now, self._start)
         if self._best is None or level <= self._best.level:
             self._best = now
-        elif level - self._best.level > max(self._best.material, 4 * self._best.noise, self._rivalry(self._start)):
+        elif level - self._best.level > self._least_creep(self._best, now, self._start):
             rise = self._rise_to(step, self._best, (level - self._best.level) / 5)
             # A curriculum or a moving target raises the loss too, with the updates as calm as ever.
-            if has_unrest(list(self.recent.steps), rise.onset):
+            if not rise.is_sudden and has_unrest(list(self.recent.steps), rise.onset):
                 self._begin(rise)
 
     def _least_jump(self, now: _Calm, start: float) -> float:
@@ -113,6 +113,9 @@ class Spikes(Detector):
         # A loss that is worse than the untrained model's need not stand out quite so far.
         beyond_noise = min(15 * now.noise, max(7 * now.noise, 1.5 * (start - now.level)))
         return max(beyond_bumps, beyond_noise, now.material, self._rivalry(start))
+
+    def _least_creep(self, best: _Calm, now: _Calm, start: float) -> float:
+        return max(best.material, 4 * best.noise, 3 * now.noise, self._rivalry(start))
 
     def _rivalry(self, start: float) -> float:
         return 20 * abs(start) if self.recent.has_rival else 0.0

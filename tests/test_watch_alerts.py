@@ -1,0 +1,89 @@
+"""The alerts, on runs that break for a known reason and on healthy ones."""
+
+import math
+from array import array
+
+import pytest
+import torch
+from runs import BROKEN, HEALTHY, TROUBLE
+
+import gradtrace_cli as gt
+from gradtrace_cli.findings.alerts.monitor import MOST_ALERTS, Monitor
+from gradtrace_cli.model.history import History, Parameter, Step, Track
+
+AT_ONCE, SOON, LATER = range(TROUBLE, TROUBLE + 1), range(TROUBLE, TROUBLE + 3), range(TROUBLE + 10, TROUBLE + 110)
+# The first alert's kind, step and cause, and words of its message.
+EXPECTED = {
+    "rising rate": ("spike", LATER, "updates", "The learning rate had risen"),
+    "rising rate with SGD": ("spike", LATER, "updates", "The learning rate had risen"),
+    "one group's rate": ("spike", SOON, "updates", "First to move: 2.weight"),
+    "wrong labels": ("spike", AT_ONCE, "batch", "for one step"),
+    "wrong classes": ("spike", AT_ONCE, "batch", "for one step"),
+    "huge inputs": ("spike", AT_ONCE, "batch", "One batch stood out"),
+    "huge inputs with SGD": ("spike", AT_ONCE, "batch", "One batch stood out"),
+    "other data": ("spike", AT_ONCE, "change", "settled near"),
+    "attention logits": ("zero", LATER, None, "weight had grown"),
+    "dying layer": ("zero", AT_ONCE, None, "At 3, 100% of the ReLU units are dead"),
+    "saturating layer": ("vanishing", AT_ONCE, None, "fell from"),
+    "late NaN": ("nonfinite", AT_ONCE, None, "The loss was nan"),
+    "rate of zero": ("lost_update", AT_ONCE, None, "The learning rate became 0"),
+}
+
+
+def alerts_of(train, seed):
+    torch.manual_seed(seed)
+    with gt.watch() as run:
+        train()
+    return run.alerts
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_known_cause_is_told(name):
+    kind, steps, cause, words = EXPECTED[name]
+    first, *later = alerts_of(BROKEN[name], 0)
+    assert (first.kind, first.cause) == (kind, cause)
+    assert first.step in steps
+    assert first.call == first.step
+    assert words in first.message
+    assert all("It follows the alert" in alert.message for alert in later)
+    if name == "attention logits":
+        assert set(first.first[:2]) == {"blocks.0.key.weight", "blocks.0.query.weight"}
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_run_has_no_alert(name, seed):
+    assert alerts_of(HEALTHY[name], seed) == []
+
+
+def judged(steps, loss, gradient):
+    history = History([Track("SGD", (Parameter("a.weight", 0, True, False), Parameter("b.weight", 0, True, False)))])
+    monitor = Monitor(history, lambda words, _: " ".join(words))
+    for n in range(1, steps + 1):
+        norms, ones = array("d", gradient(n)), array("d", [1, 1])
+        monitor.see(Step(n, 0, 2 * n, loss(n), [0.1], math.hypot(*norms), 1.0, 1.0, norms, ones, ones), {})
+    monitor.finish()
+    return monitor
+
+
+def falling(n):
+    return 1 + 2 * math.exp(-n / 20) + math.sin(n * n) / 100
+
+
+def test_a_gradient_that_explodes_under_a_steady_loss():
+    (alert,) = judged(300, falling, lambda n: [1, 1.1 ** max(n - 200, 0)]).alerts()
+    assert (alert.kind, alert.first) == ("exploding", ["b.weight"])
+    assert 200 < alert.step < 220
+    assert alert.call == 2 * alert.step
+
+
+def test_an_event_is_one_alert_however_long_and_two_events_are_two():
+    bad = [*range(200, 230), 600]
+    found = judged(700, lambda n: falling(n) + 5 * (n in bad), lambda n: [1, 1]).alerts()
+    assert [(alert.kind, alert.step, alert.end) for alert in found] == [("spike", 200, 229), ("spike", 600, 600)]
+
+
+def test_alerts_past_the_limit_are_left_out_and_said_to_be():
+    monitor = judged(3000, lambda n: math.nan if n % 100 == 0 else falling(n), lambda n: [1, 1])
+    assert [alert.step for alert in monitor.alerts()] == [100 * n for n in range(1, MOST_ALERTS + 1)]
+    assert "more than" in next(iter(monitor.remarks))
