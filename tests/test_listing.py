@@ -114,6 +114,50 @@ def test_repeated_layers_roll_and_keep_what_stands_out(stack, gradtrace):
     assert all(name in everything for name in parameters)
 
 
+def test_rolled_stats_keep_to_one_line_a_row(stack, gradtrace):
+    parameters = stack("model.layers[15].gain = 0")
+    rows = {line.split()[0]: line for line in gradtrace("leaves train.py --stats").out.splitlines() if line}
+    weights = [parameters[f"layers.{n}.up.weight"] for n in range(24) if n != 15]
+    rms = [weight.grad.square().mean().sqrt().item() for weight in weights]
+    ratios = [(weight.grad.norm() / weight.norm()).item() for weight in weights]
+    shown = re.findall(r"(\S+) to (\S+)", rows["layers.{0-14,16-23}.up.weight"])
+    expected = [min(rms), max(rms), min(ratios), max(ratios)]
+    assert [float(end) for span in shown for end in span] == pytest.approx(expected, rel=0.05)
+    assert rows["layers.15.up.weight"].split()[1:] == ["0", "0"]
+
+
+def test_flow_rolls_repeats_into_the_range_of_their_shares(stack, gradtrace):
+    stack()
+    table, whole = gradtrace("flow train.py").out, gradtrace("flow train.py --json").json["modules"]
+    shares = [100 * row["share"] for row in whole if row["module"].endswith(".up")]
+    shown = re.search(r"\.up +Linear +(\S+)% to (\S+)%", table).groups()
+    assert len(table.splitlines()) < 15 and len(shares) == 24
+    assert list(map(float, shown)) == pytest.approx([min(shares), max(shares)], abs=0.05)
+
+
+def test_fanin_shows_a_sum_that_every_layer_has_once(stack, gradtrace):
+    stack()
+    table, junctions = gradtrace("fanin train.py").out, gradtrace("fanin train.py --json").json["junctions"]
+    others = [100 * junction["cancellation"] for junction in junctions[1:]]
+    assert table.count("branches, total") == 1 and table.startswith(junctions[0]["name"])
+    assert f"22 other junctions, where {min(others):.1f}% to {max(others):.1f}% cancels" in table
+    assert gradtrace("fanin train.py --top 6").out.count("branches, total") == 6
+
+
+def test_lengths_that_do_not_fit_are_summed(stack, gradtrace):
+    stack("model.layers.extend(Layer().double() for _ in range(8))")
+    table = gradtrace("paths train.py --from layers.0 --by length").out
+    *shares, total = map(float, re.findall(r"(\S+)%", table))
+    assert "10 rows are summed" in table and len(shares) == 23
+    assert sum(shares) == pytest.approx(total, abs=0.6)
+
+
+def test_a_last_part_alone_is_told_the_glob_for_all(stack, gradtrace):
+    stack()
+    glob = re.search(r"24 names end so, and --of '(.*)' takes", gradtrace("leaves train.py --of up").err)[1]
+    assert len(gradtrace("leaves", "train.py", "--of", glob, "--json").json["leaves"]) == 48
+
+
 def test_every_row_can_be_typed_back(stack, gradtrace):
     parameters = stack("model.layers[:12].requires_grad_(False); model.layers[20].gain = 1e-6")
     rows = [line.split()[0] for line in gradtrace("leaves train.py").out.splitlines() if re.match(r"\w+\.", line)]

@@ -160,3 +160,18 @@ def test_a_frozen_transformer_says_that_it_left_its_fast_path(script, gradtrace)
     assert torch.equal(found["tokens"], tokens.grad)
     assert "without its inference kernels" in result.err
     assert "inference kernels" not in gradtrace("leaves train.py").err
+
+
+def test_what_was_turned_on_is_not_taken_for_an_untrained_parameter(write, gradtrace):
+    write("""
+        import torch
+        model = torch.nn.Sequential(torch.nn.Embedding(9, 4).requires_grad_(False), torch.nn.Linear(4, 1))
+        optimizer = torch.optim.SGD(model[1].parameters(), lr=0.1)
+        ids = torch.arange(3)
+        model(ids).sum().backward()
+        optimizer.step()
+    """)
+    for name in ("ids", "0.weight"):
+        gradtrace(f"record train.py --from {name} -o run.gtrace")
+        verdict = gradtrace("check run.gtrace --json").json
+        assert "not_optimized" not in [found["kind"] for found in verdict["findings"] + verdict["notes"]]

@@ -166,6 +166,11 @@ def test_check_and_why_judge_the_call_and_say_so(write, shell):
     assert [finding["kind"] for finding in why["findings"]] == ["unused"]
 
 
+def test_check_is_not_misled_by_what_from_turned_on(write, shell, gradtrace):
+    write(SCRIPT)
+    assert shell("train.py --from x", "why --of x --json").json == gradtrace("why train.py --of x --json").json
+
+
 def test_a_suggested_command_can_be_pasted(write, shell):
     write(SCRIPT)
     hint = shell("train.py --step 2 -- 'two words'", "leaves --of h").err.split("`")[1]

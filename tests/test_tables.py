@@ -7,6 +7,8 @@ from rich.text import Text
 from gradtrace_cli.model.trace import Grad, Names
 from gradtrace_cli.report.bars import bar_maker
 from gradtrace_cli.report.endings import Endings
+from gradtrace_cli.report.routes import shared_and_own
+from gradtrace_cli.report.table import Table
 from gradtrace_cli.report.text import grad_text, number, percent, short_count
 
 COMMANDS = [
@@ -111,6 +113,18 @@ def test_a_long_expression_names_its_result_by_its_outline(write, gradtrace):
     term = gradtrace("ancestry train.py --from 'student_logits / 2' --json").json["witness"][-2]
     assert term["label"] == "F.kl_div(...)"
     assert gradtrace("grads", "train.py", "--of", term["label"], "--json").json["tensors"][0]["id"] == term["id"]
+
+
+def test_long_paths_say_once_what_they_share():
+    labels = ["x → h.0 → h.0.attn (v) → h.1 → h.{1-2}.mlp → loss", "x → h.{0-1} → h.2.mlp → (9 more) → loss"]
+    shared, own = shared_and_own(labels)
+    assert (shared, own) == ("x → h.{0-1} → h.2.mlp → loss", ["h.0.attn (v) → h.1.mlp", "(9 more)"])
+
+
+def test_the_rest_of_a_wrapped_cell_does_not_look_like_a_row():
+    table = Table("step", ">n")
+    table.add_row("one two three", "1")
+    assert [line.plain for line in table.lines(11)][2:] == ["one two   1", "  three"]
 
 
 def test_csv_rows_add_up(sample, gradtrace):

@@ -45,7 +45,7 @@ class Running:
         str | None,
         typer.Argument(
             metavar="[TARGET] [-- SCRIPT ARGUMENTS]",
-            help="train.py, model.py:Net, model.pt, model.pt2 or run.gtrace. Default: the last one used here.",
+            help="train.py, train.ipynb, model.py:Net, model.pt, model.pt2 or run.gtrace. Default: the last used here.",
             show_default=False,
         ),
     ] = None

@@ -78,6 +78,7 @@ def watch(
         return show(verdict)
 
     if (standstill := request.process.standstill) is not None and not (calls or until_nonfinite):
+        standstill.check_is_unaltered()
         options = replace(request.options, step=standstill.options.step)
         return request.run(Plan(options, (), checker, why, stops_before_backward=True), respond_in_shell)
 

@@ -280,7 +280,13 @@ class Resolver:
         names, stem = self.trace.names, spelling.stem
         known = [*names.variables, *names.parameters, *filter(None, names.modules), *local_stems(self.trace)]
         known = list(dict.fromkeys(known))
-        near = [name for name in known if name.endswith(f".{stem}")][:4] or difflib.get_close_matches(stem, known, 4)
+        endings = [name for name in known if name.endswith(f".{stem}")]
+        if len(endings) > 1:
+            return UnknownNameError(
+                f"Nothing is called '{stem}'. Did you mean {', '.join(endings[:3])}? "
+                f"{len(endings):,} names end so, and --of '*.{stem}' takes them all."
+            )
+        near = endings or difflib.get_close_matches(stem, known, 4)
         if near:
             return UnknownNameError(f"Nothing is called '{stem}'. Did you mean {', '.join(near)}?")
         some = f" Some names: {', '.join(known[:6])}." if known else ""

@@ -17,7 +17,7 @@ from gradtrace_cli.queries.common.terms import TermsAhead
 from gradtrace_cli.queries.inquiry import Inquiry
 from gradtrace_cli.queries.question import Answer, Flag, Question, Save
 
-_TOP = Flag("--top", "N", "Only the N most interesting junctions. The table shows 5.", least=1)
+_TOP = Flag("--top", "N", "Only the N most interesting junctions. The table shows 4 kinds.", least=1)
 
 
 @dataclass

@@ -21,6 +21,8 @@ def bar_maker(shares: Iterable[float | None], width: int) -> Callable[[float | N
     low, high = min([0.0, *known]), max([0.0, *known])
     unit = width / (high - low) if high > low else 0.0
     axis = round(-low * unit)
+    if high and not axis:  # a negative share that is too small to draw takes no room
+        unit = width / high
 
     def bar(share: float | None) -> Text:
         if share is None or not math.isfinite(share):

@@ -107,9 +107,9 @@ class Report(Generic[A]):
     def _edit_blocks(self) -> Iterator[RenderableType]:
         if self.trace.edits:
             table = Table("edit", "at", ">before", ">after")
-            for edit in self.shown(self.trace.edits):
-                at = describe_use(self.trace, edit.edge).location
-                table.add_row(edit.edit, place(at), grad_cell(edit.before), grad_cell(edit.after))
+            edits = self.shown(self.trace.edits)
+            for edit, at in zip(edits, places([describe_use(self.trace, edit.edge) for edit in edits]), strict=True):
+                table.add_row(edit.edit, at, grad_cell(edit.before), grad_cell(edit.after))
             yield from ("", *table.with_left_out(self.trace.edits, "edited edges"))
 
     def __str__(self) -> str:

@@ -66,7 +66,7 @@ class DiffReport(Report[Diff]):
             compared = plural(answer.compared, "tensor")
             yield plain(f"No differences in {compared}, within --rtol {answer.rtol:g}.", "bold green")
             return
-        module = f"in {first.module}" if first.module else None
+        module = f"in {first.module}" if first.module and first.module != first.label else None
         where = ", ".join(str(part) for part in (first.op, module, first.location) if part)
         yield plain(f"Going backward, the runs first part at {first.label} ({where}).", "bold")
         if answer.leaves:

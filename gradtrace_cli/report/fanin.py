@@ -1,16 +1,17 @@
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rich.console import RenderableType
 from rich.padding import Padding
 
-from gradtrace_cli.queries.common.describe import some_of
+from gradtrace_cli.queries.common.describe import TensorInfo, some_of
 from gradtrace_cli.queries.fanin import Branch, Fanin, Junction
 from gradtrace_cli.report import base
 from gradtrace_cli.report.base import Report, Row, Table, places, plain
-from gradtrace_cli.report.text import cosine_text, grad_text, percent, plural
+from gradtrace_cli.report.rolling import without_numbers
+from gradtrace_cli.report.text import cosine_text, grad_text, percent, plural, trouble_of
 
 _MOST_BRANCHES = 8
 
@@ -41,12 +42,33 @@ def _cosine_between(junction: Junction) -> float | None:
     return max(-1.0, min(1.0, (small.cosine * junction.total.norm - small.grad.norm) / large.grad.norm))
 
 
+def _alike(junctions: Sequence[Junction]) -> list[list[Junction]]:
+    """The same sum in each layer, or at each time step: the same lines make the tensor and use it."""
+    found: dict[object, list[Junction]] = {}
+    for junction in junctions:
+        uses = frozenset(_kind(branch.step) for branch in junction.branches)
+        found.setdefault((_kind(junction.step), uses, trouble_of(junction.total)), []).append(junction)
+    return list(found.values())
+
+
+def _kind(step: TensorInfo) -> object:
+    return step.op, step.location, step.library, without_numbers(step.module or "")
+
+
+def _like_it(others: Sequence[Junction]) -> str:
+    known = sorted(round(other.cancellation, 3) for other in others if other.cancellation is not None)
+    span = " to ".join(dict.fromkeys(map(percent, known[:1] + known[-1:])))
+    return f"The same lines make {plural(len(others), 'other junction')}" + (
+        f", where {span} cancels." if span else "."
+    )
+
+
 class FaninReport(Report[Fanin]):
     columns = (
         "junction", "total_norm", "cancellation",
         "label", "name", "op", "module", "file", "line", "norm", "value", "share", "cosine", "terms",
     )  # fmt: skip
-    limit: int | None = 5
+    limit: int | None = 4
 
     def __init__(self, answer: Fanin) -> None:
         super().__init__(answer)
@@ -67,11 +89,14 @@ class FaninReport(Report[Fanin]):
         answer = self.answer
         if not answer.junctions:
             yield plain("No tensor is used twice, so no gradients are summed.")
-        shown = self.shown(answer.junctions)
-        for position, junction in enumerate(shown):
+        is_rolled = self.limit is not None and len(answer.junctions) > self.limit
+        shown = self.shown(_alike(answer.junctions) if is_rolled else [[junction] for junction in answer.junctions])
+        for position, (junction, *others) in enumerate(shown):
             if position:
                 yield ""
             yield from self._junction(junction)
+            if others:
+                yield plain(f"  {_like_it(others)}", "dim")
         hidden = len(answer.junctions) - len(shown) + answer.left_out
         if hidden:
             yield ""
@@ -104,7 +129,7 @@ class FaninReport(Report[Fanin]):
             blanks = ["", ""] if with_terms else [""]
             table.add_row(plain("changed by a hook", "italic"), *blanks, base.grad_cell(junction.adjustment))
         yield Padding(table, (0, 0, 0, 2), expand=False)
-        yield from base.left_out(len(junction.branches) - len(shown), "smaller branches")
+        yield from base.left_out(len(junction.branches) - len(shown), "branches with smaller gradients")
         # Backward also starts at a root, so there the total is more than the branches.
         between = None if junction.is_root else _cosine_between(junction)
         if between is not None and between < -0.1:

@@ -80,7 +80,7 @@ class FlowReport(Report[Flow]):
         rows = [(*answer.describe(edge), edge.share) for edge in sorted(largest, key=lambda edge: edge.edge)]
         for (tensor, use, share), place in zip(rows, places([use for _, use, _ in rows]), strict=True):
             table.add_row(tensor, use.description, place, percent(share), bar(share))
-        yield from table.with_left_out(answer.edges, "smaller edges")
+        yield from table.with_left_out(answer.edges, "edges with smaller shares")
 
 
 def _span(shares: Sequence[float | None]) -> str:

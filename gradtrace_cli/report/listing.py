@@ -18,6 +18,8 @@ from gradtrace_cli.report.sparklines import sparkline
 from gradtrace_cli.report.text import number, plural, shape_text, short_count, trouble_of
 
 _TREND_WIDTH = 12
+_NARROW_TREND_WIDTH = 8
+_LONG_NAME = 40
 _STATS = ("rms", "weight_norm", "ratio")
 _GROUP_COLUMNS = ("name", "module", "leaves", "count", "elements", "norm")
 
@@ -88,14 +90,19 @@ def _blocks(
     if is_rolled and any("*" in name for name in names):  # a range shows its own count
         columns[">count"] = [f"{len(row):,}" for row in rows]
     columns.update({header: column(rows) for header, column in before.items()})
-    columns[">gradient"] = [_marked(line.factor) + _gradients(line.members) for line in lines]
+    if listing.with_stats and is_rolled:  # three ranges do not fit a row, and the RMS says what the norm would
+        columns[">rms"] = [_marked(line.factor) + _rms(line.members) for line in lines]
+    else:
+        columns[">gradient"] = [_marked(line.factor) + _gradients(line.members) for line in lines]
     if is_rolled:
-        columns[""] = [_trend(row) for row in rows]
+        width = _NARROW_TREND_WIDTH if max(map(len, names)) > _LONG_NAME else _TREND_WIDTH
+        columns[""] = [_trend(row, listing.with_stats, width) for row in rows]
     if listing.with_stats:
-        columns[">rms"] = [_span([entry.rms for entry in row]) for row in rows]
+        columns.setdefault(">rms", [_span([entry.rms for entry in row]) for row in rows])
         columns[">ratio"] = [_span([entry.ratio for entry in row]) for row in rows]
     columns.update({header: column(rows) for header, column in after.items()})
-    table = Table(*columns)
+    spare = next((header for header in ("shape", ">elements", ">count") if header in columns), None)
+    table = Table(*columns, spare=spare if is_rolled else None)
     for cells in zip(*columns.values(), strict=True):
         table.add_row(*cells)
     return [table, *(plain(text, "dim") for text in _footnotes(listing, lines, noun, is_rolled))]
@@ -108,7 +115,12 @@ def _lines(listing: Listing[E], room: int | None) -> list[_Line[E]]:
         return [_Line([entry]) for entry in entries[:room]]
     rolled = families(entries, lambda entry: entry.name, room, _kind)
     lines = sorted(map(_Line, rolled), key=lambda line: _urgency(line.members[0]))
-    odd = [(line, at, factor) for line in lines if not line.is_wrong for at, factor in _outliers(line).items()]
+    odd = [
+        (line, at, factor)
+        for line in lines
+        if not line.is_wrong
+        for at, factor in outliers(_sizes(line.members, listing.with_stats)).items()
+    ]
     odd.sort(key=lambda found: -abs(math.log(found[2])))
     apart = {id(line.members[at]): factor for line, at, factor in odd[: max(room - len(lines), room // 4)]}
     with_outliers = []
@@ -131,8 +143,9 @@ def _urgency(entry: Entry) -> int:
     return {"nonfinite": 0, "zero": 1, None: 2}[trouble_of(entry.grad)]
 
 
-def _outliers(line: _Line[E]) -> dict[int, float]:
-    return outliers([entry.grad.norm for entry in line.members if entry.grad])
+def _sizes(row: Sequence[Entry], by_rms: bool) -> list[float]:
+    """Of healthy gradients, by the measure that the row shows."""
+    return [entry.rms if by_rms and entry.rms else entry.grad.norm for entry in row if entry.grad]
 
 
 def _footnotes(listing: Listing[E], lines: Sequence[_Line[E]], noun: str, is_rolled: bool) -> Iterator[str]:
@@ -186,6 +199,10 @@ def _gradients(row: Sequence[Entry]) -> Text:
     return Text(_span([entry.grad.norm for entry in row if entry.grad], "‖"))
 
 
+def _rms(row: Sequence[Entry]) -> Text:
+    return _gradients(row) if trouble_of(row[0].grad) else Text(_span([entry.rms for entry in row]))
+
+
 def _span(values: Sequence[float | None], bars: str = "") -> str:
     known = sorted(value for value in values if value is not None)
     if len(known) < 2:
@@ -193,11 +210,11 @@ def _span(values: Sequence[float | None], bars: str = "") -> str:
     return " to ".join(dict.fromkeys(f"{bars}{number(end, 2)}{bars}" for end in (known[0], known[-1])))
 
 
-def _trend(row: Sequence[Entry]) -> Text:
+def _trend(row: Sequence[Entry], by_rms: bool, width: int) -> Text:
     """A range does not say which end of the model has the small gradients."""
     if len(row) == 1 or trouble_of(row[0].grad):
         return Text()
-    return Text(sparkline([entry.grad.norm for entry in row if entry.grad], _TREND_WIDTH), "cyan")
+    return Text(sparkline(_sizes(row, by_rms), width), "cyan")
 
 
 def _marked(factor: float | None) -> Text:

@@ -39,6 +39,11 @@ def families(
     return rows
 
 
+def without_numbers(name: str) -> str:
+    """The same for every repeat."""
+    return _REPEAT.sub("*", name)
+
+
 def name_of_family(names: Sequence[str]) -> str:
     """`h.{0-4,7}.mlp` where ranges say exactly which, and otherwise `h.*.mlp`."""
     parts = list(zip(*(_NUMBER.split(name) for name in names), strict=True))

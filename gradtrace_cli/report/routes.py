@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from gradtrace_cli.model.spelling import fold_numbered, unfold_numbered
+from gradtrace_cli.model.spelling import fold_numbered, split_at_number, unfold_numbered
 from gradtrace_cli.queries.common.labels import ARROW
 
 _FOLDED = re.compile(r"(\S*[.#]\{[0-9,-]+\}\S*)( \(.*\))?")
@@ -20,8 +20,7 @@ def shared_and_own(labels: Sequence[str]) -> tuple[str, list[str]]:
     shared = {step for step in shared if not _ELIDED.fullmatch(step)}  # each stands for other steps
 
     def part_of(row: list[str], is_shared: bool) -> str:
-        kept = (_refolded(step, [(one in shared) == is_shared for one in _unfolded(step)]) for step in row)
-        return ARROW.join(filter(None, kept))
+        return _folded([one for step in row for one in _unfolded(step) if (one in shared) == is_shared])
 
     return part_of(rows[0], True), [part_of(row, False) for row in rows]
 
@@ -31,8 +30,19 @@ def _unfolded(step: str) -> list[str]:
     return [name + (match[2] or "") for name in unfold_numbered(match[1])] if match else [step]
 
 
-def _refolded(step: str, kept: list[bool]) -> str:
-    match = _FOLDED.fullmatch(step)
-    if match is None or all(kept) or not any(kept):
-        return step if any(kept) else ""
-    return fold_numbered(list(itertools.compress(unfold_numbered(match[1]), kept))) + (match[2] or "")
+def _folded(steps: Sequence[str]) -> str:
+    """Steps that differ only in a number may be neighbours, now that others are gone."""
+
+    def family(step: str) -> object:
+        name, detail = _parts(step)
+        around = split_at_number(name)
+        return (around[0], around[2], detail) if around else object()
+
+    runs = [list(map(_parts, run)) for _, run in itertools.groupby(steps, family)]
+    return ARROW.join(fold_numbered([name for name, _ in run]) + run[0][1] for run in runs)
+
+
+def _parts(step: str) -> tuple[str, str]:
+    """`h.3.attn (v)` is a name and a detail."""
+    name, space, detail = step.partition(" ")
+    return name, space + detail

@@ -1,7 +1,8 @@
 """A table that fits its width without cutting a word.
 
-It gives up, in turn: the leading parts of module paths, columns of bars, half of each gap, a column that it can spare,
-and one line for each row. At last a long word runs over the columns to its right, and the rest of its row goes below.
+It gives up, in turn: the leading parts of module paths, a column that it can spare, columns of bars, more of each path,
+half of each gap, and one line for each row. At last a long word runs over the columns to its right, and the rest of its
+row goes below.
 """
 
 from __future__ import annotations
@@ -32,6 +33,7 @@ def left_out(count: int, what: str, how: str = "--all shows them") -> list[Text]
 
 class Table:
     gap = 2
+    hang = 2  # or the rest of a wrapped cell would look like the next row
 
     def __init__(self, *headers: str, spare: str | None = None) -> None:
         """A header that starts with > is that of a column of numbers. `spare` is that of one that may be left out."""
@@ -67,20 +69,18 @@ class Table:
                 return self._laid_out(columns, width)
         tight = copy.copy(self)
         tight.gap = 1
-        if self._spare is not None and tight._span(_widest(columns)) > width:
-            columns = _without(columns, [self._spare])
         least = self._narrowest(columns)
         return (tight if tight._span(least) <= width < self._span(least) else self)._laid_out(columns, width)
 
     def _ever_narrower(self, whole: Columns, shorteners: Sequence[Shortener]) -> Iterator[Columns]:
-        """Bars are worth a mild shortening, or the column that can be spared, and no more."""
+        """Only the first shortening leaves a name as easy to read, so the others come last."""
         yield whole
         versions = [whole, *([list(map(shorten, column)) for column in whole] for shorten in shorteners)]
         bars = [at for at, column in enumerate(whole) if all(map(is_bar, column[1:]))]
-        yield from versions[1:2]
-        if self._spare is not None and any(any(whole[at][1:]) for at in bars):
-            yield _without(whole, [self._spare])
-        yield from (_without(version, bars) for version in versions)
+        spare = [] if self._spare is None else [self._spare]
+        for dropped in ([], spare, bars, spare + bars):
+            yield from (_without(version, dropped) for version in versions[:2])
+        yield from (_without(version, spare + bars) for version in versions[2:])
 
     def _narrowest(self, columns: Columns) -> list[int]:
         """Text can be wrapped down to its longest word."""
@@ -122,7 +122,7 @@ class Table:
         lines, top, start = [Text()], 0, 0
         for cell, room, numeric in zip(row, widths, self._numeric, strict=True):
             if cell:
-                pieces = wrapped(cell, room)
+                pieces = wrapped(cell, room, 0 if numeric else self.hang)
                 needed = max(piece.cell_len for piece in pieces)
                 left = max(0, min(start + (room - needed if numeric else 0), width - needed))
                 if any(line and line.cell_len + self.gap > left for line in lines[top : top + len(pieces)]):
@@ -139,6 +139,7 @@ class Labelled(Table):
     """Lines of text, each with a label in the margin."""
 
     gap = 1
+    hang = 0
 
     def __init__(self, margin: int) -> None:
         super().__init__(">", "")

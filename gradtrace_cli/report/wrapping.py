@@ -21,19 +21,23 @@ def longest_word(text: Text) -> int:
     return max(map(cell_len, [*first_words, *_WORD.findall(text.plain)]), default=0)
 
 
-def wrapped(text: Text, width: int) -> list[Text]:
-    """A word that is wider than that has a line to itself, and runs over."""
+def wrapped(text: Text, width: int, hang: int = 0) -> list[Text]:
+    """A word that is wider than that has a line to itself, and runs over. `hang` indents the lines that go on."""
     if text.cell_len <= width and "\n" not in text.plain:
         return [text]
     lines: list[Text] = []
     for paragraph in text.split(allow_blank=True):
         starts, plain = [0], paragraph.plain
         for word in list(_WORD.finditer(plain))[1:]:
-            if cell_len(plain[starts[-1] : word.end()]) > width:
+            room = width - hang if starts[-1] else width
+            if cell_len(plain[starts[-1] : word.end()]) > room:
                 starts.append(word.start())
-        lines += paragraph.divide(starts[1:])
-    for line in lines:
-        line.rstrip()
+        pieces = list(paragraph.divide(starts[1:]))
+        for piece in pieces:
+            piece.rstrip()
+        for piece in pieces[1:]:
+            piece.pad_left(max(0, min(hang, width - piece.cell_len)))
+        lines += pieces
     return lines
 
 

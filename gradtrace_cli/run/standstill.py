@@ -55,6 +55,11 @@ class Standstill:
             if not resolver.knows(name):
                 resolver.selection(name)
 
+    def check_is_unaltered(self) -> None:
+        """An input that requires grad can hide a fault, such as a checkpoint that loses its gradients without one."""
+        if self._run.session.forward.promoted:
+            raise NeedsOwnRunError("This must see the script without the gradients that --from turned on")
+
     def answer(self, plan: Plan, respond: Callable[[TargetRun], int], progress: Progress) -> int:
         """Raises NeedsOwnRunError if the command would have run the script in another way."""
         self._check_options(plan)

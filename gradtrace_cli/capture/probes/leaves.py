@@ -51,6 +51,8 @@ class LeafStates(Probe):
         attempts = {id(p): site for module, site in self._unfreeze_attempts.items() for p in module.parameters()}
         found = []
         for index, record in built.records.items():
+            if record in self.forward.promoted:  # gradtrace made it require grad, so nothing is meant to train it
+                continue
             tensor, facts = record.tensor, built.trace.tensors[index].facts
             if (
                 tensor is None

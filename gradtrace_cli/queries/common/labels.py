@@ -11,7 +11,7 @@ from gradtrace_cli.model.corridor import Corridor, count_paths
 from gradtrace_cli.model.spelling import fold_numbered, split_at_number
 from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.queries.common.choices import Choices, Stop
-from gradtrace_cli.queries.common.describe import label_of
+from gradtrace_cli.queries.common.describe import describe_tensor, label_of
 from gradtrace_cli.queries.inquiry import Route
 
 ARROW = " → "
@@ -133,7 +133,7 @@ def _tell_apart(trace: Trace, rows: list[_Row]) -> None:
             continue
         stop = row.stop_at(at)
         if stop is None:
-            stop = Stop(label_of(trace, tensor), at, at)
+            stop = Stop(describe_tensor(trace, tensor).description, at, at)
             row.stops.append(stop)
         stop.needed = True
         if parallel:
