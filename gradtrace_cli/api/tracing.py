@@ -20,6 +20,7 @@ from gradtrace_cli.findings.why import Why, explain_recorded
 from gradtrace_cli.model.storage import save_trace
 from gradtrace_cli.model.trace import MOST_NODES, Finding
 from gradtrace_cli.queries.ancestry import AncestryQuestion
+from gradtrace_cli.queries.common.listing import Sort
 from gradtrace_cli.queries.fanin import FaninQuestion
 from gradtrace_cli.queries.flow import FlowQuestion
 from gradtrace_cli.queries.grads import GradsQuestion
@@ -57,9 +58,12 @@ class Traced(Recording):
     ) -> None:
         self.stop(error)
 
-    def leaves(self) -> LeavesReport:
+    def leaves(
+        self, *of: Name, sort: Sort | None = None, reverse: bool = False, depth: int | None = None, stats: bool = False
+    ) -> LeavesReport:
         with self._asking() as inquiry:
-            return LeavesReport(LeavesQuestion().answer(inquiry))
+            question = LeavesQuestion(of=_names(inquiry, of), sort=sort, reverse=reverse, depth=depth, stats=stats)
+            return LeavesReport(question.answer(inquiry))
 
     def ancestry(self, source: Name, *more: Name) -> AncestryReport:
         with self._asking() as inquiry:
@@ -69,14 +73,24 @@ class Traced(Recording):
         with self._asking() as inquiry:
             return FaninReport(FaninQuestion(_names(inquiry, at)).answer(inquiry))
 
-    def grads(self, *of: Name) -> GradsReport:
+    def grads(
+        self,
+        *of: Name,
+        along: int | None = None,
+        sort: Sort | None = None,
+        reverse: bool = False,
+        depth: int | None = None,
+        stats: bool = False,
+    ) -> GradsReport:
         with self._asking() as inquiry:
-            return GradsReport(GradsQuestion(_names(inquiry, of)).answer(inquiry))
+            names = _names(inquiry, of)
+            question = GradsQuestion(names, along=along, sort=sort, reverse=reverse, depth=depth, stats=stats)
+            return GradsReport(question.answer(inquiry))
 
     def grad(self, of: Name) -> Tensor | None:
         """One whole gradient, which takes another backward pass."""
         with self._asking() as inquiry:
-            return inquiry.whole_gradient(inquiry.source(_names(inquiry, of)[0]))
+            return inquiry.whole_gradient(_names(inquiry, of)[0])
 
     def paths(
         self,

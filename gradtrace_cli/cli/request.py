@@ -13,6 +13,7 @@ from gradtrace_cli.findings.checker import Checker
 from gradtrace_cli.model.edits import parse_edit
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.files import check_writable
+from gradtrace_cli.model.indexing import INDEXED_ROOTS, Selection
 from gradtrace_cli.model.spelling import parse_name
 from gradtrace_cli.model.storage import load_trace
 from gradtrace_cli.model.trace import MOST_NODES
@@ -34,6 +35,13 @@ def output_for(shared: Shared) -> Output:
         raise GradtraceError("--json and --csv cannot be combined. Choose one.")
     chosen = "json" if formats.json else "csv" if formats.csv else "table"
     return Output(shared.process, ProgressBar(shared.process), chosen, formats.everything)
+
+
+def _are_the_roots(inquiry: Inquiry, names: Sequence[str]) -> bool:
+    asked = list(map(inquiry.selection, names))
+    if INDEXED_ROOTS in inquiry.trace.about:
+        return "".join(",".join(names).split()) == "".join(inquiry.trace.about[INDEXED_ROOTS].split())
+    return asked == list(map(Selection, inquiry.trace.roots))
 
 
 class Request:
@@ -151,7 +159,7 @@ class Request:
             "--weights": invocation.weights,
             "--reduce": options.reduce,
             "--seed": options.seed,
-            "Another --to": options.to and [inquiry.resolver.tensor(name) for name in options.to] != trace.roots,
+            "Another --to": options.to and not _are_the_roots(inquiry, options.to),
         }
         for flag, given in changes.items():
             if given:

@@ -12,6 +12,8 @@ from gradtrace_cli.model.trace import Shape
 
 Item = int | slice | EllipsisType
 
+INDEXED_ROOTS = "roots"  # a key of `Trace.about`: the names in --to, if any of them has an index
+
 _NUMBER = r"[-+]?[0-9]{1,18}"
 _ITEM = rf"\.\.\.|{_NUMBER}|(?:{_NUMBER})?:(?:{_NUMBER})?(?::(?:{_NUMBER})?)?"
 
@@ -31,6 +33,19 @@ class Selection:
 
     def shape(self, whole: Shape | None) -> Shape | None:
         return whole if self.axes is None else tuple(len(pick) for pick in self.axes if isinstance(pick, range))
+
+    def overlaps(self, other: Selection) -> bool:
+        if self.tensor != other.tensor or self.axes is None or other.axes is None:
+            return self.tensor == other.tensor
+        return all(set(_each(mine)) & set(_each(its)) for mine, its in zip(self.axes, other.axes, strict=True))
+
+    def positions(self, whole: Shape, axis: int) -> range:
+        """Along an axis of what is selected, as the whole tensor counts them."""
+        return [pick for pick in self.axes or map(range, whole) if isinstance(pick, range)][axis]
+
+
+def _each(pick: int | range) -> range:
+    return range(pick, pick + 1) if isinstance(pick, int) else pick
 
 
 def split_index(text: str) -> tuple[str, list[Item]] | None:

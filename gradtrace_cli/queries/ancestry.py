@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from gradtrace_cli.model.corridor import carries_gradient, corridor, count_paths, downstream, shortest_route
+from gradtrace_cli.model.indexing import INDEXED_ROOTS, Selection
 from gradtrace_cli.model.trace import Grad, Trace
 from gradtrace_cli.queries.common.absence import describe_absence
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor
 from gradtrace_cli.queries.common.labels import route_label
 from gradtrace_cli.queries.inquiry import Inquiry
+from gradtrace_cli.queries.picked import Pick
 from gradtrace_cli.queries.question import Answer, Flag, Question, Save
 
 
@@ -24,6 +26,7 @@ class Descent:
     route: str
     grad: Grad | None
     why_not: str | None = None
+    is_indexed: bool = False  # it or the root is a part of a tensor, which the graph's edges do not tell apart
 
 
 @dataclass
@@ -54,18 +57,21 @@ class AncestryQuestion(Question[Ancestry]):
 
     def answer(self, inquiry: Inquiry) -> Ancestry:
         trace = inquiry.trace
-        tensors = {name: inquiry.source(name) for name in self.names}
-        inquiry.measure_and_save(self.save, tensors)
-        sources = [describe_descent(trace, name, tensor) for name, tensor in tensors.items()]
-        return Ancestry(trace, inquiry.remarks, sources, _overlaps(trace, tensors) if len(tensors) > 1 else [])
+        selections = {name: inquiry.selection(name) for name in self.names}
+        found = inquiry.gradients({name: Pick(selection) for name, selection in selections.items()}, self.save)
+        sources = [describe_descent(trace, name, selection.tensor) for name, selection in selections.items()]
+        for source in sources:
+            source.grad = found[source.name].grad if source.is_ancestor else None
+            source.is_indexed = selections[source.name].axes is not None or INDEXED_ROOTS in trace.about
+        return Ancestry(trace, inquiry.remarks, sources, _overlaps(trace, selections) if len(sources) > 1 else [])
 
 
-def _overlaps(trace: Trace, tensors: dict[str, int]) -> list[tuple[str, str]]:
+def _overlaps(trace: Trace, selections: dict[str, Selection]) -> list[tuple[str, str]]:
     overlaps = []
-    for position, (name, tensor) in enumerate(tensors.items()):
-        later = downstream(trace, [tensor])
-        for other_position, (other_name, other) in enumerate(tensors.items()):
-            if other in later and (other != tensor or other_position > position):
+    for position, (name, own) in enumerate(selections.items()):
+        later = downstream(trace, [own.tensor]) - {own.tensor}
+        for other_position, (other_name, other) in enumerate(selections.items()):
+            if other.tensor in later or (other_position > position and own.overlaps(other)):
                 overlaps.append((name, other_name))
     return overlaps
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,10 +10,12 @@ from typing import Literal
 
 from gradtrace_cli.model.corridor import Corridor
 from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.indexing import Selection
 from gradtrace_cli.model.reporting import Remarks
 from gradtrace_cli.model.resolve import LiveLookup, Region, Resolver
 from gradtrace_cli.model.trace import Grad, Trace
 from gradtrace_cli.queries.causes import SavedStorage, TermGradients
+from gradtrace_cli.queries.picked import Pick, Picked, pick_from_values
 
 By = Literal["path", "edge", "length"]
 # A torch tensor, which questions pass on and never look into.
@@ -89,19 +92,31 @@ class Inquiry:
         self.trace = trace
         self.remarks = Remarks(trace.remarks)
         self.resolver = Resolver(trace, self.remarks, look_up)
+        self.indexed: dict[int, Selection] = {}  # the sources of which the question means only some elements
         self._how_to_run = how_to_run
 
+    def selection(self, name: str) -> Selection:
+        """The tensor, or the elements of one, whose gradient a name means."""
+        return self.resolver.selection(name)
+
     def source(self, name: str) -> int:
-        """The tensor that `--from` means."""
-        return self.resolver.tensor(name)
+        """The tensor that `--from` means. If the name has an index, each split of its gradient is of that part."""
+        selection = self.selection(name)
+        if selection.axes is not None:
+            self.indexed[selection.tensor] = selection
+        return selection.tensor
 
     def whole_source(self, name: str, flag: str) -> int:
         """The same, for a flag that takes no index."""
-        if self.resolver.selection(name).axes is not None:
-            raise GradtraceError(f"{flag} takes a whole tensor here, and '{name}' is a part of one.")
-        return self.source(name)
+        selection = self.selection(name)
+        if selection.axes is not None:
+            raise GradtraceError(
+                f"{flag} takes a whole tensor here, and '{name}' is a part of one. "
+                f"`gradtrace grads --of {shlex.quote(name)}` gives its gradient."
+            )
+        return selection.tensor
 
-    def weight_norm(self, tensor: int) -> float | None:
+    def weight_norm(self, selection: Selection) -> float | None:
         """The norm of a leaf's own values, where it can be known."""
         return None
 
@@ -131,10 +146,20 @@ class Inquiry:
         """What the graph has saved for backward, each storage once and no parameter."""
         raise self.needs_graph("`memory`")
 
-    def measure_and_save(self, path: Path | None, tensors: Mapping[str, int]) -> None:
-        wholes = self.measure(set(tensors.values()) if path else ())
-        if path:
-            self.save(path, {name: wholes.tensors.get(tensor) for name, tensor in tensors.items()})
+    def gradients(self, picks: Mapping[str, Pick], save: Path | None = None) -> dict[str, Picked]:
+        """Measures the trace, and gives what is picked of it by name. With `save`, that is also written whole."""
+        if save:
+            raise self.needs_graph("--save")
+        found = {}
+        for name, pick in picks.items():
+            grad = self.trace.tensors[pick.selection.tensor].grad
+            if grad is None or not pick.needs_elements:
+                found[name] = Picked(grad)
+            elif (values := grad.values) is not None:
+                found[name] = pick_from_values(pick, grad, values)
+            else:
+                raise self.needs_graph(f"'{name}'" if pick.along is None else f"--along for {name}")
+        return found
 
     def needs_graph(self, what: str) -> GradtraceError:
         return GradtraceError(f"{what} needs the live graph, and this trace keeps only numbers. {self._how_to_run}")

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.indexing import Selection
 from gradtrace_cli.model.trace import Tensor, Trace
 from gradtrace_cli.queries.common.absence import Absence, explain_absence
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor
 from gradtrace_cli.queries.common.listing import Arrangement, Entry, Group, Listing
 from gradtrace_cli.queries.common.picking import pick_parameters
 from gradtrace_cli.queries.inquiry import Inquiry
+from gradtrace_cli.queries.picked import Pick
 from gradtrace_cli.queries.question import Answer, Flag, Question, Save
 
 
@@ -64,9 +66,10 @@ class LeavesQuestion(Arrangement, Question[Leaves]):
         if self.of:
             picked = _picked(inquiry, self.of, {*found, *missed})
             found, missed = ([index for index in indices if index in picked] for indices in (found, missed))
-        inquiry.measure_and_save(self.save, {trace.name_of(tensor): tensor for tensor in found})
+        inquiry.gradients({trace.name_of(tensor): Pick(Selection(tensor)) for tensor in found}, self.save)
         unreached = [Unreached(trace.name_of(index), explain_absence(trace, index)) for index in missed]
-        listing = self.arrange(inquiry, [_leaf(trace, index, self.weight_norm(inquiry, index)) for index in found])
+        leaves = [_leaf(trace, index, self.weight_norm(inquiry, Selection(index))) for index in found]
+        listing = self.arrange(inquiry, leaves)
         return Leaves(trace, inquiry.remarks, listing, unreached, len(trace.leaves) - len(found))
 
 
@@ -74,9 +77,9 @@ def _picked(inquiry: Inquiry, names: Sequence[str], leaves: set[int]) -> set[int
     picked = set()
     for name in names:
         found = leaves.intersection(pick_parameters(inquiry, [name]))
-        if not found:
+        if not found or inquiry.indexed:
             raise GradtraceError(
-                f"'{name}' names no parameter, and no leaf that requires grad. "
+                f"'{name}' names no whole parameter, and no whole leaf that requires grad. "
                 f"`gradtrace grads --of {shlex.quote(name)}` gives the gradient of any tensor."
             )
         picked |= found

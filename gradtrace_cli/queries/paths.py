@@ -90,7 +90,9 @@ class PathsQuestion(Question[Paths]):
 
     def _split(self, inquiry: Inquiry, request: SplitRequest) -> Split:
         trace, tensor = inquiry.trace, request.between.sources[0]
-        if self.by != "edge" or self.via or self.avoid or self.save or tensor in trace.roots:
+        if tensor in inquiry.indexed and not inquiry.live:
+            raise inquiry.needs_graph("An index in --from")
+        if self.by != "edge" or self.via or self.avoid or self.save or tensor in (*trace.roots, *inquiry.indexed):
             return inquiry.split(request)
         split = _recorded_split(inquiry, request.between)
         # A hook on the source acts after the sum. Only another pass can tell if it is linear, and belongs in the rows.

@@ -15,14 +15,18 @@ from torch import Tensor
 from gradtrace_cli.capture.gradients.arithmetic import is_plain, norm_of
 from gradtrace_cli.capture.gradients.nested import NestedCalls
 from gradtrace_cli.capture.gradients.recorder import Recorder
+from gradtrace_cli.capture.gradients.statistics import measure
 from gradtrace_cli.capture.guard import program_kept
 from gradtrace_cli.capture.snapshot import Snapshot
 from gradtrace_cli.model.edits import EditPlan
 from gradtrace_cli.model.errors import GradtraceError, TargetError
+from gradtrace_cli.model.indexing import Selection
 from gradtrace_cli.model.reporting import Progress, no_progress
 from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.queries.causes import SavedStorage, TermGradients
 from gradtrace_cli.queries.inquiry import EdgeShares, Inquiry, Split, SplitRequest, WholeGradient, WholeGradients
+from gradtrace_cli.queries.picked import Pick, Picked
+from gradtrace_cli.replay.elements import norms_along, picked
 from gradtrace_cli.replay.passes import Passes
 from gradtrace_cli.replay.saved_memory import SavedMemory
 from gradtrace_cli.replay.saving import save_gradients
@@ -118,23 +122,28 @@ class LiveInquiry(Inquiry):
         if held.scale != 1:
             self.remarks.add(f"Gradients are shown unscaled: GradScaler multiplied them by {held.scale:g}.")
 
-    def source(self, name: str) -> int:
-        tensor = self.resolver.tensor(name)
-        made = self._held.snapshot.made_from_integers.get(tensor)
+    def selection(self, name: str) -> Selection:
+        named = self.resolver.selection(name)
+        made = self._held.snapshot.made_from_integers.get(named.tensor)
         if made is None:
-            return tensor
-        self.remarks.add(
-            f"{name} holds integers, which have no gradient. It stands for {self.trace.name_of(made)}, the first "
-            "differentiable tensor made from it."
-        )
-        return made
+            return named
+        other = self.trace.name_of(made)
+        stands_for = f"{name} holds integers, which have no gradient. It stands for"
+        if named.axes is None:
+            self.remarks.add(f"{stands_for} {other}, the first differentiable tensor made from it.")
+            return Selection(made)
+        own_shape, shape = (self.trace.tensors[tensor].shape or () for tensor in (named.tensor, made))
+        if shape[: len(own_shape)] != own_shape:
+            raise GradtraceError(f"{stands_for} {other}, whose shape is {shape} and not {own_shape}. Index that.")
+        self.remarks.add(f"{stands_for} the same index of {other}, the first differentiable tensor made from it.")
+        return Selection(made, (*named.axes, *map(range, shape[len(own_shape) :])))
 
-    def weight_norm(self, tensor: int) -> float | None:
-        node = self.trace.tensors[tensor].node
+    def weight_norm(self, selection: Selection) -> float | None:
+        node = self.trace.tensors[selection.tensor].node
         if node is None or not self.trace.nodes[node].is_leaf:
             return None
-        weight = self._held.snapshot.graph.leaf(tensor)
-        return norm_of(weight) if is_plain(weight) else None  # FSDP has freed it
+        weight = self._held.snapshot.graph.leaf(selection.tensor)
+        return norm_of(picked(weight.detach(), selection)) if is_plain(weight) else None  # FSDP has freed it
 
     def name_of(self, tensor: Tensor) -> str:
         return self._held.snapshot.name_of(tensor)
@@ -158,9 +167,32 @@ class LiveInquiry(Inquiry):
         found = {name: gradient for name, gradient in gradients.items() if isinstance(gradient, Tensor)}
         save_gradients(path, {name: gradient / self._held.scale for name, gradient in found.items()}, self.remarks)
 
-    def whole_gradient(self, tensor: int) -> Tensor | None:
-        gradient = self.measure([tensor]).tensors.get(tensor)
-        return gradient / self._held.scale if isinstance(gradient, Tensor) else None
+    def gradients(self, picks: Mapping[str, Pick], save: Path | None = None) -> dict[str, Picked]:
+        wanted = {name: pick.selection for name, pick in picks.items() if save or pick.needs_elements}
+        elements, scale = self._elements(wanted), self._held.scale
+        if save:
+            self.save(save, elements)
+        found = {}
+        for name, pick in picks.items():
+            found[name] = Picked(self.trace.tensors[pick.selection.tensor].grad)
+            if name in elements and pick.selection.axes is not None:
+                found[name].grad = measure(elements[name], scale)
+            if name in elements and pick.along is not None:
+                found[name].along = (norms_along(elements[name], [pick.along]) / scale).tolist()
+        return found
+
+    def whole_gradient(self, name: str) -> Tensor | None:
+        gradient = self._elements({name: self.selection(name)}).get(name)
+        return None if gradient is None else gradient / self._held.scale
+
+    def _elements(self, selections: Mapping[str, Selection]) -> dict[str, Tensor]:
+        """Still scaled. A name that no gradient reaches is left out."""
+        wholes = self.measure({selection.tensor for selection in selections.values()}).tensors
+        return {
+            name: picked(whole, selection)
+            for name, selection in selections.items()
+            if isinstance(whole := wholes.get(selection.tensor), Tensor)
+        }
 
     def split(self, request: SplitRequest) -> Split:
         with self._replaying("`paths`") as passes:
@@ -201,7 +233,7 @@ class LiveInquiry(Inquiry):
                 "passed it once. Use `paths --by edge`, `fanin` or `grads`, or run the model unsharded."
             )
         passes = self._held.passes()
-        passes.remarks = self.remarks
+        passes.remarks, passes.indexed = self.remarks, self.indexed
         try:
             with passes.guard(), torch.no_grad():
                 yield passes

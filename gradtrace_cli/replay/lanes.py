@@ -81,8 +81,8 @@ def summed_norms(lanes: list[Lane]) -> float:
     return sum(norm_of(lane.gradient) for lane in lanes if lane.gradient is not None)
 
 
-def _size_of(lane: Lane) -> float:
-    size = -1.0 if lane.gradient is None else norm_of(lane.gradient)
+def _size_of(gradient: Tensor | None) -> float:
+    size = -1.0 if gradient is None else norm_of(gradient)
     return math.inf if math.isnan(size) else size
 
 
@@ -117,10 +117,13 @@ class Lanes:
             total = passes.gradients([self._source])[0]
         # The source's own hooks can change the ranking, so the top paths are picked only after those have run.
         lanes = self._settle(self._source, total)
-        singles = sorted((lane for lane in lanes if lane.kind is Kind.PATH), key=_size_of, reverse=True)
+        for lane in lanes:
+            lane.gradient = passes.picked(self._source, lane.gradient)
+        singles = [lane for lane in lanes if lane.kind is Kind.PATH]
+        singles.sort(key=lambda lane: _size_of(lane.gradient), reverse=True)
         for lane in singles[request.top :]:
             lane.kind, lane.route = Kind.GROUP, None
-        return total, lanes
+        return passes.picked(self._source, total), lanes
 
     def _after_node(self, node: int, results: Gradients, gradients: Gradients) -> Gradients:
         self._check_interrupt()
@@ -225,8 +228,8 @@ class Lanes:
                 return
             if lane.state not in bucket.ranked:
                 bucket.ranked.add(lane.state)
-                heap[:] = sorted((_size_of(other), age, other) for _, age, other in heap)
-            smallest = heapq.heappushpop(heap, (_size_of(lane), -next_order(), lane))[2] if heap else lane
+                heap[:] = sorted((self._size_at(tensor, other), age, other) for _, age, other in heap)
+            smallest = heapq.heappushpop(heap, (self._size_at(tensor, lane), -next_order(), lane))[2] if heap else lane
             lane = replace(smallest, kind=Kind.GROUP, route=None)
             # A path dropped on the way could have grown to be among the largest.
             self.exhaustive &= tensor == self._source or lane.gradient is None or not self._request.top
@@ -234,6 +237,9 @@ class Lanes:
         if other is not lane:
             other.gradient = plus(other.gradient, lane.gradient)
             other.count += lane.count
+
+    def _size_at(self, tensor: int, lane: Lane) -> float:
+        return _size_of(self._passes.picked(tensor, lane.gradient))
 
     def _settle(self, tensor: int, total: Tensor | None) -> list[Lane]:
         """A tensor's lanes, changed as the hooks on that tensor changed its gradient."""

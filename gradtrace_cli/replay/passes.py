@@ -18,8 +18,10 @@ from gradtrace_cli.capture.live_graph import LiveGraph
 from gradtrace_cli.model.corridor import Corridor
 from gradtrace_cli.model.edits import EditPlan
 from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.indexing import Selection
 from gradtrace_cli.model.reporting import Progress, Remarks, no_progress
 from gradtrace_cli.model.trace import EditedEdge
+from gradtrace_cli.replay.elements import masked, picked
 from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.nodes import NodeHooks, call_backward_of
 from gradtrace_cli.torch_compat.precision import TF32_EPSILON, uses_tf32
@@ -42,6 +44,15 @@ class Passes:
     guard: Callable[[], AbstractContextManager[object]] = nullcontext  # undoes what a pass does to the program
     edits_done: dict[int, list[EditedEdge]] = field(default_factory=dict)  # by node
     hooked: set[int] = field(default_factory=set)  # nodes with post-hooks of the user's, known inside `hooks`
+    indexed: dict[int, Selection] = field(default_factory=dict)  # the sources of which only some elements count
+
+    def picked(self, tensor: int, gradient: Tensor | None) -> Tensor | None:
+        """The elements of a source's gradient that count."""
+        return None if gradient is None else picked(gradient, self.indexed.get(tensor, Selection(tensor)))
+
+    def masked(self, tensor: int, gradient: Tensor | None) -> Tensor | None:
+        """The same in their places, with zeros for the others."""
+        return None if gradient is None else masked(gradient, self.indexed.get(tensor, Selection(tensor)))
 
     def call(
         self, wanted: Sequence[int], roots: Sequence[int] | None = None, seeds: Sequence[Tensor] = ()

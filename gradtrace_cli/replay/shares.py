@@ -21,7 +21,7 @@ from gradtrace_cli.queries.inquiry import EdgeShares
 from gradtrace_cli.replay.edge_gradients import EdgeGradients, implied_edges
 from gradtrace_cli.replay.factors import Factors
 from gradtrace_cli.replay.memory import check_flow_fits
-from gradtrace_cli.replay.passes import CHECK_MARGIN, Passes
+from gradtrace_cli.replay.passes import CHECK_MARGIN, Passes, plus
 from gradtrace_cli.replay.tangents import Tangents
 from gradtrace_cli.torch_compat.nodes import NodeHooks, checkpoints_rereadable
 from gradtrace_cli.torch_compat.tensors import Gradients
@@ -43,22 +43,44 @@ class Shares:
         self._tolerance = CHECK_MARGIN * passes.tolerance(self._between)
         self._shares: dict[int, float] = {}
         self._opaque: Counter[str] = Counter()
+        self._wanted: Collection[int] = ()
+        self._kept: dict[int, Tensor | None] = {}  # the tangents of those
 
     def find(self) -> EdgeShares:
+        if self._prepare():
+            self._resolve_by_passes(self._inside_a_pass())
+            self._check_conserved()
+        return EdgeShares(self._between, self.norm / self._passes.scale, self._shares, self._share_through)
+
+    def tangents_at(self, tensors: Collection[int]) -> dict[int, Tensor | None]:
+        """In place of `find`. Each goes with the gradient before its tensor's hooks, and `as_share` makes a share of
+        their product. None is zero, and a tensor that is dark is left out."""
+        self._kept = dict.fromkeys(set(tensors) - self._between.tensors)
+        self._wanted = tensors
+        if self._prepare():
+            self._inside_a_pass()
+        return self._kept
+
+    @property
+    def obstacles(self) -> str:
+        """What no tangent could pass."""
+        return ", ".join(self._opaque)
+
+    def _prepare(self) -> bool:
+        """Finds the sources' gradients, and gives whether there is anything to push."""
         passes, between = self._passes, self._between
         passes.check_replayable(between)
         implied = implied_edges(passes, between)
         check_flow_fits(self._trace, between, implied)
         self._gradients = EdgeGradients(passes, between, implied)
-        self._wholes = self._gradients.by_source
-        self._norm = math.hypot(*(norm_of(whole) for whole in self._wholes.values() if whole is not None))
-        if between.nodes and 0 < self._norm < math.inf:
-            # Near a norm of 1 the tangent is safe from underflow. Dividing copies, so it is skipped where it can be.
-            self._unit = 1.0 if 1e-6 < self._norm < 1e6 and self._tolerance < 1e-3 else self._norm
-            self._factors = Factors(passes, self._gradients, self._tolerance)
-            self._resolve_by_passes(self._inside_a_pass())
-            self._check_conserved()
-        return EdgeShares(between, self._norm / passes.scale, self._shares, self._share_through)
+        self.wholes = {source: passes.masked(source, whole) for source, whole in self._gradients.by_source.items()}
+        self.norm = math.hypot(*(norm_of(whole) for whole in self.wholes.values() if whole is not None))
+        if not 0 < self.norm < math.inf:
+            return False
+        # Near a norm of 1 the tangent is safe from underflow. Dividing copies, so it is skipped where it can be.
+        self._unit = 1.0 if 1e-6 < self.norm < 1e6 and self._tolerance < 1e-3 else self.norm
+        self._factors = Factors(passes, self._gradients, self._tolerance)
+        return bool(between.nodes)
 
     def _inside_a_pass(self) -> list[int]:
         """Pushes inside a backward pass, where nodes skip needless gradients and a checkpoint is rerun only once."""
@@ -74,7 +96,7 @@ class Shares:
                 with hooks.adding():
                     self._passes.graph.nodes[self._between.nodes[-1]].register_prehook(hook)
                 with suppress(_Finished):
-                    self._passes.gradients(list(self._wholes))
+                    self._passes.gradients(list(self.wholes))
             finally:
                 hooks.remove()
         return dark
@@ -85,7 +107,7 @@ class Shares:
         pusher = Tangents(self._passes)
         tangents: dict[int, Tensor | None] = {}  # None is zero; a tensor that is missing is dark
         uses_left = Counter(trace.edges[edge].tensor for edge in between.edges)
-        dark = [trace.tensors[source].node or 0 for source in self._wholes if not self._start(source, tangents)]
+        dark = [trace.tensors[source].node or 0 for source in self.wholes if not self._start(source, tangents)]
         for done, node in enumerate(between.nodes):
             self._check_interrupt()
             self._passes.progress("Following the flow", done, len(between.nodes))
@@ -112,11 +134,14 @@ class Shares:
             pushed = self._through_node(pusher, node, arriving, outputs, size) if known == edges else None
             if pushed is None or not self._arrive(outputs, pushed, tangents):
                 dark.append(node)
+                for tensor in outputs:  # a source that lies after another already has a tangent of its own
+                    tangents.pop(tensor, None)
+                    self._kept.pop(tensor, None)
             self._free_saved()
         return dark
 
     def _start(self, source: int, tangents: dict[int, Tensor | None]) -> bool:
-        whole = self._wholes[source]
+        whole = self.wholes[source]
         tangent = None if whole is None else self._in_units(whole if whole.is_nested else whole.to_dense())
         return self._arrive([source], [tangent], tangents)
 
@@ -124,7 +149,10 @@ class Shares:
         if not self._factors.opaque_hooks.isdisjoint(tensors):
             self._opaque["a hook"] += 1
             return False
-        tangents.update((t, self._factors.past_hooks(t, tangent)) for t, tangent in zip(tensors, pushed, strict=True))
+        for tensor, tangent in zip(tensors, pushed, strict=True):
+            tangents[tensor] = plus(tangents.get(tensor), self._factors.past_hooks(tensor, tangent))
+            if tensor in self._wanted:
+                self._kept[tensor] = tangents[tensor]
         return True
 
     def _share(self, gradient: Tensor | None, tangent: Tensor | None) -> float:
@@ -132,13 +160,13 @@ class Shares:
             return 0.0
         # A weight that is used once is its own tangent.
         same = gradient.layout is torch.strided and gradient.is_cpu and gradient.is_set_to(tangent)
-        return self._as_share(norm_of(gradient) ** 2 if same else inner_product(gradient, tangent))
+        return self.as_share(norm_of(gradient) ** 2 if same else inner_product(gradient, tangent))
 
     def _entering(self, node: int) -> float:
         return sum(self._shares.get(edge, 0.0) for edge in self._trace.inputs[node])
 
-    def _as_share(self, product: float) -> float:
-        return product / self._norm * (self._unit / self._norm)
+    def as_share(self, product: float) -> float:
+        return product / self.norm * (self._unit / self.norm)
 
     def _through_node(
         self, pusher: Tangents, node: int, arriving: dict[int, Tensor], outputs: list[int], size: float
@@ -153,7 +181,7 @@ class Shares:
         totals = self._gradients.into_doubtful.pop(node, None)
         if pushed is not None and totals is not None:
             leaving = sum(self._share(totals[trace.tensors[t].slot], p) for t, p in zip(outputs, pushed, strict=True))
-            if not abs(self._entering(node) - leaving) <= self._tolerance * self._as_share(size):
+            if not abs(self._entering(node) - leaving) <= self._tolerance * self.as_share(size):
                 pushed = None
         if pushed is None:
             self._opaque[trace.nodes[node].op] += 1
@@ -168,18 +196,18 @@ class Shares:
             for done, node in enumerate(dark):
                 passes.progress("Following the flow, one pass for each branch", done, len(dark))
                 uses = [e for tensor in trace.outputs[node] for e in trace.uses[tensor] if e in self._between.edges]
-                ends_here = any(tensor in trace.roots or tensor in self._wholes for tensor in trace.outputs[node])
+                ends_here = any(tensor in trace.roots or tensor in self.wholes for tensor in trace.outputs[node])
                 is_conserved = self._factors.linear or not self._gradients.unheld.isdisjoint(uses)
                 last = uses.pop() if uses and is_conserved and not ends_here else None
                 for edge in uses:
                     self._shares[edge] = 0.0
                     if (gradient := self._gradients.by_edge.pop(edge, None)) is not None:
-                        arrived = passes.gradients(list(self._wholes), [trace.edges[edge].tensor], [gradient])
-                        self._shares[edge] = self._share_of_whole(arrived)
+                        arrived = passes.gradients(list(self.wholes), [trace.edges[edge].tensor], [gradient])
+                        self._shares[edge] = self.share_of_whole(arrived)
                         count += 1
                 if last is not None:
                     self._shares[last] = self._entering(node) - sum(self._shares[edge] for edge in uses)
-        names = ", ".join(self._opaque)
+        names = self.obstacles
         if count and not self._factors.linear:
             self._passes.remarks.add(_PARTS_ALONE.format(f"the shares after {names}"))
         elif count:
@@ -188,12 +216,12 @@ class Shares:
                 "backward passes. That is slower, and as exact."
             )
 
-    def _share_of_whole(self, gradients: Gradients) -> float:
+    def share_of_whole(self, gradients: Gradients) -> float:
         product = 0.0
-        for gradient, whole in zip(gradients, self._wholes.values(), strict=True):
+        for gradient, whole in zip(gradients, self.wholes.values(), strict=True):
             if gradient is not None and whole is not None:
                 product += inner_product(gradient, self._in_units(whole))
-        return self._as_share(product)
+        return self.as_share(product)
 
     def _in_units(self, tensor: Tensor) -> Tensor:
         """Divides twice by the square root, since the unit can lie outside the range of the tensor's own type."""
@@ -210,7 +238,7 @@ class Shares:
             return passes.edited(node, results)
 
         with passes.hooks({*nodes, *(self._trace.edges[edge].consumer for edge in passes.edits)}, block):
-            return 1 - self._share_of_whole(passes.gradients(list(self._wholes)))
+            return 1 - self.share_of_whole(passes.gradients(list(self.wholes)))
 
     def _check_conserved(self) -> None:
         trace = self._trace

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradtrace_cli.capture.gradients.statistics import measure
 from gradtrace_cli.model.corridor import upstream
+from gradtrace_cli.model.indexing import Selection
 from gradtrace_cli.model.trace import MOST_VALUES, Grad, Trace
 from gradtrace_cli.replay.passes import Passes, plus
 from gradtrace_cli.torch_compat.tensors import Gradients
@@ -55,16 +56,22 @@ def gradients_from(passes: Passes, seeds: Mapping[int, Tensor], targets: Sequenc
     return passes.gradients(targets, list(seeds), list(seeds.values())) if seeds else [None] * len(targets)
 
 
+def picked_together(passes: Passes, targets: Sequence[int], gradients: Gradients) -> Gradients:
+    return [passes.picked(target, gradient) for target, gradient in zip(targets, gradients, strict=True)]
+
+
 def measure_together(passes: Passes, targets: Sequence[int], gradients: Gradients) -> Grad | None:
-    """The gradients of several tensors, as one flat vector."""
+    """What is picked of the gradients of several tensors, as one flat vector."""
     if len(targets) == 1:
         return measure(gradients[0], passes.scale)
     grads = [grad for gradient in gradients if (grad := measure(gradient, passes.scale)) is not None]
     if not grads:
         return None
-    size = sum(math.prod(passes.graph.trace.tensors[target].shape or ()) for target in targets)
+    selections = [passes.indexed.get(target, Selection(target)) for target in targets]
+    size = sum(math.prod(part.shape(passes.graph.trace.tensors[part.tensor].shape) or ()) for part in selections)
     if size <= MOST_VALUES:
-        filled = [passes.zeros(target) if g is None else g for target, g in zip(targets, gradients, strict=True)]
+        zeros = picked_together(passes, targets, list(map(passes.zeros, targets)))
+        filled = [zero if gradient is None else gradient for zero, gradient in zip(zeros, gradients, strict=True)]
         return measure(torch.cat([g.to_dense().flatten().cpu() for g in filled if g is not None]), passes.scale)
     nans, infs = sum(grad.nans for grad in grads), sum(grad.infs for grad in grads)
     return Grad(math.nan if nans else math.hypot(*(grad.norm for grad in grads)), (size,), nans, infs)

@@ -17,7 +17,7 @@ from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.queries.causes import TermGradient, TermGradients
 from gradtrace_cli.replay.passes import CHECK_MARGIN, Passes
-from gradtrace_cli.replay.stops import arrivals, gradients_from, measure_together, reached_around
+from gradtrace_cli.replay.stops import arrivals, gradients_from, measure_together, picked_together, reached_around
 from gradtrace_cli.torch_compat.tensors import Gradients
 
 _CHUNK = 1 << 16  # elements that are widened to float64 at a time
@@ -32,19 +32,19 @@ def split_terms(
     _check_fits(trace, len(terms), targets)
     has_rest = not reached_around(trace, stops).isdisjoint(targets)
     with passes.edits_applied(report=True):
-        total = passes.gradients(targets)
+        total = picked_together(passes, targets, passes.gradients(targets))
     with passes.edits_applied():
         arrived, rest = arrivals(passes, stops, targets if has_rest else ())
         parts, gradients = [], []
         for done, term in enumerate(terms):
             passes.progress("Running backward for each term", done, len(terms))
             seeds = {tensor: arrived[tensor] for tensor in term if tensor in arrived}
-            gradients.append(gradients_from(passes, seeds, targets))
+            gradients.append(picked_together(passes, targets, gradients_from(passes, seeds, targets)))
             grad = measure_together(passes, targets, gradients[-1])
             parts.append(TermGradient(grad, *_weight_and_value(snapshot, seeds, passes.scale)))
     if has_rest:
-        gradients.append(rest)
-        parts.append(TermGradient(measure_together(passes, targets, rest)))
+        gradients.append(picked_together(passes, targets, rest))
+        parts.append(TermGradient(measure_together(passes, targets, gradients[-1])))
     products, squared_error = {}, 0.0
     for target, *of_target in zip(targets, *gradients, total, strict=True):
         if any(gradient is not None for gradient in of_target):

@@ -73,6 +73,8 @@ class AncestryReport(Report[Ancestry]):
         yield plain(f"Yes: {source.name} is in the history of {roots}, by {plural(source.path_count, 'path')}.", "bold")
         grad = source.grad
         advice = f"`{shlex.join(['gradtrace', 'why', '--of', source.name])}` names the line."
+        if source.is_indexed:
+            advice = "The paths join whole tensors, and not their elements." if grad and grad.finite else ""
         if grad is None:
             yield plain(f"But no gradient arrives. {advice}", "yellow")
         elif grad.norm == 0:

@@ -13,8 +13,10 @@ from gradtrace_cli.capture.probes.requested_names import RequestedNames
 from gradtrace_cli.capture.snapshot import Snapshot
 from gradtrace_cli.model.corridor import in_history
 from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.indexing import INDEXED_ROOTS, Selection
 from gradtrace_cli.model.reporting import Remarks
 from gradtrace_cli.model.resolve import Resolver
+from gradtrace_cli.replay.elements import picked, placed
 from gradtrace_cli.replay.held_graph import HeldGraph
 from gradtrace_cli.replay.passes import Passes
 from gradtrace_cli.run.paused import PausedProgram
@@ -32,12 +34,17 @@ def hold_graph(paused: PausedProgram, to: Sequence[str], options: RunOptions) ->
     reductions: list[str] = []
     if to:
         resolver = Resolver(built.trace, Remarks(), built.snapshot.look_up)
-        ends = [resolver.tensor(name) for name in to]
+        ends = [(name, resolver.selection(name)) for name in to]
         own_seeds = dict(zip(built.trace.roots, seeds, strict=True))
-        seeds, reductions = _seeds(paused, built.snapshot, list(zip(to, ends, strict=True)), own_seeds, options)
-        built = _starting_at(paused, built, ends, options)
-        for name, root in zip(to, built.trace.roots, strict=True):
-            built.trace.tensors[root].name = built.trace.tensors[root].name or name
+        by_end, reductions = _seeds(paused, built.snapshot, ends, own_seeds, options)
+        seeds, built = list(by_end.values()), _starting_at(paused, built, list(by_end), options)
+        roots = dict(zip(by_end, built.trace.roots, strict=True))
+        for name, end in ends:
+            root = built.trace.tensors[roots[end.tensor]]
+            if end.axes is None:
+                root.name = root.name or name
+            else:
+                built.trace.about[INDEXED_ROOTS] = ", ".join(to)
     built.trace.remarks += reductions or filter(None, [paused.root_remark])
     return built, HeldGraph(built.snapshot, seeds, paused.scale)
 
@@ -45,28 +52,32 @@ def hold_graph(paused: PausedProgram, to: Sequence[str], options: RunOptions) ->
 def _seeds(
     paused: PausedProgram,
     snapshot: Snapshot,
-    ends: list[tuple[str, int]],
+    ends: list[tuple[str, Selection]],
     own_seeds: dict[int, Tensor],
     options: RunOptions,
-) -> tuple[list[Tensor], list[str]]:
-    """The gradient that backward starts with at each end, and a remark for each that is not a scalar."""
-    seeds, remarks, generator = [], [], projection_generator(options.seed)
+) -> tuple[dict[int, Tensor], list[str]]:
+    """By tensor, the gradient that backward starts with, and a remark for each end that is not a scalar."""
+    seeds: dict[int, Tensor] = {}
+    remarks, generator = [], projection_generator(options.seed)
     for name, end in ends:
-        like = snapshot.objects.get(end)
-        if like is None and snapshot.trace.tensors[end].node is not None and options.reduce != "square":
-            like = Passes(snapshot.graph, []).zeros(end)
-        if like is None:
+        whole = snapshot.objects.get(end.tensor)
+        if whole is None and snapshot.trace.tensors[end.tensor].node is not None and options.reduce != "square":
+            whole = Passes(snapshot.graph, []).zeros(end.tensor)
+        if whole is None:
             raise GradtraceError(f"The script no longer holds '{name}' at its backward call. Name it by a variable.")
-        if end in own_seeds and not (options.reduce and like.numel() > 1):
-            seeds.append(own_seeds[end])
+        like = picked(whole.detach(), end)
+        if end.axes is None and end.tensor in own_seeds and not (options.reduce and like.numel() > 1):
+            seed = own_seeds[end.tensor]
         elif like.numel() == 1 or not (like.is_floating_point() or like.is_complex()):
-            seeds.append(torch.ones_like(like) * paused.scale)
+            seed = torch.ones_like(like) * paused.scale
         else:
             how = options.reduce or ("random" if paused.is_model else "sum")
             remarks.append(
                 f"{name} is not a scalar, so gradients are those of {DESCRIPTIONS[how]} of it (--reduce {how})."
             )
-            seeds.append(weights_for(like, how, generator) * paused.scale)
+            seed = weights_for(like, how, generator) * paused.scale
+        seed = placed(seed, end, whole)
+        seeds[end.tensor] = seeds[end.tensor] + seed if end.tensor in seeds else seed
     return seeds, remarks
 
 

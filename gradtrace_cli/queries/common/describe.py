@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gradtrace_cli.model.indexing import INDEXED_ROOTS
 from gradtrace_cli.model.trace import Location, Shape, Trace
 
 
@@ -78,7 +79,7 @@ def describe_use(trace: Trace, edge: int) -> TensorInfo:
 
 
 def names_of_roots(trace: Trace) -> str:
-    return ", ".join(label_of(trace, root) for root in trace.roots)
+    return trace.about.get(INDEXED_ROOTS) or ", ".join(label_of(trace, root) for root in trace.roots)
 
 
 def some_of(names: Sequence[str], most: int = 3) -> str:

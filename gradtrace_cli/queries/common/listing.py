@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Annotated, Generic, Literal, TypeVar, get_args
 
 from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.indexing import Selection
 from gradtrace_cli.model.trace import Grad, Shape
 from gradtrace_cli.queries.inquiry import Inquiry
 from gradtrace_cli.queries.question import Flag
@@ -75,9 +76,9 @@ class Arrangement:
     def with_stats(self) -> bool:
         return self.stats or self.sort in ("rms", "ratio")
 
-    def weight_norm(self, inquiry: Inquiry, tensor: int) -> float | None:
+    def weight_norm(self, inquiry: Inquiry, selection: Selection) -> float | None:
         """Reading every weight takes time, so it is done only on request."""
-        return inquiry.weight_norm(tensor) if self.with_stats else None
+        return inquiry.weight_norm(selection) if self.with_stats else None
 
     def arrange(self, inquiry: Inquiry, entries: Sequence[E]) -> Listing[E]:
         if self.sort not in (None, *get_args(Sort)):

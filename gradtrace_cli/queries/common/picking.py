@@ -40,7 +40,7 @@ def pick_parameters(inquiry: Inquiry, names: Sequence[str]) -> list[int]:
         found = _parameters(inquiry, name)
         if not found:
             many = pick_many(inquiry, name)
-            found = [inquiry.whole_source(name, "--of")] if many is None else list(many.values())
+            found = [inquiry.source(name)] if many is None else list(many.values())
         picked += found
     return list(dict.fromkeys(picked))
 

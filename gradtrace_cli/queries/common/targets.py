@@ -16,7 +16,11 @@ def pick_targets(inquiry: Inquiry, names: Sequence[str]) -> tuple[list[int], str
     """Those that are named, else the parameters, else every leaf. Also gives what to call them."""
     trace = inquiry.trace
     if names:
-        picked = pick_parameters(inquiry, names)
+        by_name = [pick_parameters(inquiry, [name]) for name in dict.fromkeys(names)]
+        for tensor in inquiry.indexed:
+            if sum(tensor in tensors for tensors in by_name) > 1:
+                raise GradtraceError(f"--of names {trace.name_of(tensor)} twice. Give it one index, such as a slice.")
+        picked = list(dict.fromkeys(tensor for tensors in by_name for tensor in tensors))
         reached = [tensor for tensor in picked if in_history(trace, tensor)]
         if not reached:
             reason = describe_absence(trace, picked[0], trace.name_of(picked[0]))
