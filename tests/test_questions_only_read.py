@@ -90,6 +90,8 @@ QUESTIONS = {
     "flow": lambda p: p.trace.flow(),
     "split by term": lambda p: p.trace.split("term"),
     "split by a named term": lambda p: p.trace.split(term="image", of="x"),
+    "split by sample": lambda p: p.trace.split("sample", norms=True, top=2),
+    "split by position": lambda p: p.trace.split("sample", at="hidden[1:]", axis=1, of="x"),
     "memory": lambda p: p.trace.memory("module"),
     "check": lambda p: p.trace.check(),
     "why": lambda p: p.trace.why("spare.weight"),

@@ -38,6 +38,8 @@ from gradtrace_cli.report.grads import GradsReport
 from gradtrace_cli.report.leaves import LeavesReport
 from gradtrace_cli.report.memory import MemoryReport
 from gradtrace_cli.report.paths import PathsReport
+from gradtrace_cli.report.split import split_report
+from gradtrace_cli.report.split_samples import SamplesReport
 from gradtrace_cli.report.split_terms import TermsReport
 
 if TYPE_CHECKING:
@@ -117,9 +119,15 @@ class Traced(Recording):
         of: Name | Iterable[Name] = (),
         term: Name | Iterable[Name] = (),
         depth: int | None = None,
-    ) -> TermsReport:
+        at: Name | Iterable[Name] = (),
+        axis: int | Iterable[int] = (),
+        top: int | None = None,
+        norms: bool = False,
+    ) -> TermsReport | SamplesReport:
         with self._asking() as inquiry:
-            return TermsReport(SplitQuestion(by, _names(inquiry, of), _names(inquiry, term), depth).answer(inquiry))
+            targets, terms, places = (_names(inquiry, given) for given in (of, term, at))
+            axes = [axis] if isinstance(axis, int) else list(axis)
+            return split_report(SplitQuestion(by, targets, terms, depth, places, axes, top, norms).answer(inquiry))
 
     def memory(self, by: Owner = "line", *, depth: int | None = None) -> MemoryReport:
         with self._asking() as inquiry:

@@ -39,9 +39,26 @@ class Selection:
             return self.tensor == other.tensor
         return all(set(_each(mine)) & set(_each(its)) for mine, its in zip(self.axes, other.axes, strict=True))
 
+    def picks(self, whole: Shape) -> tuple[int | range, ...]:
+        return tuple(map(range, whole)) if self.axes is None else self.axes
+
+    def spelled(self, name: str, whole: Shape) -> str:
+        """As it would be typed."""
+        items = [_spelled(pick, size) for pick, size in zip(self.picks(whole), whole, strict=True)]
+        while items and items[-1] == ":":
+            items.pop()
+        return f"{name}[{', '.join(items)}]" if items else name
+
     def positions(self, whole: Shape, axis: int) -> range:
         """Along an axis of what is selected, as the whole tensor counts them."""
-        return [pick for pick in self.axes or map(range, whole) if isinstance(pick, range)][axis]
+        return [pick for pick in self.picks(whole) if isinstance(pick, range)][axis]
+
+
+def _spelled(pick: int | range, size: int) -> str:
+    if isinstance(pick, int):
+        return str(pick)
+    step = f":{pick.step}" if pick.step > 1 else ""
+    return f"{pick.start or ''}:{pick.stop if pick.stop < size else ''}{step}"
 
 
 def _each(pick: int | range) -> range:
@@ -79,7 +96,7 @@ def narrowed(outer: Selection, whole: Shape | None, items: Sequence[Item], stem:
     gap = items.index(...) if ... in items else len(given)
     each = iter([*given[:gap], *[slice(None)] * (len(shape) - len(given)), *given[gap:]])
     axes: list[int | range] = []
-    for before in outer.axes or map(range, whole):
+    for before in outer.picks(whole):
         axes.append(before if isinstance(before, int) else _pick(before, next(each), text, has_shape))
     return Selection(outer.tensor, tuple(axes))
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 
+from gradtrace_cli.model.indexing import Selection
 from gradtrace_cli.model.trace import Grad, Shape, Site
 
 # The inner product of each pair of some gradients.
@@ -30,6 +32,66 @@ class TermGradients:
         tables = [self.products[target] for target in targets if target in self.products]
         positions = range(len(self.parts) + 1)
         return [[sum(table[row][column] for table in tables) for column in positions] for row in positions]
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A tensor, or a part of one, at which the gradient is split by position."""
+
+    selection: Selection
+    whole: Shape
+    axes: tuple[int, ...]  # of what is selected, in rising order
+
+    @property
+    def positions(self) -> Shape:
+        return tuple(len(self.selection.positions(self.whole, axis)) for axis in self.axes)
+
+    @property
+    def whole_axes(self) -> list[int]:
+        """`axes`, as the whole tensor counts them."""
+        kept = [axis for axis, pick in enumerate(self.selection.picks(self.whole)) if isinstance(pick, range)]
+        return [kept[axis] for axis in self.axes]
+
+    def at(self, position: int) -> Selection:
+        """The elements of one position. They are numbered with the last axis running fastest."""
+        picks = list(self.selection.picks(self.whole))
+        for axis, whole_axis in reversed(list(zip(self.axes, self.whole_axes, strict=True))):
+            along = self.selection.positions(self.whole, axis)
+            position, offset = divmod(position, len(along))
+            picks[whole_axis] = along[offset]
+        return Selection(self.selection.tensor, tuple(picks))
+
+
+# Stops whose positions are the same samples, such as a policy's logits and its values.
+Batch = list[Stop]
+
+
+@dataclass
+class SampleRequest:
+    batches: list[Batch]
+    targets: list[int]
+    reductions: list[int]  # the scalars that the loss is a weighted sum of
+    unscaled: int | None  # the samples' part of the loss, before any factor on the whole of it
+    norms: int = 0  # how many of the largest samples get a pass of their own
+
+
+@dataclass
+class SampleShare:
+    share: float | None
+    loss: float | None = None
+    finite: bool = True  # is the gradient that arrives at its elements
+    grad: Grad | None = None  # only if it got a pass of its own
+    cosine: float | None = None  # of that with the total
+
+    def rank(self) -> float:
+        return -abs(self.share or 0.0) if self.finite else -math.inf
+
+
+@dataclass
+class SampleShares:
+    total: Grad | None
+    batches: list[list[SampleShare]]
+    rest: float | None  # None if every path passes a sample
 
 
 class State(str, Enum):

@@ -14,7 +14,7 @@ from gradtrace_cli.model.indexing import Selection
 from gradtrace_cli.model.reporting import Remarks
 from gradtrace_cli.model.resolve import LiveLookup, Region, Resolver
 from gradtrace_cli.model.trace import Grad, Trace
-from gradtrace_cli.queries.causes import SavedStorage, TermGradients
+from gradtrace_cli.queries.causes import SampleRequest, SampleShares, SavedStorage, TermGradients
 from gradtrace_cli.queries.picked import Pick, Picked, pick_from_values
 
 By = Literal["path", "edge", "length"]
@@ -141,6 +141,13 @@ class Inquiry:
     def term_gradients(self, terms: Sequence[Sequence[int]], targets: Sequence[int]) -> TermGradients:
         """What each term, which is some tensors, gives the targets."""
         raise self.needs_graph("`split`")
+
+    def sample_shares(self, request: SampleRequest) -> SampleShares:
+        raise self.needs_graph("`split`")
+
+    def sequence_first_modules(self) -> set[str]:
+        """The paths of those with batch_first=False, where that can be known."""
+        return set()
 
     def saved_storages(self) -> list[SavedStorage]:
         """What the graph has saved for backward, each storage once and no parameter."""

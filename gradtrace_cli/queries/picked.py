@@ -33,7 +33,7 @@ def pick_from_values(pick: Pick, whole: Grad, values: Sequence[float]) -> Picked
     """For a gradient that is so small that the trace keeps its values. It needs no torch."""
     selection = pick.selection
     every = dict(zip(itertools.product(*map(range, whole.shape)), values, strict=True))
-    ranges = [[axis] if isinstance(axis, int) else axis for axis in selection.axes or map(range, whole.shape)]
+    ranges = [[axis] if isinstance(axis, int) else axis for axis in selection.picks(whole.shape)]
     chosen = [every[index] for index in itertools.product(*ranges)]
     shape = selection.shape(whole.shape) or ()
     nans, infs = sum(map(math.isnan, chosen)), sum(map(math.isinf, chosen))

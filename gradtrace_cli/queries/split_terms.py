@@ -16,7 +16,7 @@ from gradtrace_cli.queries.causes import Products, TermGradients
 from gradtrace_cli.queries.common.absence import describe_absence
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor
 from gradtrace_cli.queries.common.picking import pick_many
-from gradtrace_cli.queries.common.targets import pick_targets
+from gradtrace_cli.queries.common.targets import pick_targets, remark_if_no_shares
 from gradtrace_cli.queries.common.terms import LossSum, Term
 from gradtrace_cli.queries.inquiry import Inquiry
 from gradtrace_cli.queries.question import Answer
@@ -83,9 +83,7 @@ def split_by_term(
     targets, whose = pick_targets(inquiry, of)
     terms = _named_terms(inquiry, names) if names else loss.terms()
     found = inquiry.term_gradients([term.tensors for term in terms], targets)
-    if found.total is None or not found.total.finite or not found.total.norm:
-        state = "zero" if found.total is None or found.total.finite else "not finite"
-        inquiry.remarks.add(f"The gradient is {state}, so it has no shares. `gradtrace why` finds the cause.")
+    remark_if_no_shares(inquiry, found.total)
     whole = _summary("", found.products_within(targets))
     parts = []
     for term, part, share in zip([*terms, Term(REST, [])], found.parts, whole.shares, strict=False):

@@ -23,11 +23,12 @@ from gradtrace_cli.model.errors import GradtraceError, TargetError
 from gradtrace_cli.model.indexing import Selection
 from gradtrace_cli.model.reporting import Progress, no_progress
 from gradtrace_cli.model.trace import Trace
-from gradtrace_cli.queries.causes import SavedStorage, TermGradients
+from gradtrace_cli.queries.causes import SampleRequest, SampleShares, SavedStorage, TermGradients
 from gradtrace_cli.queries.inquiry import EdgeShares, Inquiry, Split, SplitRequest, WholeGradient, WholeGradients
 from gradtrace_cli.queries.picked import Pick, Picked
 from gradtrace_cli.replay.elements import norms_along, picked
 from gradtrace_cli.replay.passes import Passes
+from gradtrace_cli.replay.samples import Samples
 from gradtrace_cli.replay.saved_memory import SavedMemory
 from gradtrace_cli.replay.saving import save_gradients
 from gradtrace_cli.replay.shares import Shares
@@ -205,6 +206,14 @@ class LiveInquiry(Inquiry):
     def term_gradients(self, terms: Sequence[Sequence[int]], targets: Sequence[int]) -> TermGradients:
         with self._replaying("`split`") as passes:
             return split_terms(passes, self._held.snapshot, terms, targets)
+
+    def sample_shares(self, request: SampleRequest) -> SampleShares:
+        with self._replaying("`split`") as passes:
+            return Samples(passes, self._held.snapshot, request).find()
+
+    def sequence_first_modules(self) -> set[str]:
+        modules = self._held.snapshot.models.modules
+        return {path for path, module in modules.items() if vars(module).get("batch_first") is False}
 
     def saved_storages(self) -> list[SavedStorage]:
         held = self._held

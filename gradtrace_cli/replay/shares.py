@@ -40,14 +40,14 @@ class Shares:
     def __init__(self, passes: Passes, sources: list[int]) -> None:
         self._passes, self._trace = passes, passes.graph.trace
         self._between = corridor(self._trace, sources, self._trace.roots)
-        self._tolerance = CHECK_MARGIN * passes.tolerance(self._between)
+        self.tolerance = CHECK_MARGIN * passes.tolerance(self._between)
         self._shares: dict[int, float] = {}
         self._opaque: Counter[str] = Counter()
         self._wanted: Collection[int] = ()
         self._kept: dict[int, Tensor | None] = {}  # the tangents of those
 
     def find(self) -> EdgeShares:
-        if self._prepare():
+        if self._prepare() and self._between.nodes:
             self._resolve_by_passes(self._inside_a_pass())
             self._check_conserved()
         return EdgeShares(self._between, self.norm / self._passes.scale, self._shares, self._share_through)
@@ -57,8 +57,8 @@ class Shares:
         their product. None is zero, and a tensor that is dark is left out."""
         self._kept = dict.fromkeys(set(tensors) - self._between.tensors)
         self._wanted = tensors
-        if self._prepare():
-            self._inside_a_pass()
+        if self._prepare() and not self._inside_a_pass():
+            self._check_conserved()
         return self._kept
 
     @property
@@ -67,7 +67,7 @@ class Shares:
         return ", ".join(self._opaque)
 
     def _prepare(self) -> bool:
-        """Finds the sources' gradients, and gives whether there is anything to push."""
+        """Finds the sources' gradients, and gives whether they have shares."""
         passes, between = self._passes, self._between
         passes.check_replayable(between)
         implied = implied_edges(passes, between)
@@ -78,12 +78,14 @@ class Shares:
         if not 0 < self.norm < math.inf:
             return False
         # Near a norm of 1 the tangent is safe from underflow. Dividing copies, so it is skipped where it can be.
-        self._unit = 1.0 if 1e-6 < self.norm < 1e6 and self._tolerance < 1e-3 else self.norm
-        self._factors = Factors(passes, self._gradients, self._tolerance)
-        return bool(between.nodes)
+        self._unit = 1.0 if 1e-6 < self.norm < 1e6 and self.tolerance < 1e-3 else self.norm
+        self._factors = Factors(passes, self._gradients, self.tolerance)
+        return True
 
     def _inside_a_pass(self) -> list[int]:
         """Pushes inside a backward pass, where nodes skip needless gradients and a checkpoint is rerun only once."""
+        if not self._between.nodes:  # the source is the root
+            return self._push_forward()
         dark: list[int] = []
 
         def hook(*_: object) -> None:
@@ -181,7 +183,7 @@ class Shares:
         totals = self._gradients.into_doubtful.pop(node, None)
         if pushed is not None and totals is not None:
             leaving = sum(self._share(totals[trace.tensors[t].slot], p) for t, p in zip(outputs, pushed, strict=True))
-            if not abs(self._entering(node) - leaving) <= self._tolerance * self.as_share(size):
+            if not abs(self._entering(node) - leaving) <= self.tolerance * self.as_share(size):
                 pushed = None
         if pushed is None:
             self._opaque[trace.nodes[node].op] += 1
@@ -245,7 +247,7 @@ class Shares:
         ends = {trace.tensors[root].node for root in trace.roots}
         if len(ends) == 1 and (end := ends.pop()) is not None:
             arrived = self._entering(end)
-            if not abs(arrived - 1) <= min(0.05, self._tolerance * max(1.0, *map(abs, self._shares.values()))):
+            if not abs(arrived - 1) <= min(0.05, self.tolerance * max(1.0, *map(abs, self._shares.values()))):
                 self._passes.remarks.add(
                     f"Warning: the shares that reach the root add up to {arrived:.6g} and not 1. Either some "
                     "backward is not linear, or nearly all of the gradient cancels on the way."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from gradtrace_cli.queries.ancestry import AncestryQuestion
@@ -21,15 +22,15 @@ from gradtrace_cli.report.grads import GradsReport
 from gradtrace_cli.report.leaves import LeavesReport
 from gradtrace_cli.report.memory import MemoryReport
 from gradtrace_cli.report.paths import PathsReport
-from gradtrace_cli.report.split_terms import TermsReport
+from gradtrace_cli.report.split import split_report
 
-QUESTIONS: dict[str, tuple[type[Question[Any]], type[Report[Any]]]] = {
+QUESTIONS: dict[str, tuple[type[Question[Any]], Callable[[Any], Report[Any]]]] = {
     "leaves": (LeavesQuestion, LeavesReport),
     "ancestry": (AncestryQuestion, AncestryReport),
     "fanin": (FaninQuestion, FaninReport),
     "grads": (GradsQuestion, GradsReport),
     "paths": (PathsQuestion, PathsReport),
     "flow": (FlowQuestion, FlowReport),
-    "split": (SplitQuestion, TermsReport),
+    "split": (SplitQuestion, split_report),
     "memory": (MemoryQuestion, MemoryReport),
 }

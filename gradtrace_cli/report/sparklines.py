@@ -10,12 +10,12 @@ _ZERO, _NONFINITE, _ABSENT = "_", "!", " "
 _LINEAR_RANGE = 100
 
 
-def sparkline(values: Sequence[float | None], width: int = 24) -> str:
+def sparkline(values: Sequence[float | None], width: int = 24, linear: bool = False) -> str:
     """Where values share a cell, it shows the largest. Zero is _, NaN or inf is !, and None is a blank."""
     count = min(width, len(values))
     cells = [peak(values[at * len(values) // count : (at + 1) * len(values) // count]) for at in range(count)]
     finite = [cell for cell in cells if cell is not None and math.isfinite(cell)]
-    scale = math.log if is_logarithmic(finite) else float
+    scale = math.log if is_logarithmic(finite) and not linear else float
     heights = [scale(cell) for cell in finite if cell]
     # From zero where that is possible, so that noise looks flat.
     low = min(heights, default=0.0) if scale is math.log else min([0.0, *heights])

@@ -18,6 +18,7 @@ from gradtrace_cli.torch_compat.tensors import grad_fn_of, version_of
 
 _VALUE_KEY = "gradtrace.value"
 _LONGEST_VECTOR = 1 << 14  # one value for each sample of a batch
+_MOST_REDUCED = 1 << 18  # elements that are kept of what is summed or averaged, for each sample's own loss
 _MOST_SEARCHES = 64  # for dictionaries of losses, from one place in one step
 _MOST_ENTRIES = 64
 
@@ -56,6 +57,8 @@ class LossValues(Probe):
             node.metadata[_VALUE_KEY] = result.item()
         else:  # .item() would wait for the device
             node.metadata[_VALUE_KEY] = Kept.of(result.detach().clone())
+        if call.operation.name in ("sum", "mean") and result.numel() == 1:
+            _keep_reduced(call.inputs[0])
         if call.operation.adds:
             self._name_dictionary_entries(call)
 
@@ -76,6 +79,12 @@ class LossValues(Probe):
                 for key, value in dict.items(entries):
                     if type(key) in (str, int) and _is_scalar_with_history(value):
                         name_as_local(self.session, code.function, name + spell_accessor(Key(key)), value, where)
+
+
+def _keep_reduced(tensor: Tensor) -> None:
+    node = grad_fn_of(tensor)
+    if node is not None and not tensor.output_nr and tensor.dim() > 1 and tensor.numel() <= _MOST_REDUCED:
+        node.metadata[_VALUE_KEY] = Kept.of(tensor)
 
 
 def _is_scalar_with_history(value: object) -> bool:

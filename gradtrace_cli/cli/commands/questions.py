@@ -9,7 +9,7 @@ from gradtrace_cli.queries.question import Question
 from gradtrace_cli.report.base import Report
 
 
-def question_command(kind: type[Question[Any]], report: type[Report[Any]]) -> Callable[..., None]:
+def question_command(kind: type[Question[Any]], report: Callable[[Any], Report[Any]]) -> Callable[..., None]:
     def ask(shared: Shared, **flags: Any) -> int:
         from gradtrace_cli.cli.request import Request
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from gradtrace_cli.model.corridor import in_history
 from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.model.trace import Grad
 from gradtrace_cli.queries.common.absence import describe_absence
 from gradtrace_cli.queries.common.describe import some_of
 from gradtrace_cli.queries.common.picking import pick_parameters
@@ -32,3 +33,9 @@ def pick_targets(inquiry: Inquiry, names: Sequence[str]) -> tuple[list[int], str
     if others := [trace.name_of(leaf) for leaf in trace.leaves if not is_parameter[leaf]]:
         inquiry.remarks.add(f"Leaves that are no nn.Parameter are left out: {some_of(others)}. --of picks any tensor.")
     return [leaf for leaf in trace.leaves if is_parameter[leaf]], "all parameters"
+
+
+def remark_if_no_shares(inquiry: Inquiry, total: Grad | None) -> None:
+    if total is None or not total.finite or not total.norm:
+        state = "zero" if total is None or total.finite else "not finite"
+        inquiry.remarks.add(f"The gradient is {state}, so it has no shares. `gradtrace check` finds the cause.")

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -72,6 +72,27 @@ class LossSum:
                 found.add(tensor)
         return [Term(self._label(tensors), tensors) for tensors in sorted(self._grouped(sorted(found)))]
 
+    def reductions(self) -> list[int]:
+        """The scalars that the loss is a weighted sum of, however the script names or groups them."""
+        ends = {tensor for tensor in self._scalars if not self._is_of_scalars(tensor)}
+        stops = {self._trace.tensors[tensor].node for tensor in ends}
+        roots = [root for root in self._roots if root in self._scalars]
+        return sorted(ends & upstream(self._trace, roots, lambda edge: edge.consumer not in stops))
+
+    def unscaled(self, within: Collection[int]) -> int | None:
+        """The part of the loss that lies within some tensors, before any factor on the whole of that, as for
+        accumulation. None unless there is one scalar root."""
+        if len(self._roots) != 1 or self._size(tensor := self._roots[0]) != 1:
+            return None
+        while True:
+            operands = [operand for operand in self.operands[tensor] if operand in within]
+            if len(operands) != 1 or self._size(operands[0]) != 1:
+                return tensor
+            tensor = operands[0]
+
+    def _is_of_scalars(self, tensor: int) -> bool:
+        return bool(self.operands[tensor]) and self._scalars.issuperset(self.operands[tensor])
+
     def _grouped(self, found: list[int]) -> Iterator[list[int]]:
         """What one expression made in a loop is one term if it is a weight decay, or if there are too many."""
         by_site: dict[object, list[int]] = defaultdict(list)
@@ -102,7 +123,7 @@ class LossSum:
         operands, size = self.operands[tensor], self._size(tensor)
         if len(operands) > 1 or not self._has_sum.isdisjoint(operands):
             self._has_sum.add(tensor)
-        of_scalars = bool(operands) and self._scalars.issuperset(operands)
+        of_scalars = self._is_of_scalars(tensor)
         if size == 1 or (of_scalars and (self._op(tensor) in _JOINS or size == self._size(operands[0]))):
             self._scalars.add(tensor)
         unnamed = [operand for operand in operands if operand not in self._names]
@@ -196,9 +217,13 @@ class LossSum:
         return self._trace.nodes[self._trace.tensors[tensor].node or 0].op
 
 
+def modules_with_parameters(trace: Trace) -> set[str]:
+    return {owner for path in trace.names.parameters for owner in ("", *path_prefixes(path))}
+
+
 def activations(trace: Trace) -> set[int]:
     """What the modules that have parameters returned, scalars aside."""
-    owners = {owner for path in trace.names.parameters for owner in ("", *path_prefixes(path))}
+    owners = modules_with_parameters(trace)
     outputs = (call.output for call in trace.calls if call.module in owners and call.output is not None)
     return {output for output in outputs if math.prod(trace.tensors[output].shape or ()) > 1}
 
