@@ -45,13 +45,17 @@ class Completions(Completer):
     @cached_property
     def _names(self) -> list[str]:
         names = [*(name for _, name in every_name(self._trace)), *filter(None, self._trace.names.modules)]
-        return sorted(dict.fromkeys(names), key=lambda name: len(re.findall("[.#]", name)))
+        repeated = {name.removesuffix("#2") for name in names if name.endswith("#2")}
+        useful = [name for name in names if not name.endswith("#1") or name.removesuffix("#1") in repeated]
+        return sorted(dict.fromkeys(useful), key=lambda name: len(re.findall("[.#]", name)))
 
     def _names_like(self, typed: str) -> list[str]:
         """One part of a path at a time, as with folders. If no name starts so, those that have it inside."""
-        next_part = re.compile(rf"{re.escape(typed)}.?[^.#]*")
-        parts = [match[0] for name in self._names if (match := next_part.match(name))]
-        return list(dict.fromkeys(parts)) or [name for name in self._names if typed in name]
+        for before in ("", ".*?"):
+            next_part = re.compile(rf"{before}{re.escape(typed)}.?[^.#]*")
+            if parts := [match[0] for name in self._names if (match := next_part.match(name))]:
+                break
+        return list(dict.fromkeys(parts))
 
 
 def _flags_of(command: Any) -> dict[str, str]:

@@ -15,6 +15,7 @@ from prompt_toolkit.completion import Completer
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.input import create_input
 from prompt_toolkit.output import create_output
+from prompt_toolkit.shortcuts import CompleteStyle
 
 
 class Lines:
@@ -24,7 +25,10 @@ class Lines:
         if source.isatty():
             output = create_output(screen, always_prefer_tty=True)
             self._prompt = PromptSession(
-                history=_history(), complete_while_typing=False, input=create_input(source), output=output
+                history=_history(),
+                complete_style=CompleteStyle.READLINE_LIKE,  # a menu would keep eight rows of the screen empty
+                input=create_input(source),
+                output=output,
             )
         elif isinstance(source, io.TextIOWrapper):
             source.reconfigure(encoding="utf-8-sig", errors="replace")
