@@ -47,6 +47,10 @@ QUESTIONS = [
     "ancestry --from embed.weight --json",
     "flow --json",
     "split --by term --json",
+    "split --by sample --json",
+    "memory --json",
+    "memory --by module",
+    "grads --of h --to 'out[0]' --along 0 --json",
     "render",
     "paths --from h",
 ]
@@ -129,10 +133,20 @@ def test_a_mistake_ends_only_its_own_line(write, shell):
         "grads --of 'h": "no closing quotation",
         "next 0": "from 1 up",
         "shell": "already a shell",
+        "out": "Try `grads --of out`",
+        "leaves | head": "has no `|`",
+        "leaves > a b": "one file name",
+        "leaves > train.py": "would overwrite the target",
     }
     result = shell("train.py", *mistakes, "", "# a comment", "gradtrace GRADS --of h#1 --json\r", "quit", "flow")
     assert all(message in result.err for message in mistakes.values()) and len(runs()) == 1
     assert result.code == 0 and result.json["tensors"][0]["grad"]["shape"] == [6, 4]
+
+
+def test_an_answer_can_go_to_a_file_which_a_mistake_leaves_alone(write, shell, gradtrace):
+    write(SCRIPT)
+    result = shell("train.py", "leaves --csv >'my leaves.csv'", "leaves --of qqq > 'my leaves.csv'", "flow --json")
+    assert Path("my leaves.csv").read_text() == gradtrace("leaves train.py --csv").out and result.json["modules"]
 
 
 def test_what_the_paused_run_cannot_know_gets_a_run_of_its_own(write, shell, gradtrace):
@@ -202,6 +216,7 @@ def test_help_lists_every_command_and_its_options(write, shell):
         ("paths --by ", ["path", "edge", "length"]),
         ("grads --of bod", ["body"]),
         ("grads --of body.0.", ["body.0.weight", "body.0.bias"]),
+        ("grads --of dy.0.w", ["body.0.weight"]),
         ("grads --of 1.wei", ["body.1.weight"]),
         ("grads --to bat", ["""'batch["ids"]'"""]),
         ("paths --top ", []),

@@ -62,7 +62,8 @@ class Request:
         if not named:
             invocation, which = remembered.default_target(invocation)
             process.note(which)
-        read = [file for file in (*(parse_input(spec).file for spec in invocation.inputs), invocation.weights) if file]
+        files = (*(parse_input(spec).file for spec in invocation.inputs), invocation.weights)
+        self._data_files = [file for file in files if file]
         if invocation.weights and not os.path.isfile(invocation.weights):
             raise GradtraceError(f"--weights: there is no file {invocation.weights}.")
         for name in running.to or ():
@@ -82,11 +83,15 @@ class Request:
         process.suggestions.run = remembered.command_line(invocation, self.options.flags)
         self.target = identify(invocation, running.unpickle)
         if writes is not None:
-            if writes.exists() and any(os.path.exists(f) and writes.samefile(f) for f in (self.target.where, *read)):
-                raise GradtraceError(f"Writing to {writes} would overwrite the target or its data. Use another name.")
-            check_writable(writes)
+            self.check_output(writes)
         if named:
             remembered.remember(invocation)
+
+    def check_output(self, path: Path) -> None:
+        read = (self.target.where, *self._data_files)
+        if path.exists() and any(os.path.exists(file) and path.samefile(file) for file in read):
+            raise GradtraceError(f"Writing to {path} would overwrite the target or its data. Use another name.")
+        check_writable(path)
 
     @property
     def is_saved(self) -> bool:

@@ -30,7 +30,7 @@ class Completions(Completer):
         before = [word[0] for word in words]
         flags = _flags_of(self._commands[before[0]]) if before and before[0] in self._commands else {}
         value = flags.get(before[-1], "") if before else ""
-        if value == "FILE" or (before[:1] == ["diff"] and not typed.startswith("-")):
+        if value == "FILE" or before[-1:] == [">"] or (before[:1] == ["diff"] and not typed.startswith("-")):
             yield from PathCompleter().get_completions(Document(typed), complete_event)
             return
         if value in ("NAME", "GLOB"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import io
 import os
 import shlex
 import subprocess
@@ -10,6 +11,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gradtrace_cli.cli.execution import execute
@@ -17,9 +19,13 @@ from gradtrace_cli.cli.request import Request
 from gradtrace_cli.cli.shell.completion import Completions
 from gradtrace_cli.cli.shell.interrupts import Interrupts
 from gradtrace_cli.cli.shell.lines import Lines
+from gradtrace_cli.cli.shell.words import Line, parse_line
 from gradtrace_cli.cli.suggestions import on_the_run
 from gradtrace_cli.findings.checker import Checker
 from gradtrace_cli.model.errors import GradtraceError, NeedsOwnRunError
+from gradtrace_cli.model.files import written_whole
+from gradtrace_cli.model.reporting import Remarks
+from gradtrace_cli.model.resolve import Resolver
 from gradtrace_cli.model.spelling import parse_name
 from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.report.table import Table
@@ -36,6 +42,8 @@ _OWN_COMMANDS = {
     "quit": "Stop the script and leave, as Ctrl-D does.",
 }
 _HELP_FLAGS = {"-h", "--help"}
+_WAYS_TO_HELP = {"help", "?", *_HELP_FLAGS}
+_WAYS_OUT = {"quit", "exit", "q", "quit()", "exit()"}
 
 
 class Conversation:
@@ -93,14 +101,21 @@ class Conversation:
         completions = Completions(self._commands, _OWN_COMMANDS, trace)
         while True:
             try:
-                line = self._lines.read(prompt, completions)
-                words = ["quit"] if line is None else _words_of(line)
-                if words[:1] in (["quit"], ["exit"], ["q"]):
+                text = self._lines.read(prompt, completions)
+                line = Line(["quit"]) if text is None else parse_line(text)
+                if not line.words:
+                    continue
+                command, *rest = line.words
+                if command in _WAYS_OUT:
                     return None
-                if words[:1] == ["next"]:
-                    return self._calls_to_go(words[1:])
-                if words:
-                    self._carry_out(words)
+                if command == "next" and _HELP_FLAGS.isdisjoint(rest):
+                    return self._calls_to_go(rest)
+                if command not in (*self._program.commands, *_OWN_COMMANDS, *_WAYS_TO_HELP):
+                    raise self._no_such_command(command, text or "", trace)
+                if line.file is None:
+                    self._carry_out(line.words)
+                else:
+                    self._carry_out_into(line.words, line.file)
             except (GradtraceError, KeyboardInterrupt) as error:
                 self._process.exit_code(error)
 
@@ -112,15 +127,35 @@ class Conversation:
             raise GradtraceError(f"`next` takes a number of backward calls, from 1 up, and not '{count}'.")
         return int(count)
 
+    def _no_such_command(self, command: str, text: str, trace: Trace) -> GradtraceError:
+        """Those who are used to a debugger type a variable's name."""
+        name = text.strip()
+        if Resolver(trace, Remarks()).knows(name):
+            return GradtraceError(f"{name} is a name, and no command. Try `grads --of {shlex.quote(name)}`.")
+        near = difflib.get_close_matches(command, [*self._commands, *_OWN_COMMANDS])
+        hint = f"Did you mean {', '.join(near)}?" if near else "`help` lists them."
+        return GradtraceError(f"There is no command '{command}'. {hint}")
+
+    def _carry_out_into(self, words: list[str], file: Path) -> None:
+        """A question that fails leaves the file as it was."""
+        self._request.check_output(file)
+        screen, answer = self._process.out, io.StringIO()
+        self._process.out = answer
+        try:
+            self._carry_out(words)
+        finally:
+            self._process.out = screen
+        if answer.getvalue():
+            with written_whole(file) as partial:
+                partial.write_text(answer.getvalue(), encoding="utf-8")
+            self._process.say(f"Wrote {file}")
+
     def _carry_out(self, words: list[str]) -> None:
-        if words[0] in ("help", "?", *_HELP_FLAGS):
-            if len(words) == 1 or words[1] in _OWN_COMMANDS:
-                return self._help()
-            words = [words[1], "--help"]
         if words[0] not in self._program.commands:
-            near = difflib.get_close_matches(words[0], [*self._commands, *_OWN_COMMANDS])
-            hint = f"Did you mean {', '.join(near)}?" if near else "`help` lists them."
-            raise GradtraceError(f"There is no command '{words[0]}'. {hint}")
+            topic = words[1].lower() if words[1:] else None
+            if topic is None or topic not in self._commands:
+                return self._help()
+            words = [topic, "--help"]
         arguments = self._with_target(words)
         question = self._process.for_question(arguments, self._standstill)
         with redirect_stdout(question.out) if _HELP_FLAGS.intersection(words) else nullcontext():
@@ -143,13 +178,14 @@ class Conversation:
     def _run_apart(self, arguments: list[str], reason: str) -> None:
         process = self._process
         process.note(f"{reason}, so the target runs once more, by itself:\n  gradtrace {shlex.join(arguments)}")
-        done = subprocess.run(
-            [sys.executable, "-m", "gradtrace_cli", *arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=process.out if process.owned else subprocess.PIPE,
-            env=self._environment,
-            encoding="utf-8",
-        )
+        with self._interrupts.left_to_child():
+            done = subprocess.run(
+                [sys.executable, "-m", "gradtrace_cli", *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=process.out if process.out.isatty() else subprocess.PIPE,
+                env=self._environment,
+                encoding="utf-8",
+            )
         process.write(done.stdout or "")
 
     def _help(self) -> None:
@@ -159,14 +195,5 @@ class Conversation:
         table.add_section()
         for name, text in _OWN_COMMANDS.items():
             table.add_row(name, text)
+        table.add_row("> FILE", "At the end of a line, writes the answer to a file.")
         self._process.write("".join(f"{line.plain}\n" for line in table.lines(80)))
-
-
-def _words_of(line: str) -> list[str]:
-    """Quotes work as in a Unix shell. Only a whole line can be a comment, since `h#2` is a name."""
-    try:
-        words = [] if line.lstrip().startswith("#") else shlex.split(line)
-    except ValueError as error:
-        raise GradtraceError(f"That line cannot be read: {str(error).lower()}.") from None
-    words = words[1:] if words[:1] == ["gradtrace"] else words
-    return [words[0].lower(), *words[1:]] if words else []

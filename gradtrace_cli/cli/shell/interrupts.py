@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -28,6 +29,15 @@ class Interrupts:
             action()
 
         self._handle_with(handle)
+
+    @contextmanager
+    def left_to_child(self) -> Iterator[None]:
+        """The terminal sends it to a child too, which may have a report to print before it ends."""
+        self._handle_with(lambda *_: None)
+        try:
+            yield
+        finally:
+            self.end_the_question()
 
     def as_usual(self) -> None:
         if self._usual is not None:
