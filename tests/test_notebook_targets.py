@@ -91,6 +91,26 @@ def test_magics_run_and_move_no_line(notebook, gradtrace, monkeypatch):
     assert w["grad"]["values"] == [5 * 7 * 11] and "one two" in result.err and Path("sub/helper.py").exists()
 
 
+def test_colabs_comments_may_stand_above_a_magic_and_captured_code_keeps_its_lines(notebook, gradtrace):
+    notebook(
+        "#@title Set up\n%%writefile factor.txt\n3",
+        "# quietly\n\n%%capture said\n" + SET_UP + "\nh = w * int(open('factor.txt').read())\nprint(5)",
+        "%%capture more\n(h * int(said.stdout)).backward()",
+    )
+    h, w = gradtrace("grads train.ipynb --of h --of w --json").json["tensors"]
+    assert place_of(h) == "train.ipynb:cell_2:6" and w["grad"]["values"] == [15]
+
+
+def test_a_script_under_run_stops_and_fails_as_a_cell_does(notebook, write, gradtrace):
+    notebook("%run part.py", "open('after', 'w')")
+    write(SET_UP + "\n(w * 3).backward()", "part.py")
+    stopped = gradtrace("leaves train.ipynb --json")
+    assert stopped.json["leaves"][0]["grad"]["values"] == [3] and "Traceback" not in stopped.err
+    write("1 / 0", "part.py")
+    failed = gradtrace("leaves train.ipynb")
+    assert failed.code == 3 and "ZeroDivisionError" in failed.err and not Path("after").exists()
+
+
 def test_tags_skip_a_cell_or_let_it_fail(notebook, gradtrace):
     skipped = new_code_cell("w = w * 100", metadata={"tags": ["skip-execution"]})
     failing = new_code_cell("h = w * 3\n1 / 0", metadata={"tags": ["raises-exception"]})

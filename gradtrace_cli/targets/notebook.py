@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from IPython.core.interactiveshell import InteractiveShell
+from IPython.utils.capture import capture_output
 from traitlets.config import Config
 
 from gradtrace_cli.source.cells import CellSources
@@ -34,6 +35,10 @@ class _Headless(InteractiveShell):
     def init_virtualenv(self) -> None:
         """IPython would put another environment's packages before those that are already imported."""
 
+    def showtraceback(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """%run would print whatever was raised, and go on: the script's error, or gradtrace's signal to stop."""
+        raise
+
     def ask_exit(self) -> NoReturn:
         raise SystemExit
 
@@ -51,7 +56,7 @@ def run_notebook(module: ModuleType, path: str) -> None:
                 sources.add(cell.file, cell.as_python(shell.input_transformer_manager.transform_cell))
         flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         for cell in cells:
-            with suppress(Exception) if cell.may_raise else nullcontext():
+            with suppress(Exception) if cell.may_raise else nullcontext(), _captured(module, cell.captured_as):
                 # A magic without its %, such as `pip list`, can be told from a variable only now.
                 source = cell.as_python(shell.transform_cell)
                 sources.add(cell.file, source)
@@ -60,6 +65,16 @@ def run_notebook(module: ModuleType, path: str) -> None:
                 result = run_user_code(eval, code, vars(module))
                 if code.co_flags & inspect.CO_COROUTINE:
                     run_user_code(loop.run_until_complete, result)
+
+
+@contextmanager
+def _captured(module: ModuleType, variable: str | None) -> Iterator[None]:
+    if variable is None:
+        yield
+        return
+    with capture_output() as output:
+        yield
+    setattr(module, variable, output)
 
 
 @contextmanager

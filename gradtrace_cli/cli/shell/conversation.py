@@ -9,7 +9,7 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext, redirect_stdout
+from contextlib import nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -158,7 +158,9 @@ class Conversation:
             words = [topic, "--help"]
         arguments = self._with_target(words)
         question = self._process.for_question(arguments, self._standstill)
-        with redirect_stdout(question.out) if _HELP_FLAGS.intersection(words) else nullcontext():
+        # The parser prints help and usage errors by itself, and the script may have redirected either stream.
+        help_goes_to = redirect_stdout(question.out) if _HELP_FLAGS.intersection(words) else nullcontext()
+        with help_goes_to, redirect_stderr(question.err):
             execute(self._program, question)
         if isinstance(question.outcome, NeedsOwnRunError):
             return self._run_apart(arguments, str(question.outcome))
