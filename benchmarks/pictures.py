@@ -34,10 +34,10 @@ def draw_with_gradtrace(script: list[str], path: Path) -> float:
 
     draw, began = pictures.draw, []
 
-    def timed_draw(subject, options):
+    def timed_draw(subject, *arguments):
         subject.measure(all_cosines=True)
         began.append(time.perf_counter())
-        return draw(subject, options)
+        return draw(subject, *arguments)
 
     pictures.draw = timed_draw
     if run(["render", script[0], "-o", str(path), "--", *script[1:]]):

@@ -386,3 +386,72 @@ def test_the_plot_has_one_point_for_each_step_and_a_readout(visit, page):
     assert page.lit() == {"h#3"}
     page.press(Keys.RIGHT, Keys.ENTER)
     assert (page.title, page.details["gradient"]) == ("h#4", "0.001")
+
+
+TWO_TERMS = """
+    import torch
+    from torch import nn
+    torch.manual_seed(0)
+    model = nn.ModuleDict({"trunk": nn.Linear(3, 50), "left": nn.Linear(50, 1), "right": nn.Linear(50, 1)})
+    features = model.trunk(torch.randn(20, 3)).tanh()
+    near = (model.left(features) - 1).square().mean()
+    far = (model.right(features) + 1).square().mean()
+    loss = near + 3 * far
+    loss.backward(retain_graph=True)
+"""
+
+
+def test_colouring_by_term_gives_autograds_shares(visit, page):
+    visit(TWO_TERMS)
+    script = runpy.run_path("train.py")
+    page.press("c")
+    assert page.texts("#key .swatch") == ["near", "far"]
+    assert page.address == {"colour": "terms"}
+    for title, tensors in (("trunk", list(script["model"].trunk.parameters())), ("features", [script["features"]])):
+        near, whole = (
+            torch.cat([grad.flatten() for grad in torch.autograd.grad(script[name], tensors, retain_graph=True)])
+            for name in ("near", "loss")
+        )
+        share = (near @ whole / (whole @ whole)).item()
+        page.click(page.item(title))
+        assert [percentage(page.details[term]) for term in ("near", "far")] == pytest.approx(
+            [share, 1 - share], abs=6e-4
+        )
+    page.click(page.item("right"))
+    assert page.details["far"] == "100.0%"
+    assert "near" not in page.details
+    lines = dict(page.each(".edge:has(polygon)", "[e.ariaLabel, getComputedStyle(e.querySelector('polygon')).stroke]"))
+    swatches = page.each("#key .swatch", "getComputedStyle(e, '::before').backgroundColor")
+    assert [lines["features ← left"], lines["features ← right"]] == swatches
+    assert lines["trunk ← features"] not in swatches
+
+
+def test_colouring_by_memory_counts_each_storage_once(visit, page):
+    visit(TWO_TERMS, colour="memory")
+    saved = {}
+
+    def pack(tensor):
+        storage = tensor.untyped_storage()
+        saved[storage.data_ptr()] = storage.nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        script = runpy.run_path("train.py")
+    for parameter in script["model"].parameters():
+        saved.pop(parameter.data_ptr(), None)
+    assert f"{sum(saved.values()) / 1000:.1f} kB in all" in page.texts("#key")[0]
+    # tanh and both heads save the same 20 × 50 floats.
+    assert page.item("features", ".badge").text == "4.0 kB"
+    page.click(page.item("features"))
+    assert percentage(page.details["saved"].partition(", ")[2]) == pytest.approx(4000 / sum(saved.values()), abs=0.005)
+
+
+def test_a_saved_trace_colours_only_what_one_term_reaches(write, gradtrace, page):
+    write(TWO_TERMS)
+    assert gradtrace("record train.py -o run.gtrace").code == gradtrace("render run.gtrace -o graph.html").code == 0
+    page.visit(f"{Path('graph.html').resolve().as_uri()}#colour=terms")
+    assert page.texts("#colourings button") == ["Share", "Loss term"]
+    tinted = set(page.each(".node:has(.tint)", "e.ariaLabel"))
+    assert {"left", "right", "near"} <= tinted
+    assert tinted.isdisjoint({"trunk", "features", "loss"})
+    assert "need a live run" in page.texts("#key")[0]

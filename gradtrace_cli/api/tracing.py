@@ -157,11 +157,12 @@ class Traced(Recording):
     ) -> Picture:
         """A picture, which a notebook shows. With a path, it is also saved in the format of its suffix."""
         from gradtrace_cli.report.pictures import draw
-        from gradtrace_cli.report.pictures.options import PictureOptions
+        from gradtrace_cli.report.pictures.options import PictureOptions, format_of
 
+        for_page = path is not None and format_of(Path(path)) == "html"
         with self._asking() as inquiry:
             focused, hidden = _names(inquiry, focus), _names(inquiry, hide)
-            picture = draw(inquiry, PictureOptions(_name(inquiry, source), depth, focused, hidden, full))
+            picture = draw(inquiry, PictureOptions(_name(inquiry, source), depth, focused, hidden, full), for_page)
         if path is not None:
             picture.save(Path(path))
         return picture

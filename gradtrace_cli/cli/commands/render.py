@@ -36,7 +36,7 @@ def render(
     from gradtrace_cli.report.pictures.options import format_of
 
     def answer(inquiry: Inquiry) -> int:
-        picture, process = draw(inquiry, options), request.process
+        picture, process = draw(inquiry, options, for_page), request.process
         if process.rank:
             return 0
         try:
@@ -53,14 +53,13 @@ def render(
             process.say(f"Wrote {path}")
         return 0
 
-    if path is not None:
-        format_of(path)  # a wrong suffix should not wait for the script
+    for_page = path is not None and format_of(path) == "html"  # a wrong suffix should not wait for the script
     destination = path and path.absolute()  # the script may change the working folder
     options = PictureOptions(source, depth, focus or (), hide or (), full, seconds, megabytes)
     request = Request(shared, path)
     if request.is_saved and is_history(Path(request.target.where)):
         return _render_history(request, path, options)
-    return request.ask(answer, [source] if source else (), judged=True)
+    return request.ask(answer, [source] if source else (), judged=True, detailed=for_page)
 
 
 def _render_history(request: "Request", path: Path | None, options: "PictureOptions") -> int:

@@ -17,24 +17,26 @@ from gradtrace_cli.report.pictures.layout import LayoutError, lay_out
 from gradtrace_cli.report.pictures.measuring import Measured, measure
 from gradtrace_cli.report.pictures.names import Namer
 from gradtrace_cli.report.pictures.options import PictureOptions, format_of
-from gradtrace_cli.report.pictures.page import Page
+from gradtrace_cli.report.pictures.page import Causes, Page, measure_causes
 from gradtrace_cli.report.text import grad_text, percent, plural
 
 _PNG_DOTS_PER_INCH = 144
 
 
-def draw(inquiry: Inquiry, options: PictureOptions) -> Picture:
+def draw(inquiry: Inquiry, options: PictureOptions, for_page: bool = False) -> Picture:
     """All that needs the live graph is done here. Nothing is laid out until a format is asked for."""
-    return Picture(measure(inquiry, options), options)
+    measured = measure(inquiry, options)
+    return Picture(measured, options, measure_causes(inquiry) if for_page else Causes())
 
 
 class Picture:
-    def __init__(self, measured: Measured, options: PictureOptions) -> None:
+    def __init__(self, measured: Measured, options: PictureOptions, causes: Causes) -> None:
+        self._causes = causes
         self._measured, self._options, self._trace = measured, options, measured.selection.trace
         self._folding = Folding(measured.selection, options)
         self._namer = Namer(self._trace)
         self._drawing = Drawing(self._folding.overview, self._namer, measured.highlighted)
-        self.remarks = [*measured.run_remarks, *measured.remarks, *self._folding_remarks()]
+        self.remarks = self._remarks_on(self._drawing)
 
     def dot(self) -> str:
         measured, options = self._measured, self._options
@@ -51,8 +53,8 @@ class Picture:
 
     def html(self) -> str:
         page = Page(self._measured, self._folding, self._namer, self._drawing, self._options)
-        self.remarks.extend(remark for remark in page.remarks if remark not in self.remarks)
-        return page.html(self._heading(), self.remarks)
+        self.remarks = [*self._remarks_on(page.overview), *page.remarks]
+        return page.html(self._heading(), self.remarks, self._causes)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """The suffix chooses the format. If the layout fails, the DOT text is left beside where the file would be."""
@@ -101,16 +103,16 @@ class Picture:
             facts.append(f"hidden: {', '.join(self._options.hide)}")
         return [title, " · ".join(facts)]
 
-    def _folding_remarks(self) -> list[str]:
-        scene = self._folding.overview
-        remarks = []
+    def _remarks_on(self, drawing: Drawing) -> list[str]:
+        scene = drawing.scene
+        remarks = [*self._measured.run_remarks, *self._measured.remarks]
         folded = [size for box in scene.boxes if box.group and (size := len(box.group.nodes) + len(box.views)) > 1]
         if folded:
             remarks.append(
                 f"{sum(folded):,} of {len(scene.selection.nodes):,} operations are "
                 f"folded into {plural(len(folded), 'box')}. --focus, --depth and --full open them."
             )
-        if any(link.inexact for link in self._drawing.links):
+        if any(link.inexact for link in drawing.links):
             remarks.append('A line marked "N edges" shows the largest of their gradients, because norms do not add.')
         if len(scene.links) > MOST_LABELLED_LINKS:
             remarks.append("There are too many lines to label. Their numbers are in the tooltips of .svg and .html.")

@@ -12,7 +12,9 @@ from gradtrace_cli.report.pictures.folding.groups import Group, walk
 from gradtrace_cli.report.pictures.measuring import Measured
 from gradtrace_cli.report.pictures.names import Namer
 
-MOST_BOXES = 1100  # over all drawings; it bounds both the file and the time to lay it out
+# Over all drawings. They bound both the file and the time to lay it out.
+MOST_BOXES_FOR_DETAIL = 1100
+MOST_BOXES = 3000
 
 
 def told_apart(names: Iterable[str]) -> list[str]:
@@ -42,25 +44,34 @@ class Atlas:
         return f"{path}#{self._call_numbers[group.call]}" if path in self._called_again else path
 
     def _draw_insides(self) -> None:
-        """From the top down, but first towards a NaN, a zero, a cut, and the first and last turns of a loop."""
-        pending = deque(self._folding.tree.children)
+        """From the top down, but first towards a fault and the first and last turns of a loop."""
+        pending, put_off = deque(self._folding.tree.children), list[Group]()
         boxes = 0
-        while pending and boxes < MOST_BOXES:
+        while pending:
             group = pending.popleft()
-            if len(group.nodes) > 1:
-                drawing = Drawing(self._folding.inside(group), self._namer, self._measured.highlighted)
-                self.drawings[group] = drawing
-                boxes += len(drawing.boxes)
-                for child in group.children:
-                    is_end = group.kind == "repeat" and child in (group.children[0], group.children[-1])
-                    if child.marks or (is_end and self._is_outermost_end(child)):
-                        pending.appendleft(child)
-                    else:
-                        pending.append(child)
-        if left := sum(len(inner.nodes) > 1 for group in pending for inner in walk(group)):
+            if len(group.nodes) == 1:
+                continue
+            if boxes >= (MOST_BOXES if self._holds_structure(group) else MOST_BOXES_FOR_DETAIL):
+                put_off.append(group)
+                continue
+            drawing = Drawing(self._folding.inside(group), self._namer, self._measured.highlighted)
+            self.drawings[group] = drawing
+            boxes += len(drawing.boxes)
+            for child in group.children:
+                is_end = group.kind == "repeat" and child in (group.children[0], group.children[-1])
+                if child.marks or (is_end and self._is_outermost_end(child)):
+                    pending.appendleft(child)
+                else:
+                    pending.append(child)
+        if left := sum(len(inner.nodes) > 1 for group in put_off for inner in walk(group)):
             self.remarks.append(
                 f"To keep the page small, {left:,} inner parts cannot be opened in it. --focus NAME draws any of them."
             )
+
+    def _holds_structure(self, group: Group) -> bool:
+        """Whether it is or holds a part of the model's own design, and no mere layer or turn of a loop."""
+        modules = (inner for inner in walk(group) if inner.call is not None and not inner.layer)
+        return any(self._calls[inner.call or 0].module not in self._called_again for inner in modules)
 
     def _is_outermost_end(self, group: Group) -> bool:
         """Whether it holds the very first or last turn of a loop."""

@@ -11,21 +11,19 @@ from importlib import resources
 
 from gradtrace_cli.report.pictures.dot import Drawing
 from gradtrace_cli.report.pictures.folding.fold import Folding
-from gradtrace_cli.report.pictures.layout import lay_out
 from gradtrace_cli.report.pictures.legend import entries
 from gradtrace_cli.report.pictures.measuring import Measured
 from gradtrace_cli.report.pictures.names import Namer
 from gradtrace_cli.report.pictures.options import PictureOptions
 from gradtrace_cli.report.pictures.page.atlas import Atlas
+from gradtrace_cli.report.pictures.page.colourings import Causes, colourings_of
+from gradtrace_cli.report.pictures.page.images import fitting_overview, images_of
 from gradtrace_cli.report.pictures.page.index import index
 from gradtrace_cli.report.pictures.page.items import Items
 from gradtrace_cli.report.pictures.page.outline import outline
 from gradtrace_cli.report.pictures.page.plots import plots
-from gradtrace_cli.report.pictures.page.shares import share_colouring
 from gradtrace_cli.report.pictures.page.tables import tables
 from gradtrace_cli.report.pictures.style import FONT, PALETTE
-
-_SMALLEST_TYPE = 11  # points; a screen needs larger type than print does
 
 _SCRIPTS = (
     "elements.js", "data.js", "columns.js", "stage.js", "minimap.js", "graph.js", "colours.js", "subjects.js",
@@ -43,25 +41,27 @@ class Page:
         self, measured: Measured, folding: Folding, namer: Namer, overview: Drawing, options: PictureOptions
     ) -> None:
         self._measured, self._namer, self._options = measured, namer, options
-        self._atlas = Atlas(measured, folding, namer, overview)
+        self.overview = fitting_overview(overview, measured, folding, namer, options)
+        self._atlas = Atlas(measured, folding, namer, self.overview)
         self.remarks = self._atlas.remarks
 
-    def html(self, heading: Sequence[str], remarks: Sequence[str]) -> str:
+    def html(self, heading: Sequence[str], remarks: Sequence[str], causes: Causes) -> str:
         measured, namer, drawings = self._measured, self._namer, self._atlas.drawings
         source = self._options.source or ""
-        images = lay_out([_legible(drawing.bare_dot()) for drawing in drawings.values()], "svg", self._options)
-        colourings = [share_colouring(measured.selection, source)]
-        items = Items(measured.selection.trace, self._atlas, namer, source, colourings)
+        images = images_of(list(drawings.values()), self._options)
+        colourings = colourings_of(measured.selection, source, causes)
+        items = Items(measured.selection.trace, self._atlas, namer, colourings)
         data = {
             "heading": heading,
             "remarks": remarks,
             "legend": entries({look for drawing in drawings.values() for look in drawing.looks}, source),
+            "overviewLegend": entries(self.overview.looks, source),
             "drawings": [
-                {**items.describe(group), "svg": _slim(image.decode())}
-                for group, image in zip(drawings, images, strict=True)
+                {**items.describe(group), "svg": image} for group, image in zip(drawings, images, strict=True)
             ],
             "rows": list(items.rows),
-            "stamp": hashlib.sha256(b"".join(images)).hexdigest()[:12],  # a remembered zoom suits only this layout
+            # A remembered zoom suits only this layout.
+            "stamp": hashlib.sha256("".join(images).encode()).hexdigest()[:12],
             "tables": tables(measured, namer, source),
             "plots": plots(measured.selection, namer),
             "outline": outline(measured.selection, colourings),
@@ -77,19 +77,6 @@ class Page:
             "script": "\n".join(_ASSETS[name] for name in _SCRIPTS),
         }
         return re.sub(r"\{\{(\w+)\}\}", lambda found: parts[found[1]], _ASSETS["page.html"])
-
-
-def _legible(dot: str) -> str:
-    """The user's text has no raw ", so it cannot match."""
-    return re.sub(r'POINT-SIZE="([\d.]+)"', lambda size: f'POINT-SIZE="{max(float(size[1]), _SMALLEST_TYPE)}"', dot)
-
-
-def _slim(svg: str) -> str:
-    """Drops what the page sets once for all. The user's text has no raw < or ", so it cannot match."""
-    svg = re.sub(r"<!--.*?-->|<title>.*?</title>|\n", "", svg[svg.index("<svg") :], flags=re.DOTALL)
-    svg = re.sub(r' (font-family|xlink:title)="[^"]*"| xml:space="preserve"| text-anchor="start"', "", svg)
-    svg = re.sub(r"</?a\b[^>]*>", "", svg)
-    return re.sub(r"<[^>]*>", lambda tag: tag[0].replace('"', "'"), svg)
 
 
 def _theme() -> str:

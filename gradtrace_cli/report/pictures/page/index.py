@@ -29,8 +29,8 @@ def index(trace: Trace, namer: Namer) -> Json:
     sites: dict[Site, int] = {}
     rows = []
     for tensor in sorted(kept):
-        name, node_id = _name(trace, tensor), _id(trace, tensor)
-        others = dict.fromkeys([*aliases[tensor], namer.tensor(tensor)])
+        name, node_id = _name(trace, namer, tensor), _id(trace, tensor)
+        others = dict.fromkeys([*aliases[tensor], namer.tensor(tensor), label_of(trace, tensor)])
         site = sites.setdefault(trace.site_of(tensor), len(sites))
         rows.append(
             [tensor, name, [a for a in others if a not in (name, node_id)], node_id, *_facts(trace, tensor), site]
@@ -49,9 +49,9 @@ def index(trace: Trace, namer: Namer) -> Json:
     }
 
 
-def _name(trace: Trace, tensor: int) -> str:
+def _name(trace: Trace, namer: Namer, tensor: int) -> str:
     """A module's output must not look like the module."""
-    label = label_of(trace, tensor)
+    label = namer.in_full(tensor)
     is_output = label.partition("#")[0] in trace.names.modules and trace.tensors[tensor].node is not None
     return f"{label} (output)" if is_output else label
 

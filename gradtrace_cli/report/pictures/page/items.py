@@ -12,14 +12,14 @@ from gradtrace_cli.report.pictures.folding.groups import Group, result_of
 from gradtrace_cli.report.pictures.folding.scene import Box, Scene
 from gradtrace_cli.report.pictures.names import Namer
 from gradtrace_cli.report.pictures.page.atlas import Atlas, told_apart
-from gradtrace_cli.report.pictures.page.colouring import Colouring, Part, tints
+from gradtrace_cli.report.pictures.page.colourings.base import Colouring, Part, line_tints, tints
 from gradtrace_cli.report.pictures.page.listing import Json, runs, tensor_listing
 from gradtrace_cli.report.pictures.page.plots import steps_of
 
 
 class Items:
-    def __init__(self, trace: Trace, atlas: Atlas, namer: Namer, source: str, colourings: Sequence[Colouring]) -> None:
-        self._trace, self._atlas, self._namer, self._source = trace, atlas, namer, source
+    def __init__(self, trace: Trace, atlas: Atlas, namer: Namer, colourings: Sequence[Colouring]) -> None:
+        self._trace, self._atlas, self._namer = trace, atlas, namer
         self._colourings = colourings
         self.rows: dict[tuple[str, str], int] = {}  # of details; most recur, so each is stored once and numbered
         self._parameters = set(self._trace.names.parameters.values())
@@ -41,6 +41,8 @@ class Items:
                 "label": ", ".join(caption.lines),
                 "edges": runs(link.edges),
                 "ends": ends,
+                "alarm": caption.look not in ("plain", "path", "negative"),
+                "tints": line_tints(self._colourings, link.edges),
             }
         _tell_apart(items)
         parent = atlas.parents.get(group)
@@ -77,10 +79,13 @@ class Items:
             item["result"] = box.tensors[0]
         if group is None and box.tensors:
             item["tints"] = tints(self._colourings, Part(leaves=box.tensors, result=item.get("result")))
+        if box.marks:
+            item["findings"] = [mark.number for mark in box.marks]
         if box.cuts:
             item["places"] = [str(blamed_line(cut)) for cut in box.cuts]
         flags = {
             "outside": caption.look == "outside",
+            "leaf": caption.look == "leaf",
             "root": caption.root,
             "alarm": caption.alarm is not None,
         }
@@ -99,11 +104,10 @@ class Items:
         trace, members = self._trace, set(group.nodes)
         used = (trace.edges[edge].tensor for node in group.nodes for edge in trace.inputs[node])
         parameters = [tensor for tensor in dict.fromkeys(used) if tensor in self._parameters]
-        # A lone operation's parameters have boxes of their own.
-        own = [
-            p for p in parameters if group.children and all(trace.edges[e].consumer in members for e in trace.uses[p])
-        ]
-        contents: Json = {"tints": tints(self._colourings, Part(group.nodes, own, result_of(trace, group)))}
+        inside = parameters if group.children else []  # a lone operation's have boxes of their own
+        shared = {p for p in inside if any(trace.edges[edge].consumer not in members for edge in trace.uses[p])}
+        part = Part(group.nodes, [p for p in inside if p not in shared], result_of(trace, group), sorted(shared))
+        contents: Json = {"tints": tints(self._colourings, part)}
         if parameters:
             contents["lists"] = [tensor_listing("parameters", parameters)]
         if not group.turns:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from gradtrace_cli.model.modules import enclosing_modules, path_prefixes
 from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.report.pictures.folding.selection import Selection
-from gradtrace_cli.report.pictures.page.colouring import Colouring, Part, tints
+from gradtrace_cli.report.pictures.page.colourings.base import Colouring, Part, tints
 from gradtrace_cli.report.pictures.page.listing import Json, runs
 from gradtrace_cli.report.text import trouble_of
 

@@ -10,7 +10,9 @@ from gradtrace_cli.model.resolve import Resolver
 from gradtrace_cli.model.trace import Finding, Trace
 from gradtrace_cli.queries.common.describe import describe_tensor, describe_use
 from gradtrace_cli.queries.fanin import cancellation, describe_junction, interest
+from gradtrace_cli.report.pictures.alarms import badge_of
 from gradtrace_cli.report.pictures.details import line_details, tensor_details
+from gradtrace_cli.report.pictures.folding.marks import Mark
 from gradtrace_cli.report.pictures.folding.selection import Selection
 from gradtrace_cli.report.pictures.measuring import Measured
 from gradtrace_cli.report.pictures.names import Namer
@@ -24,7 +26,7 @@ _MOST_BRANCHES_APART = 6  # no drawing shows more apart, so the page keeps the d
 
 def tables(measured: Measured, namer: Namer, source: str) -> Json:
     found = {
-        "finding": _findings(measured),
+        "finding": _findings(measured.selection),
         "path": _paths(measured, source),
         "junction": _fanin(measured.selection, namer),
     }
@@ -91,14 +93,15 @@ def _junction(trace: Trace, tensor: int, namer: Namer) -> Json:
     }
 
 
-def _findings(measured: Measured) -> Json:
-    trace = measured.selection.trace
-    rows = [_finding(trace, finding) for finding in trace.findings]
+def _findings(selection: Selection) -> Json:
+    """In the order of the numbers on their badges."""
+    rows = [_finding(selection.trace, mark) for mark in selection.marks]
     footer = "" if rows else "No finding is recorded for this backward call. `gradtrace check` watches several."
     return {"columns": ["finding", "affects"], "rows": rows, "footer": footer}
 
 
-def _finding(trace: Trace, finding: Finding) -> Json:
+def _finding(trace: Trace, mark: Mark) -> Json:
+    finding = mark.finding
     affected = _affected(trace, finding)
     details = [("", finding.message), *line_details("line", finding.location)]
     for role, location in finding.related:
@@ -109,12 +112,11 @@ def _finding(trace: Trace, finding: Finding) -> Json:
     return {
         "name": f"{finding.kind} {finding.location or ''}".strip(),
         "cells": [finding.message, f"{len(finding.tensors):,}"],
-        "severity": finding.severity,
+        "badge": badge_of(mark)._asdict(),
         "title": f"{finding.severity}: {finding.kind}",
         "details": details,
         "lists": [listing("affected", affected, len(finding.tensors))] if affected else [],
-        "tensors": runs(tensor for _, _, tensor in affected if tensor is not None),
-        "places": [str(finding.location)],
+        "tensors": runs(mark.affected),
         "stays": True,
     }
 

@@ -3,12 +3,13 @@
 
 const LONGEST_NAME = 2000;
 
-function addressOf({ drawing, selected, lit, colouring }) {
+function addressOf({ drawing, selected, lit, colouring, wraps }) {
   const parts = {
     open: drawing !== wholeGraph && drawing.name,
     select: selected?.name,
     light: lit && `${lit.kind}:${lit.name}`,
     colour: colouring !== data.colourings[0] && colouring.name,
+    wrap: !wraps && "no",
   };
   const text = new URLSearchParams(Object.entries(parts).filter(([, name]) => name)).toString();
   return text && `#${text.replaceAll("%3A", ":")}`;
@@ -23,15 +24,19 @@ function drawingNamed(name) {
   return wholeGraph;
 }
 
+// What was selected may have no box of its own after a new render. It is then lit in the box that holds it.
 // Whatever this page does not hold is dropped.
 function placeInAddress() {
   const parameters = new URLSearchParams(location.hash.slice(1));
   const named = (key) => (parameters.get(key) ?? "").slice(0, LONGEST_NAME);
   const drawing = drawingNamed(named("open"));
+  const selected = drawing.items.find(({ name }) => name === named("select")) ?? null;
+  const unboxed = selected ? null : findSubject(`module:${named("select")}`) ?? findSubject(`tensor:${named("select")}`);
   return {
     drawing,
-    selected: drawing.items.find(({ name }) => name === named("select")) ?? null,
-    lit: findSubject(named("light")),
+    selected,
+    lit: findSubject(named("light")) ?? unboxed,
+    wraps: named("wrap") !== "no",
     colouring: data.colourings.find(({ name }) => name === named("colour")) ?? data.colourings[0],
   };
 }

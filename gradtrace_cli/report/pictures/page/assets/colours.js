@@ -28,25 +28,61 @@ function washOf(tint, colouring) {
   return `color-mix(in srgb, ${colour} ${Math.round(36 * strength)}%, var(--operation))`;
 }
 
-// Only a large amount gets a solid badge, so that the eye goes there first.
-function badge({ text, amount }, colouring, x, y) {
-  const width = 6.2 * text.length + 8;
-  return svgElement("g", { class: amount >= 0.1 ? "badge large" : "badge", style: `--badge:var(--${colouring.ink})` },
-    svgElement("rect", { x, y: y - 11, width, height: 14, rx: 7 }),
-    svgElement("text", { x: x + width / 2, y }, text));
+// Only a large amount gets a solid badge, so that the eye goes there first. `x` is its left end, or its right.
+function badge({ text, amount, parts }, colouring, { x, y, endsAtX }) {
+  const colour = parts ? swatchColour(parts.indexOf(Math.max(...parts))) : `var(--${colouring.ink})`;
+  const width = 6.6 * text.length + 9;
+  const left = endsAtX ? x - width : x;
+  return svgElement("g", { class: parts || amount >= 0.1 ? "badge large" : "badge", style: `--badge:${colour}` },
+    svgElement("rect", { x: left, y: y - 11, width, height: 14, rx: 7 }),
+    svgElement("text", { x: left + width / 2, y }, text));
 }
+
+// Some tints have only details.
+const drawnTint = (item, colouring) => (item.tints?.[colouring.name]?.text ? item.tints[colouring.name] : null);
 
 function paintTints(graph, colouring) {
   for (const old of graph.stage.world.querySelectorAll(".tint")) old.remove();
+  paintBoxes(graph, colouring);
+  paintFrames(graph, colouring);
+  paintLines(graph, colouring);
+}
+
+function paintBoxes(graph, colouring) {
   for (const [box, { x, y, width, height }] of graph.outlines) {
     const [drawn] = graph.drawnFor(box);
-    const tint = box.tints?.[colouring.name];
+    const tint = drawnTint(box, colouring);
     const wash = tint ? washOf(tint, colouring) : "var(--operation)";
     // An alarm keeps its own colour, whatever the boxes are coloured by.
     drawn.querySelector(".shape").style.fill = colouring.washes && !box.alarm ? wash : "";
     if (!tint) continue;
-    const bar = tint.parts ? tintBar(tint, colouring, { x: x + 6, y: y + height - 2, width: width - 12, height: 5 }) : [];
-    drawn.append(svgElement("g", { class: "tint" }, bar, badge(tint, colouring, x - 12, y)));
+    const isOneSwatch = tint.parts?.filter(Boolean).length === 1 && !box.alarm; // the wash then says it all
+    const hasBar = colouring.washes ? tint.parts && !isOneSwatch : tint.amount >= 0.01;
+    const hasBadge = colouring.washes ? !isOneSwatch : box.leaf;
+    drawn.append(svgElement("g", { class: "tint" },
+      hasBar && tintBar(tint, colouring, { x: x + 6, y: y + height - 1.5, width: width - 12, height: 3.5 }),
+      hasBadge && badge(tint, colouring, { x: x - 8, y })));
+  }
+}
+
+function paintFrames(graph, colouring) {
+  for (const frame of graph.drawing.frames) {
+    const [drawn] = graph.drawnFor(frame);
+    const tint = drawnTint(frame, colouring);
+    if (!drawn || !tint) continue;
+    const { x, y, width } = drawn.querySelector("path, polygon").getBBox();
+    const overItsLines = drawn.closest(".column");
+    overItsLines.append(svgElement("g", { class: "tint" }, badge(tint, colouring, { x: x + width - 8, y: y + 4, endsAtX: true })));
+  }
+}
+
+function paintLines(graph, colouring) {
+  for (const link of graph.drawing.links) {
+    const swatch = link.tints[colouring.name]?.swatch;
+    for (const drawn of graph.drawnFor(link)) {
+      drawn.classList.toggle("tinted", swatch !== undefined && !link.alarm);
+      drawn.style.setProperty("--swatch", swatchColour(swatch ?? 0));
+    }
   }
 }
 

@@ -21,6 +21,7 @@ for (const drawing of data.drawings) {
     item.ends &&= item.ends.map((id) => byItemId.get(id));
   }
   drawing.boxes = drawing.items.filter((item) => item.id.startsWith("b"));
+  drawing.frames = drawing.items.filter((item) => item.id.startsWith("f"));
   drawing.links = drawing.items.filter((item) => item.ends);
 }
 

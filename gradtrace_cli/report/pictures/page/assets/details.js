@@ -5,7 +5,7 @@ const ENTRIES_AT_FIRST = 4;
 function factList(rows) {
   return element("dl", {}, rows.flatMap(([key, value]) => [
     key ? element("dt", {}, key) : null,
-    element("dd", { class: { source: "source", "": "message" }[key] }, key === "source" ? value : breakable(value)),
+    element("dd", { class: { source: "source", "": "message" }[key] }, breakable(value)),
   ]));
 }
 
@@ -26,52 +26,51 @@ function entryList({ title, count, ...given }, onFollow) {
   };
   const showAll = `Show ${count > entries.length ? "the first" : "all"} ${entries.length.toLocaleString("en")}`;
   return element("section", {},
-    element("h3", {}, `${title} (${count.toLocaleString("en")})`,
+    element("h3", {}, count > 1 ? `${title} (${count.toLocaleString("en")})` : title,
       atFirst < entries.length && element("button", { class: "link", "aria-expanded": "false", onclick: toggle }, showAll)),
     list);
 }
 
-// The lines of a box, so that they can be read and reached without hunting for them in the drawing.
-function linesOf(drawing, box) {
-  return [["gradient comes from", 0, 1], ["gradient goes on to", 1, 0]].map(([title, near, far]) => {
-    const entries = drawing.links.filter(({ ends }) => ends[near] === box).map((link) => [link.ends[far].title, link.label, link]);
+// The boxes at the other ends of an item's lines. They may be far away in the drawing.
+function neighbourLists(drawing, item) {
+  const side = (title, end) => {
+    const links = drawing.links.filter((link) => link === item || link.ends[1 - end] === item);
+    const entries = links.map((link) => [link.ends[end].title, link === item ? "" : link.label, link.ends[end]]);
     return { title, entries, count: entries.length };
-  }).filter(({ count }) => count);
+  };
+  return [side("gradient comes from", 1), side("gradient goes on to", 0)].filter(({ count }) => count);
 }
 
-// A box has no share of parameters that are also used elsewhere, so it gives that of its whole module.
-function tintDetails({ name, tints = {}, opens }) {
-  const ofModule = opens !== undefined && !tints.share && modules.get(name.split("#")[0])?.tints.share;
-  const borrowed = ofModule ? ofModule.details.map(([key, value]) => [`${key}, all uses`, value]) : [];
-  return [...borrowed, ...Object.values(tints).flatMap((tint) => tint.details)];
+function findingButtons({ findings = [] }, onFollow) {
+  return findings.map((number) => data.tables.finding.rows[number - 1]).map((row) =>
+    element("button", { class: "finding", onclick: () => onFollow(row) }, findingNumber(row.badge), breakable(row.cells[0])));
 }
 
-function aboutTheGraph() {
+function legend(entries) {
   const sample = ([text, ink, background, meaning]) => [
     element("dt", { style: `color:var(--${ink});background:${background ? `var(--${background})` : "none"}` }, text),
     element("dd", {}, meaning),
   ];
-  return [
-    faint("Click a box or a line for its details. Double-click a box marked + to open it."),
-    element("dl", { id: "legend" }, data.legend.flatMap(sample)),
-  ];
+  return element("dl", { class: "legend" }, entries.flatMap(sample));
 }
+
+const aboutTheGraph = () => [faint("Click a box or a line for its details. Double-click a box marked + to open it."), legend(data.overviewLegend)];
 
 function showDetails({ drawing, selected, lit }, { onOpen, onFollow }) {
   const shown = selected ?? lit ?? drawing;
-  const tintRows = tintDetails(shown);
+  const tintRows = Object.values(shown.tints ?? {}).flatMap((tint) => tint.details);
   const [first, ...rest] = shown.details;
-  const lists = [...(shown.lists ?? []), ...(selected ? linesOf(drawing, selected) : [])];
   const opens = shown !== drawing && shown.opens;
   const panel = byId("details");
   panel.replaceChildren();
   fill(panel, {}, [
     element("h2", {}, element("span", {}, breakable(shown.title)), opens && element("button", { onclick: () => onOpen(shown) }, "Open")),
+    findingButtons(shown, onFollow),
     factList(first ? [first, ...tintRows, ...rest] : tintRows),
     faint(shown.folded && !shown.opens && "Its inside is not in this page. --focus draws it."),
     faint(shown === lit && !litItems(drawing, lit).length && "It has no box in this drawing."),
     shown.steps && plot({ ...shown.steps, title: "at the result of each" }, onFollow),
-    lists.map((list) => entryList(list, onFollow)),
+    [...(shown.lists ?? []), ...neighbourLists(drawing, shown)].map((list) => entryList(list, onFollow)),
     shown === wholeGraph && aboutTheGraph(),
   ]);
   panel.scrollTop = 0;

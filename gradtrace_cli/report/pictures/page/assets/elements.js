@@ -18,11 +18,14 @@ const element = (tag, attributes = {}, ...children) => fill(document.createEleme
 const svgElement = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-const faint = (text) => (text ? element("p", { class: "faint" }, text) : null);
+// gradtrace's own sentences put commands in backticks.
+const prose = (text) => text.split(/`([^`]+)`/).map((part, at) => (at % 2 ? element("code", {}, part) : part));
+
+const faint = (text) => (text ? element("p", { class: "faint" }, prose(text)) : null);
 
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
-// A long path may break after a dot, and so need not break inside a word.
-const breakable = (text) => text.split(/(?<=\.)(?=[^\d\s])/).flatMap((part) => [part, element("wbr")]);
+// A long path or line of source may break after a dot or a bracket, and so need not break inside a word.
+const breakable = (text) => text.split(/(?<=[.(])(?=[^\d\s)])/).flatMap((part) => [part, element("wbr")]);
 
 const clamp = (value, low, high) => Math.min(high, Math.max(low, value));

@@ -2,8 +2,8 @@
 // The stage itself keeps the keyboard's focus, so that no change of drawing can drop it.
 
 class Graph {
-  static COMFORTABLE = 1.1; // at this scale, one more column is not worth the cut
-  static WORTH_A_COLUMN = 1.08;
+  static COMFORTABLE = 0.96; // at this scale, one more column is not worth the cut
+  static WORTH_A_COLUMN = 1.12;
 
   constructor({ onSelect, onOpen, onMove }) {
     const frame = byId("stage");

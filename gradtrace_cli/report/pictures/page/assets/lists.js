@@ -17,11 +17,13 @@ function roving(list, rowsOf) {
   return list;
 }
 
+const findingNumber = ({ number, ink }) => element("span", { class: "number", style: `background:var(--${ink})` }, String(number));
+
 function table(kind, onChoose) {
   const { columns, rows, footer } = data.tables[kind];
   const lines = rows.map((row, at) => element("tr",
-    { tabindex: at ? -1 : 0, "data-severity": row.severity, "data-subject": `${kind}:${row.name}`, onclick: () => onChoose(rowSubject(kind, row)) },
-    row.cells.map((text) => element("td", {}, breakable(text)))));
+    { tabindex: at ? -1 : 0, "data-subject": `${kind}:${row.name}`, onclick: () => onChoose(rowSubject(kind, row)) },
+    row.cells.map((text, column) => element("td", {}, column === 0 && row.badge && findingNumber(row.badge), breakable(text)))));
   const head = element("thead", {}, element("tr", {}, columns.map((text) => element("th", {}, text))));
   return [rows.length > 0 && element("table", {}, head, roving(element("tbody", {}, lines), () => lines)), faint(footer)];
 }
@@ -53,5 +55,6 @@ function showTab(name) {
     fill(tab, { "aria-selected": String(tab.name === name), tabindex: tab.name === name ? 0 : -1 });
     byId("panels").children[at].hidden = tab.name !== name;
   });
+  byId("panels").querySelector("[aria-selected=true]")?.scrollIntoView({ block: "nearest" });
   return tabs.find((tab) => tab.name === name);
 }

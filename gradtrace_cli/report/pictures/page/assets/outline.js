@@ -56,8 +56,8 @@ class Outline {
   }
 
   tint(path) {
-    const { tints, trouble } = modules.get(path);
-    const tint = tints[this.colouring.name];
+    const { trouble } = modules.get(path);
+    const tint = drawnTint(modules.get(path), this.colouring);
     const [, , bar, amount] = this.rows.get(path).children;
     bar.replaceChildren(...(tint ? tintBar(tint, this.colouring, { x: 1, y: 1, width: 54, height: 8 }) : []));
     amount.textContent = tint?.text ?? trouble?.text ?? "";

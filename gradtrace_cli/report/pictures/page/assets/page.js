@@ -1,11 +1,11 @@
 // Holds the place, and shows it in every part of the page. All changes go through `go`.
-// A place is the open `drawing`, the `selected` item in it, the subject that is `lit`, and the `colouring`.
+// A place is the open `drawing`, the `selected` item in it, the subject that is `lit`, the `colouring`, and
+// whether a tall drawing `wraps` into columns.
 
 class Page {
   static QUIET_MILLISECONDS = 150; // after the last pan or zoom, before it is written to the history
 
   constructor() {
-    this.wraps = true;
     this.graph = new Graph({
       onSelect: (selected) => this.go(selected ? { selected } : { selected, lit: null }),
       onOpen: (item) => this.open(item),
@@ -26,6 +26,7 @@ class Page {
     byId("colourings").hidden = data.colourings.length < 2;
     byId("colourings").append(...data.colourings.map((colouring) =>
       element("button", { name: colouring.name, title: `Colour by ${colouring.label.toLowerCase()} (c)`, onclick: () => this.colourBy(colouring) }, colouring.label)));
+    byId("keys").append(legend(data.legend));
     const keyOf = { theme: "t", help: "?", "zoom-in": "+", "zoom-out": "-", fit: "0", wrap: "w" };
     for (const [id, key] of Object.entries(keyOf)) byId(id).addEventListener("click", () => PAGE_KEYS.get(key)(this));
   }
@@ -43,18 +44,20 @@ class Page {
       ...(modules.size && { Modules: { contents: [this.outline.caption, this.outline.tree] } }),
       Paths: { contents: tableOf("path").contents },
       "Fan-in": { contents: tableOf("junction").contents },
-      ...(data.remarks.length && { Notes: { count: data.remarks.length, contents: data.remarks.map((remark) => element("p", { class: "remark" }, remark)) } }),
+      ...(data.remarks.length && { Notes: { count: data.remarks.length, contents: data.remarks.map((remark) => element("p", { class: "remark" }, prose(remark))) } }),
     });
   }
 
   // Moving
 
-  // Another drawing is a new entry in the history, so that Back returns to this one as it was left.
+  // A change that names a drawing is a jump, even within this one. It gets a new entry in the history, so that Back
+  // returns to the view as it was left.
   go(changes) {
-    const isNewDrawing = changes.drawing !== undefined && changes.drawing !== this.place.drawing;
-    if (isNewDrawing) this.remember();
-    this.show({ ...this.place, ...(isNewDrawing && { selected: null }), ...changes }, { redraws: isNewDrawing });
-    this.remember(isNewDrawing);
+    const place = { ...this.place, ...(changes.drawing && { selected: null }), ...changes };
+    const isJump = Boolean(changes.drawing) && addressOf(place) !== addressOf(this.place);
+    if (isJump) this.remember();
+    this.show(place, { redraws: place.drawing !== this.place.drawing || place.wraps !== this.place.wraps });
+    this.remember(isJump);
   }
 
   followAddress() {
@@ -93,7 +96,8 @@ class Page {
   }
 
   light(lit) {
-    this.go({ drawing: lit ? bestDrawing(lit, this.place.drawing) : this.place.drawing, selected: null, lit });
+    if (!lit) return this.go({ selected: null, lit });
+    this.go({ drawing: bestDrawing(lit, this.place.drawing), lit });
     this.graph.reveal(this.anchor);
   }
 
@@ -118,11 +122,12 @@ class Page {
     else this.light(set ? setSubject(set) : rowSubject(kind, row));
   }
 
-  // From a list or a plot: to a tensor by its number, to a module, or to a line.
+  // From a list or a plot: to a tensor by its number, to a module, to a finding, or to an item of this drawing.
   follow(target) {
     if (tensors.has(target)) this.light(tensorSubject(tensors.get(target)));
     else if (target.path) this.goToModule(target);
-    else if (target.ends) this.select(target);
+    else if (target.badge) this.light(rowSubject("finding", target));
+    else if (this.place.drawing.items.includes(target)) this.select(target);
   }
 
   colourBy(colouring) {
@@ -130,39 +135,40 @@ class Page {
   }
 
   fit() {
-    this.graph.fit(this.wraps);
+    this.graph.fit(this.place.wraps);
     this.paint();
   }
 
   switchWrapping() {
-    this.wraps = !this.wraps;
-    this.show(this.place, { redraws: true });
+    this.go({ wraps: !this.place.wraps });
   }
 
   // Showing
 
-  // The item that matters most: the selected one, or of those that are lit the cut, or else the last box.
+  // The item that matters most: the selected one, or of those that are lit the one with the fault,
+  // or else the last. With nothing chosen, it is the first fault.
   get anchor() {
     const { drawing, selected, lit } = this.place;
     const boxes = litItems(drawing, lit).filter((item) => !item.ends);
-    return selected?.ends?.[0] ?? selected ?? boxes.find(({ places }) => places) ?? boxes.findLast(({ outside }) => !outside) ?? boxes[0];
+    return selected?.ends?.[0] ?? selected ?? boxes.find((box) => isMarked(box, lit)) ??
+      boxes.findLast(({ outside }) => !outside) ?? boxes[0] ?? drawing.boxes.find(({ alarm }) => alarm);
   }
 
   show(place, { redraws, view }) {
-    const { drawing, selected, lit, colouring } = place;
+    const { drawing, selected, lit, colouring, wraps } = place;
     const focused = document.activeElement;
     this.place = place;
     if (drawing.boxes.includes(selected)) this.lastBox = selected;
     showKey(colouring); // first, because these two decide how much room the stage has
     if (redraws) {
       this.showCrumbs();
-      this.graph.show(drawing, { view, anchor: this.anchor, wraps: this.wraps });
+      this.graph.show(drawing, { view, anchor: this.anchor, wraps });
     }
     this.paint();
     showDetails(place, { onOpen: (item) => this.open(item), onFollow: (target) => this.follow(target) });
     markChosenRows(lit);
     this.outline.update([selected?.name, lit?.name, drawing.name].map((name) => name?.split("#")[0]).find((name) => modules.has(name)), colouring);
-    byId("wrap").setAttribute("aria-pressed", this.wraps);
+    byId("wrap").setAttribute("aria-pressed", wraps);
     document.title = drawing === wholeGraph ? data.heading[0] : `${drawing.title} · ${data.heading[0]}`;
     if (!focused.isConnected) byId("stage").focus();
     // The details may have grown over the row that was just chosen.

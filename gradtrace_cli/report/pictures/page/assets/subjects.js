@@ -1,9 +1,10 @@
 // A subject is something that lights up a part of the graph: a tensor, a module, a table's row or a search.
-// It has a `kind` and a `name` for the address, what the details show, and the `tensors`, `edges` and `places` that it lights.
+// It has a `kind` and a `name` for the address, what the details show, and the `tensors` and `edges` that it lights.
+// A finding also lights the boxes that bear its badge.
 
 function tensorSubject(tensor) {
   const rows = [
-    [tensor.module || !tensor.id ? "operation" : "kind", tensor.id ? `${tensor.op} (${tensor.id})` : tensor.op],
+    ["kind", tensor.id ? `${tensor.op} (${tensor.id})` : tensor.op],
     ["module", tensor.module],
     ["also called", tensor.aliases.join(", ")],
     ["shape", tensor.shape],
@@ -25,12 +26,7 @@ function moduleSubject(module) {
   };
 }
 
-// A finding also lights what was computed on its line.
-function rowSubject(kind, row) {
-  const onItsLine = row.places ? [...tensors.values()].filter(({ site }) => row.places.includes(site.lines[0])) : [];
-  const lit = [...numbersIn(row.tensors), ...onItsLine.map(({ tensor }) => tensor)];
-  return { ...row, kind, tensors: runsOf(lit) };
-}
+const rowSubject = (kind, row) => ({ ...row, kind });
 
 function setSubject({ name, title, members }) {
   const entries = members.map((member) => (member.path ? [member.path, member.kind, member] : tensorEntry(member)));
@@ -54,9 +50,10 @@ function findSubject(text) {
 
 const isSameSubject = (a, b) => a?.kind === b?.kind && a?.name === b?.name;
 
+const isMarked = (item, subject) => item.findings?.includes(subject.badge?.number);
+
 function litItems(drawing, subject) {
-  const isLit = (item) => countInBoth(item.tensors, subject.tensors) || countInBoth(item.edges, subject.edges) ||
-    item.places?.some((place) => subject.places?.includes(place));
+  const isLit = (item) => countInBoth(item.tensors, subject.tensors) || countInBoth(item.edges, subject.edges) || isMarked(item, subject);
   return subject ? drawing.items.filter(isLit) : [];
 }
 

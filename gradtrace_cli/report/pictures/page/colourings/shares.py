@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable
+from collections.abc import Sequence
 
-from gradtrace_cli.model.trace import norm_or_zero
 from gradtrace_cli.report.pictures.folding.selection import Selection
-from gradtrace_cli.report.pictures.page.colouring import Colouring, Part
+from gradtrace_cli.report.pictures.page.colourings.base import Colouring, Part
 from gradtrace_cli.report.pictures.page.listing import Json
-from gradtrace_cli.report.text import number, percent
+from gradtrace_cli.report.text import percent, plural
 
 
 def share_colouring(selection: Selection, source: str) -> Colouring:
@@ -33,12 +31,9 @@ class _OfSource(_Share):
         self.caption = f"How much of the gradient of {source} passes through each module."
 
     def tint(self, part: Part) -> Json | None:
-        selection, trace, members = self._selection, self._selection.trace, set(part.nodes)
-        if not members or self._is_entered_again(members):
+        if not part.nodes or self._is_entered_again(set(part.nodes)):
             return None
-        inputs = (edge for node in part.nodes for edge in selection.inputs(node))
-        entering = [edge for edge in inputs if trace.tensors[trace.edges[edge].tensor].node not in members]
-        share = sum(selection.shares[edge] for edge in entering)
+        share = self._selection.share_through(part.nodes) or 0.0
         return self._tint(share, f"of the gradient of {self._source} passes through")
 
     def _is_entered_again(self, members: set[int]) -> bool:
@@ -59,22 +54,26 @@ class _OfParameters(_Share):
     """Squared norms add up, so the shares of separate modules do."""
 
     def __init__(self, selection: Selection) -> None:
-        self._trace = trace = selection.trace
-        self._parameters = set(trace.names.parameters.values())
-        self._whole = self._norm(self._parameters)
-        self._has_shares = 0 < self._whole < math.inf
-        badges = "Badges: a box's own parameters' share of the squared gradient norm of all parameters."
-        lines = "(%) on a line: its share of the sum Σ that it joins."
-        self.key = " ".join([badges] * self._has_shares + [lines] * (selection.source is None))
-        self.caption = "Each module's share of the squared gradient norm of all parameters."
+        self._selection, self._trace = selection, selection.trace
+        facts = (tensor.facts for tensor in self._trace.tensors)
+        self._parameters = {tensor for tensor, known in enumerate(facts) if known and known.parameter}
+        self.caption = "Each module's share of the gradient of all parameters, by squared norm."
+        boxes = "% of all, bars and badges: a share of the gradient of all parameters, by squared norm."
+        lines = "% of Σ: a line's share of the sum that it joins."
+        has_shares = selection.parameter_share([]) is not None
+        self.key = " ".join([boxes] * has_shares + [lines] * (selection.source is None))
 
     def tint(self, part: Part) -> Json | None:
-        own = self._parameters.intersection(part.leaves)
-        if not self._has_shares or all(self._trace.tensors[tensor].grad is None for tensor in own):
-            return None
-        norm = self._norm(own)
-        of_what = f"of all parameters' squared norm: its own have ‖{number(norm)}‖ of ‖{number(self._whole)}‖"
-        return self._tint((norm / self._whole) ** 2, of_what)
+        own, with_shared = self._share(part.leaves), self._share([*part.leaves, *part.shared])
+        tint = None if own is None else self._tint(own, "of the gradient of all parameters, by squared norm")
+        if not part.shared or with_shared is None:
+            return tint
+        # No one number is its share, so none is drawn.
+        shared = plural(len(part.shared), "parameter")
+        both = f"{percent(with_shared)} of the gradient of all parameters, with every use of {shared} that it shares"
+        return {"details": [("share", both), *([] if own is None else [("its own", f"{percent(own)} of the same")])]}
 
-    def _norm(self, tensors: Iterable[int]) -> float:
-        return math.hypot(*(norm_or_zero(self._trace.tensors[tensor].grad) for tensor in tensors))
+    def _share(self, leaves: Sequence[int]) -> float | None:
+        tensors = self._trace.tensors
+        parameters = [leaf for leaf in leaves if leaf in self._parameters and tensors[leaf].grad is not None]
+        return self._selection.parameter_share(parameters) if parameters else None

@@ -16,6 +16,7 @@ class Part:
     nodes: Sequence[int] = ()  # in forward order
     leaves: Sequence[int] = ()  # those that belong to it alone
     result: int | None = None
+    shared: Sequence[int] = ()  # the parameters that it uses, and other parts use too
 
 
 class Colouring(ABC):
@@ -24,16 +25,24 @@ class Colouring(ABC):
     key: str  # under the drawing: what the colours mean, and what each percentage is of
     caption: str  # over the tree of modules
     ink = "path"
-    washes = True  # whether it replaces the boxes' own colours
+    washes = True  # it replaces the boxes' own colours; if not, a module's words give its number already
     swatches: Sequence[str] = ()
 
     @abstractmethod
     def tint(self, part: Part) -> Json | None:
-        """A `text` for the badge, rows of `details`, and an `amount` from 0 to 1 or one of `parts` for each swatch."""
+        """Rows of `details`. To be drawn, also a `text`, and an `amount` from 0 to 1 or `parts` for the swatches."""
+
+    def line_tint(self, edges: Sequence[int]) -> Json | None:
+        """The `swatch` that colours a line, and rows of `details`."""
+        return None
 
     def describe(self) -> Json:
         fields = ("name", "label", "key", "caption", "ink", "washes", "swatches")
         return {field: getattr(self, field) for field in fields}
+
+
+def line_tints(colourings: Sequence[Colouring], edges: Sequence[int]) -> Json:
+    return {colouring.name: tint for colouring in colourings if (tint := colouring.line_tint(edges))}
 
 
 def tints(colourings: Sequence[Colouring], part: Part) -> Json:
