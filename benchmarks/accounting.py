@@ -34,17 +34,18 @@ def gpt2():
     return with_loss.model, ids
 
 
-def run_command(command):
+def run_command(command, source=SCRIPT):
     from gradtrace_cli.cli.main import run
 
     said = io.StringIO()
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
         script = Path(folder, "train.py")
-        script.write_text(SCRIPT)
+        script.write_text(source)
         os.environ["XDG_CACHE_HOME"] = folder  # or this script would become the remembered target
         code = run([*shlex.split(command), str(script)])
     if code or "Warning" in said.getvalue():
         sys.exit(f"`gradtrace {command}` failed:\n{said.getvalue()}")
+    return said.getvalue()
 
 
 def prepare(workload, task, device):

@@ -148,6 +148,30 @@ def test_no_own_loss_is_claimed_where_the_elements_are_not_the_samples(gradtrace
     assert own_losses(answer) == [None] * 6
 
 
+@pytest.mark.parametrize(
+    "norm",
+    [
+        "nn.BatchNorm2d(3)",
+        "nn.BatchNorm2d(3).eval()",
+        "nn.BatchNorm2d(3, affine=False)",
+        "nn.BatchNorm2d(3, track_running_stats=False).eval()",
+        "nn.InstanceNorm2d(3, affine=True)",
+        "nn.GroupNorm(1, 3)",
+    ],
+)
+def test_each_kind_of_norm_first_and_after_a_convolution(gradtrace, script, norm):
+    plain = script(f"""
+        net = nn.Sequential({norm}, nn.Conv2d(3, 3, 2), {norm}, nn.Tanh(), nn.Flatten()).double()
+        for tensor in filter(torch.is_floating_point, net.state_dict().values()):
+            tensor.uniform_(0.5, 1.5)
+        own = net(torch.randn(4, 3, 3, 3, **double)).sin().mean(1)
+        loss = own.mean()
+    """)
+    answer = gradtrace("split train.py --by sample --json").json
+    assert_matches(answer, plain["own"] / 4, plain["loss"], list(plain["net"].parameters()))
+    assert answer["remarks"] == []
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_random_programs(gradtrace, script, seed):
     program, chance = random_program(seed, hooks=LINEAR_HOOKS if seed % 2 else ()), random.Random(seed)

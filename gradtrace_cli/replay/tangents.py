@@ -12,7 +12,7 @@ from torch import Tensor
 from gradtrace_cli.model import operations
 from gradtrace_cli.replay.passes import Passes, plus
 from gradtrace_cli.torch_compat.engine import BackwardCall
-from gradtrace_cli.torch_compat.nodes import custom_backward, saved_value
+from gradtrace_cli.torch_compat.nodes import call_backward_of, custom_backward, saved_value
 from gradtrace_cli.torch_compat.products import matrix_product
 from gradtrace_cli.torch_compat.tensors import AutogradNode, Gradients
 
@@ -44,6 +44,21 @@ def _convolution(node: AutogradNode, tangents: Gradients) -> Tensor | None:
     if weight is not None:
         result = plus(result, torch.convolution(saved_value(node, "input"), weight, None, *settings))
     return result
+
+
+def _batch_norm(node: AutogradNode, tangents: Gradients) -> Tensor | None:
+    """Its Jacobian by the input is symmetric, so backward gives that part. A double backward costs ten times more."""
+    d_image, d_weight, d_bias = tangents
+    image = saved_value(node, "input")
+    by_channel = (-1, *[1] * (image.dim() - 2))
+    result = None if d_image is None else call_backward_of(node, [d_image], None)[0]
+    if d_weight is not None:
+        mean, inverse_std = saved_value(node, "result1"), saved_value(node, "result2")
+        if not saved_value(node, "training"):
+            mean = saved_value(node, "running_mean")
+            inverse_std = (saved_value(node, "running_var") + saved_value(node, "eps")).rsqrt()
+        result = plus(result, (image - mean.view(by_channel)).mul_((d_weight * inverse_std).view(by_channel)))
+    return plus(result, None if d_bias is None else d_bias.view(by_channel))
 
 
 def _attention(node: AutogradNode, tangents: Gradients) -> Tensor | None:
@@ -110,6 +125,7 @@ _RULES: dict[str, Callable[[AutogradNode, Gradients], Tensor | None]] = {
     "MmBackward0": _mm,
     "AddmmBackward0": _addmm,
     "ConvolutionBackward0": _convolution,
+    "NativeBatchNormBackward0": _batch_norm,
     "EmbeddingBackward0": _embedding,
 }
 # On real numbers, an elementwise function has a diagonal Jacobian, so its backward is also its forward derivative.
