@@ -26,9 +26,9 @@ def build(workload):
 
     torch.manual_seed(0)
     if workload.startswith("GPT-2"):
-        model = workloads.pretrained("GPT2LMHeadModel", "gpt2").train()
+        model = workloads.pretrained("AutoModelForCausalLM", "openai-community/gpt2").train()
         ids = torch.randint(50257, (1, 128))
-        return model, lambda: model(ids, labels=ids).loss
+        return model, lambda: model(ids, labels=ids, use_cache=False).loss
     if workload.startswith("Four"):
         blocks = [nn.TransformerEncoderLayer(128, 4, 512, 0.0, batch_first=True, norm_first=True) for _ in range(4)]
         model, ids = nn.Sequential(nn.Embedding(256, 128), *blocks, nn.Linear(128, 256)), torch.randint(256, (16, 64))

@@ -101,7 +101,7 @@ def test_format_1_opens_whole_for_good(gradtrace):
         (lambda good: good[:10], "not a gradtrace file"),
         (lambda good: b"hello", "not a gradtrace file"),
         (lambda good: good[:60] + b"\xff" * 8 + good[68:], "damaged"),
-        (lambda good: good[:8] + struct.pack("<I", 2) + good[12:], "format 2.*Upgrade"),
+        (lambda good: good[:8] + struct.pack("<I", 3) + good[12:], "format 3.*Upgrade"),
         (lambda good: good[:12] + struct.pack("<Q", 1 << 40) + good[20:], "too large"),
         (lambda good: HEADER.pack(good[:8], 1, 100) + zlib.compress(b"0" * 10**7), "not of the size"),
         (lambda good: packed([1, 2]), "not a trace"),

@@ -137,7 +137,7 @@ class FindingRow(Row):
     fix: str
     evidence: list[str]
     related: list[tuple[str, LocationAt]]
-    nodes: list[NodeRefRow] = []  # left out of the row if it is empty
+    nodes: list[NodeRefRow] = []  # stored apart from the row
 
 
 class Document(Struct, rename={"remarks": "notes"}):

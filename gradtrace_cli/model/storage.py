@@ -121,12 +121,17 @@ def _document_of(trace: Trace) -> dict[str, object]:
     fields = {**vars(trace), **vars(trace.names), "notes": trace.remarks}
     document = msgspec.convert(fields, Document, from_attributes=True, dec_hook=lambda _, value: position_of(value))
     stored = {**msgspec.to_builtins(document), **msgspec.to_builtins(tables)}
-    stored["findings"] = [row if row[-1] else row[:-1] for row in stored["findings"]]  # `nodes` is optional
+    # Under a key of their own, which a release that does not know them passes over.
+    stored["finding_nodes"] = [row[-1] for row in stored["findings"]]
+    stored["findings"] = [row[:-1] for row in stored["findings"]]
     return stored
 
 
-def _trace_of(stored: object) -> Trace:
+def _trace_of(stored: Any) -> Trace:
     tables = msgspec.convert(stored, Tables)
+    if "finding_nodes" in stored:
+        pairs = zip(stored.get("findings", ()), stored["finding_nodes"], strict=True)
+        stored["findings"] = [[*row, nodes] for row, nodes in pairs]
     locations = [Location(*row) for row in tables.locations]
     sites = [
         Site(tuple(locations[at] for at in frames), None if library is None else locations[library], expression)

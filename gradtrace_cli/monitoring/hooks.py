@@ -39,6 +39,7 @@ class Hooks:
         """With `only`, other optimizers are left alone. `between_steps` may stop the program."""
         self._observer, self._only, self._between_steps = observer, only, between_steps
         self._safely = observer.recorder.safely
+        self._safely_uncompiled = uncompiled(self._safely)  # for the hooks that torch.compile may trace
         self._stepping: _Stepping | None = None
         self._steps_begun = 0
 
@@ -91,7 +92,7 @@ class Hooks:
         self, closure: Callable[..., Any], step: OpenStep, optimizer: Optimizer, /, *args: Any, **kwargs: Any
     ) -> Any:
         result = closure(*args, **kwargs)
-        self._safely(self._observer.read_gradient, step, optimizer)
+        self._safely_uncompiled(self._observer.read_gradient, step, optimizer)
         return result
 
     def _after_step(self, *_: object) -> None:
@@ -114,17 +115,17 @@ class Hooks:
     def _add_group(self, original: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         if self._is_wanted(optimizer):
-            self._safely(self._observer.optimizers.follow, optimizer)
+            self._safely_uncompiled(self._observer.optimizers.follow, optimizer)
 
     def _clip(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            self._safely(self._observer.before_clipping)
+            self._safely_uncompiled(self._observer.before_clipping)
         return original(*args, **kwargs)
 
     def _scale(self, original: Callable[..., Any], scaler: torch.amp.GradScaler, outputs: Any) -> Any:
         scaled = original(scaler, outputs)
         if scaler.is_enabled():
-            self._safely(self._observer.note_scaled, scaler, outputs, scaled)
+            self._safely_uncompiled(self._observer.note_scaled, scaler, outputs, scaled)
         return scaled
 
     def _scaler_step(
@@ -134,12 +135,12 @@ class Hooks:
         begun = self._steps_begun
         result = original(scaler, optimizer, *args, **kwargs)
         if self._steps_begun == begun and scaler.is_enabled() and self._is_wanted(optimizer):
-            self._safely(lambda: self._observer.close_step(self._observer.open_step(optimizer), optimizer))
+            self._safely_uncompiled(lambda: self._observer.close_step(self._observer.open_step(optimizer), optimizer))
             self._between_steps()
         return result
 
     def _scaler_update(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._safely(self._observer.note_scale, None)
+        self._safely_uncompiled(self._observer.note_scale, None)
         return original(*args, **kwargs)
 
     def _begin_capture(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:

@@ -20,7 +20,7 @@ from gradtrace_cli.monitoring.optimizers import OpenStep, Optimizers
 from gradtrace_cli.monitoring.readings import Loss, Reading
 from gradtrace_cli.monitoring.recorder import Recorder
 from gradtrace_cli.torch_compat.engine import BackwardCall
-from gradtrace_cli.torch_compat.training import batch_size_of, scale_of
+from gradtrace_cli.torch_compat.training import batch_size_of, scale_of, uncompiled
 from gradtrace_cli.torch_compat.wrappers import has_compiled_anything, is_compiler_loaded
 
 
@@ -106,7 +106,7 @@ class Observer:
         if is_compiler_loaded() and has_compiled_anything():
             self.recorder.remarks.add("Activations were not sampled, since a hook would change the compiled code.")
         elif self.sampler is None:
-            self.sampler = ActivitySampler(self._naming, self._gauge, self.recorder.safely)
+            self.sampler = ActivitySampler(self._naming, self._gauge, uncompiled(self.recorder.safely))
 
     def _loss_of(self, call: BackwardCall) -> Loss:
         pairs = zip(call.roots, call.seeds, strict=True)

@@ -52,7 +52,8 @@ class Optimizers:
         optimizer, meter = followed.optimizer(), followed.meter
         groups = [group["params"] for group in getattr(optimizer, "param_groups", ())]
         known = meter.identities if meter else set()
-        if meter and not any(id(tensor) not in known and _can_learn(tensor) for group in groups for tensor in group):
+        changed = [group for group in groups if not known.issuperset(map(id, group))]
+        if meter and not any(id(tensor) not in known and _can_learn(tensor) for group in changed for tensor in group):
             return meter
         # One that has learned stays, since a GAN freezes each of its models in turn.
         members = [(at, p) for at, group in enumerate(groups) for p in group if _can_learn(p) or id(p) in known]

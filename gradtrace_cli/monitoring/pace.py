@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import statistics
 import time
 
 WHOLE_STEPS = 500  # a short run is measured in full, whatever that costs
@@ -19,12 +21,13 @@ class Pace:
         self._apart = 1
         self._steps = 0
         self._costs: list[float] = []
-        self._since = time.perf_counter()
+        self._beginnings: list[float] = []  # of the steps since the last decision
 
     def is_due(self, steps_of_track: int) -> bool:
         """Call once for each step."""
         self._steps += 1
-        if self._steps % _STEPS_BETWEEN_DECISIONS == 0:
+        self._beginnings.append(time.perf_counter())
+        if len(self._beginnings) == _STEPS_BETWEEN_DECISIONS:
             self._decide()
         if self._steps <= WHOLE_STEPS or steps_of_track % self._apart == 0:
             return True
@@ -36,9 +39,8 @@ class Pace:
         self._costs.append(seconds)
 
     def _decide(self) -> None:
-        now = time.perf_counter()
         if self._costs and not self.is_fixed:
-            allowed = _BUDGET * (now - self._since) / _STEPS_BETWEEN_DECISIONS
-            usual = sorted(self._costs)[len(self._costs) // 2]
-            self._apart = max(1, min(math.ceil(usual / allowed), MOST_APART))
-        self._costs, self._since = [], now
+            # Medians, so that a pause for an evaluation does not count.
+            step = statistics.median(later - earlier for earlier, later in itertools.pairwise(self._beginnings))
+            self._apart = max(1, min(math.ceil(statistics.median(self._costs) / (_BUDGET * step)), MOST_APART))
+        self._costs, self._beginnings = [], []

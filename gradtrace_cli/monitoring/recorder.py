@@ -29,7 +29,7 @@ from gradtrace_cli.monitoring.pace import MOST_APART, WHOLE_STEPS, Pace
 from gradtrace_cli.monitoring.ranks import Exchange
 from gradtrace_cli.monitoring.readings import Loss, Measured, Reading, measured_from, step_from
 from gradtrace_cli.torch_compat.tensors import modes_disabled
-from gradtrace_cli.torch_compat.training import uncompiled
+from gradtrace_cli.torch_compat.training import set_grad_enabled
 
 T = TypeVar("T")
 
@@ -45,7 +45,6 @@ class Recorder:
         self.steps = 0  # made so far. The history may be some steps behind.
         self.has_failed = False  # something was not watched, or not written
         self.exchange: Exchange | None = None  # with the other ranks
-        self.safely = uncompiled(self._safely)
         self._outlets, self._say = list(outlets), say
         self._is_on, self._is_paused = True, False
         self._lock, self._writing = threading.RLock(), threading.Lock()
@@ -59,17 +58,21 @@ class Recorder:
         _RECORDERS.add(self)
         threading.Thread(target=self._keep_writing, name="gradtrace watch", daemon=True).start()
 
-    def _safely(self, work: Callable[..., T], *args: Any) -> T | None:
+    def safely(self, work: Callable[..., T], *args: Any) -> T | None:
         """All that gradtrace does within the program goes through here. If it fails, only the watching ends."""
         if not self._is_on or self._is_paused:
             return None
-        with self._lock, modes_disabled(), torch.no_grad():
+        had_grad = torch.is_grad_enabled()
+        with self._lock, modes_disabled():
             try:
+                set_grad_enabled(False)
                 return work(*args)
             except Exception as error:
                 self._is_on = False
                 self._fail(f"Watching stopped after step {self.steps:,}, and the training went on.", error)
                 return None
+            finally:
+                set_grad_enabled(had_grad)
 
     def pause(self, is_paused: bool) -> None:
         with self._lock:
@@ -89,7 +92,8 @@ class Recorder:
             self._waiting_since = time.monotonic()
         self._waiting.append(reading)
         self.steps += not reading.is_by_hand
-        if len(self._waiting) >= _STEPS_IN_A_FETCH or not self.gauge.is_waiting:
+        # On the CPU too, steps are judged faster together. But steps by hand are counted only then.
+        if len(self._waiting) >= _STEPS_IN_A_FETCH or (reading.is_by_hand and not self.gauge.is_waiting):
             self.catch_up()
 
     def add_activity(self, reading: ActivityReading) -> None:
@@ -124,6 +128,8 @@ class Recorder:
         exchange = self.exchange
         if exchange is not None and exchange.rank:
             return exchange.was_stop_seen
+        if not self.gauge.is_waiting:
+            self.catch_up()
         has_alert = bool(self.monitor.alerts())
         if has_alert and exchange is not None:
             exchange.ask_all_to_stop()
@@ -131,7 +137,7 @@ class Recorder:
 
     def snapshot(self) -> History:
         """Up to the latest step, and not changed by later ones."""
-        self._safely(self.catch_up)
+        self.safely(self.catch_up)
         with self._lock:
             return self._copy()
 
@@ -139,7 +145,7 @@ class Recorder:
         """`patience` is how many seconds the other ranks may yet take."""
         self._closing.set()
         self._is_paused = False
-        self._safely(self._finish, patience)
+        self.safely(self._finish, patience)
         with self._lock:
             self._is_on = False
             self.history.summary.ending = ending
@@ -196,12 +202,13 @@ class Recorder:
 
     def _keep_writing(self) -> None:
         while not self._closing.wait(_SECONDS_BETWEEN_WRITES):
-            self._safely(self._catch_up_if_late)
-            self._safely(self._meet_ranks)
+            self.safely(self._catch_up_if_late)
+            self.safely(self._meet_ranks)
             self._write(is_last=False)
 
     def _catch_up_if_late(self) -> None:
-        if self._waiting and not self._is_paused and time.monotonic() - self._waiting_since > _SECONDS_ON_A_DEVICE:
+        is_late = time.monotonic() - self._waiting_since > _SECONDS_ON_A_DEVICE
+        if self._waiting and not self._is_paused and (is_late or not self.gauge.is_waiting):
             self.catch_up()
 
     def _write(self, is_last: bool) -> None:
