@@ -156,6 +156,11 @@ def test_a_saved_trace_answers_for_the_gradients_that_it_keeps_whole(gradtrace, 
         assert (result.code, "needs the live graph" in result.err) == (2, True), command
 
 
+def test_one_number_after_a_container_picks_a_layer_and_any_other_index_its_output(gradtrace, causal):
+    rows = gradtrace("grads train.py --of 'head[0]' --of 'head[0, 5]' --of 'head#1[0]' --json").json["tensors"]
+    assert [(row["op"], row["shape"]) for row in rows] == [("view", [3, 7, 5]), ("tanh", [5]), ("tanh", [7, 5])]
+
+
 def test_only_parts_that_share_an_element_count_twice(gradtrace, causal):
     answer = gradtrace("ancestry train.py --json --from 'logits[0]' --from 'logits[1]' --from 'logits[1:, 2]'").json
     assert answer["overlaps"] == [{"earlier": "logits[1]", "later": "logits[1:, 2]"}]

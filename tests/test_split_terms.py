@@ -147,6 +147,13 @@ def test_random_programs(gradtrace, script, seed):
     assert_matches(answer, terms, [plain["v0"], *plain["net"].parameters()])
 
 
+def test_a_lone_term_keeps_its_name_when_it_is_divided_for_accumulation(gradtrace, script, write):
+    plain = script(f"loss = {FIT}")
+    write(f"{PRELUDE}loss = {FIT}\n(loss / 4).backward()\n")
+    (part,) = gradtrace("split train.py --json").json["parts"]
+    assert (part["label"], part["weight"], part["value"]) == ("loss", 0.25, pytest.approx(plain["loss"].item()))
+
+
 def test_named_terms_leave_a_rest_and_of_picks_parameters_or_a_tensor(gradtrace, script):
     plain = script(f"fit = {FIT}\nsize = {SIZE}\nloss = fit * size.detach().exp() + size.square()")
     terms = [plain["fit"] * plain["size"].detach().exp(), plain["size"].square()]

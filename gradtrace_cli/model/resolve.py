@@ -73,11 +73,15 @@ class Resolver:
         found, spelling = split_index(text), parse_name(text)
         if found is None or self._variable(spelling) or self._parameter_or_module(spelling):
             return None
-        module = self.module(found[0])
-        if module is not None and f"{module}.0".lstrip(".") in self.trace.names.modules:
+        if len(found[1]) == 1 and self.is_container(found[0]):
             return None
         is_tensor = self.knows(found[0]) or self._indexed(found[0]) is not None
         return found if is_tensor else None
+
+    def is_container(self, text: str) -> bool:
+        """Whether a name means a module whose members have numbers."""
+        module = self.module(text)
+        return module is not None and f"{module}.0".lstrip(".") in self.trace.names.modules
 
     def knows(self, text: str) -> bool:
         return self._find(parse_name(text)) is not None

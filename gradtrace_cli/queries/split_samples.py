@@ -68,7 +68,8 @@ def split_by_sample(
     are_samples, parts = not (at or axes), []
     for batch, shares in zip(batches, found.batches, strict=True):
         name = label_of(trace, batch[0].selection.tensor)
-        for (index, spelled), share in zip(_positions(batch[0], name), shares, strict=True):
+        stem = f"{name}#1" if inquiry.resolver.is_container(name) else name  # or an index would pick a layer
+        for (index, spelled), share in zip(_positions(batch[0], stem), shares, strict=True):
             label = f"sample {index[0]}" if are_samples and len(batches) == 1 else spelled
             parts.append(SamplePart(label=label, tensor=name, index=index, **vars(share)))
     parts.sort(key=SampleShare.rank)

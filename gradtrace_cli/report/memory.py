@@ -7,7 +7,7 @@ from rich.filesize import decimal
 
 from gradtrace_cli.queries.causes import State
 from gradtrace_cli.queries.common.describe import names_of_roots
-from gradtrace_cli.queries.memory import Memory, MemoryRow, Saved
+from gradtrace_cli.queries.memory import Memory, MemoryRow, Owner, Saved
 from gradtrace_cli.report import base
 from gradtrace_cli.report.base import Report, Row, Table, places, plain
 from gradtrace_cli.report.rolling import families, name_of_family
@@ -31,10 +31,20 @@ def _storage_json(saved: Saved) -> Row:
     return {**base.info_json(saved.step), **sizes, "dtype": storage.dtype, "device": storage.device}
 
 
-def _names(members: Sequence[Saved]) -> str:
-    """The largest first, with repeated layers rolled. What has no name goes by its operation."""
+def _name(saved: Saved, by: Owner) -> str:
+    """What has no name goes by its operation. A module's path is left out where it would only be long."""
+    step = saved.step
+    if step.name is None:
+        return f"({step.op})" if saved.storage.tensors else f"(for {step.op})"
+    if saved.storage.buffer is not None:
+        return step.name.rpartition(".")[2]
+    return "output" if by == "module" and step.name == step.module else step.name
+
+
+def _names(members: Sequence[Saved], by: Owner) -> str:
+    """The largest first, with repeated layers rolled."""
     largest = sorted(members, key=lambda saved: -saved.storage.bytes - saved.storage.spared)
-    names = list(dict.fromkeys(saved.step.name or f"({saved.step.op})" for saved in largest))
+    names = list(dict.fromkeys(_name(saved, by) for saved in largest))
     shown, *others = [name_of_family(family) for family in families(names, str, 2)]
     while others and len(shown) + len(others[0]) < _ROOM_FOR_NAMES:
         shown += f", {others.pop(0)}"
@@ -100,7 +110,7 @@ class MemoryReport(Report[Memory]):
             size, state = sum(row.bytes for row in rows), rows[0].state
             numbers = [decimal(size), percent(size / answer.total_bytes)] if size else []
             numbers = numbers or [f"({decimal(sum(row.spared_bytes for row in rows))})", ""]
-            names = _names([saved for row in rows for saved in row.members])
+            names = _names([saved for row in rows for saved in row.members], answer.by)
             table.add_row(where, names, *numbers, "" if state is State.HELD else state.value)
         yield table
         if hidden := by_size[len(shown) :]:

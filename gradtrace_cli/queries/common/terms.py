@@ -66,7 +66,7 @@ class LossSum:
                 continue
             seen.add(step)
             operands = self.operands[tensor]
-            if tensor in self._has_sum if before_first_sum else self._opens(tensor):
+            if self._leads_to_terms(tensor) if before_first_sum else self._opens(tensor):
                 pending += [(operand, before_first_sum and len(operands) == 1) for operand in operands]
             else:
                 found.add(tensor)
@@ -109,6 +109,10 @@ class LossSum:
         leaves = set(self._trace.leaves)
         behind = [leaves & upstream(self._trace, [tensor]) for tensor in tensors]
         return all(len(own) == 1 for own in behind) and len(set().union(*behind)) == len(tensors)
+
+    def _leads_to_terms(self, tensor: int) -> bool:
+        """Even with no sum, `loss / 4` is the term `loss` with a weight."""
+        return tensor in self._has_sum or (tensor not in self._names and tensor in self._named_scalar_parts)
 
     def _opens(self, tensor: int) -> bool:
         if not self.operands[tensor]:
