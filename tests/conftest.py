@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from picture_reader import read
 
 from gradtrace_cli.cli.main import run
 
@@ -95,3 +96,17 @@ def gradtrace_process():
         return Result(done.returncode, done.stdout, done.stderr)
 
     return gradtrace_process
+
+
+@pytest.fixture
+def render(gradtrace):
+    """Draws graph.svg and reads it back."""
+
+    def render(arguments):
+        result = gradtrace(f"render -o graph.svg {arguments}")
+        assert (result.code, result.out) == (0, ""), result.err
+        seen = read("graph.svg")
+        seen.notes = result.err
+        return seen
+
+    return render

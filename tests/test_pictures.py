@@ -1,14 +1,11 @@
 """Static pictures, read back from their SVG as a person would read them."""
 
 import re
-import xml.etree.ElementTree as ET
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import torch
-
-SVG = "{http://www.w3.org/2000/svg}"
+from picture_reader import norm_in, run_plainly
 
 DEEP = """
     import torch
@@ -31,65 +28,6 @@ DEEP = """
     loss = model(x).square().mean()
     loss.backward()
 """
-
-
-@dataclass
-class Seen:
-    boxes: dict[str, list[str]]  # by id: the lines of text, title first
-    lines: list[tuple[str, str, str, float]]  # the earlier box's title, the later one's, the label and the width
-    text: str
-    size: tuple[float, float]
-
-    @property
-    def titles(self):
-        return [lines[0] for lines in self.boxes.values()]
-
-    def box(self, title):
-        (found,) = (" | ".join(lines) for lines in self.boxes.values() if lines[0] == title)
-        return found
-
-    def labels(self, earlier, later):
-        return [label for *ends, label, _ in self.lines if ends == [earlier, later]]
-
-
-def read(path):
-    root = ET.parse(path).getroot()
-
-    def words(group):
-        return [text.text or "" for text in group.iter(f"{SVG}text")]
-
-    groups = [(group.get("class"), group.findtext(f"{SVG}title"), group) for group in root.iter(f"{SVG}g")]
-    boxes = {name: words(group) for kind, name, group in groups if kind == "node" and name != "key"}
-    lines = [
-        (*(boxes[end][0] for end in name.split("->")), " ".join(words(group)).strip(),
-         float(next(group.iter(f"{SVG}path")).get("stroke-width", 1)))
-        for kind, name, group in groups
-        if kind == "edge"
-    ]  # fmt: skip
-    size = tuple(float(root.get(side).removesuffix("pt")) for side in ("width", "height"))
-    return Seen(boxes, lines, "\n".join(words(root)), size)
-
-
-@pytest.fixture
-def render(gradtrace):
-    def render(arguments):
-        result = gradtrace(f"render -o graph.svg {arguments}")
-        assert (result.code, result.out) == (0, ""), result.err
-        seen = read("graph.svg")
-        seen.notes = result.err
-        return seen
-
-    return render
-
-
-def norm_in(text):
-    return float(re.search("‖(.*?)‖", text)[1])
-
-
-def run_plainly(path):
-    scope = {"__name__": "__main__"}
-    exec(compile(path.read_text(), str(path), "exec"), scope)
-    return scope
 
 
 def test_small_script_shows_each_operation_with_its_value(sample, render):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from rich.text import Text
 
-from gradtrace_cli.targets.options import USUAL_CALLS
+from gradtrace_cli.findings.timeline import USUAL_CALLS
 
 # In backticks or on a line of its own, and with no target of its own.
 _SUGGESTION = re.compile(

@@ -10,12 +10,11 @@ from gradtrace_cli.cli.options import Shared
 from gradtrace_cli.cli.request import Request
 from gradtrace_cli.findings.checker import Checker, recorded_unchecked
 from gradtrace_cli.findings.ignoring import apply_ignores, parse_ignore
-from gradtrace_cli.findings.timeline import Timeline
+from gradtrace_cli.findings.timeline import USUAL_CALLS, Timeline
 from gradtrace_cli.findings.why import Why, explain_recorded
 from gradtrace_cli.model.spelling import parse_name
 from gradtrace_cli.report.findings import FindingsReport, Verdict
 from gradtrace_cli.run.plan import Plan
-from gradtrace_cli.targets.options import USUAL_CALLS
 
 if TYPE_CHECKING:
     from gradtrace_cli.run.target_run import TargetRun

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from gradtrace_cli.findings.common import merged
@@ -88,6 +89,22 @@ class Checker:
             return any(rules[own.kind].accounts_for(own, finding) for own in faults if own.kind != finding.kind)
 
         return [finding for finding in found if not is_consequence(finding)]
+
+    def findings_so_far(self) -> list[Finding]:
+        """For a script that was stopped at a backward call. What its training may yet clear is only a note."""
+        timeline = self.timeline
+        early = {rule.kind for rule in self.rules if timeline.optimizers and rule.is_too_early(timeline)}
+        if timeline.cut_short:  # it would not have gone on
+            early.clear()
+        found = [_as_doubt(finding) if finding.kind in early else finding for finding in self.findings()]
+        return sorted(found, key=lambda finding: finding.severity == "note")
+
+
+def _as_doubt(finding: Finding) -> Finding:
+    if finding.severity == "note":
+        return finding
+    doubt = "The script was stopped too early to be sure; `gradtrace check` watches it for longer."
+    return replace(finding, severity="note", message=f"{finding.message} {doubt}")
 
 
 def describe_coverage(unchecked: Mapping[str, str]) -> dict[str, str]:

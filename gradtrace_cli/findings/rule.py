@@ -33,6 +33,10 @@ class Rule:
         """What the whole run shows. It may be asked more than once."""
         return ()
 
+    def is_too_early(self, timeline: Timeline) -> bool:
+        """Whether the rest of a training run that was stopped at a backward call may yet clear its findings."""
+        return False
+
     def unchecked(self, timeline: Timeline) -> str | None:
         """Why this kind of fault could not be looked for, if so."""
         return None

@@ -16,6 +16,7 @@ from gradtrace_cli.model.updates import UpdateOutcome, WeightUpdate
 # A leaf can miss several losses between two steps. A zero says most about why, and mere absence least.
 _INFORMATIVE = {"unused": 0, "frozen": 1, "cut": 2, "zero": 3}
 
+USUAL_CALLS = 10  # that `check` and `why` watch
 CALLS_TO_BE_SURE = 3  # fewer cannot tell a part that is idle from one that is never used
 
 
@@ -160,6 +161,7 @@ class Timeline:
         final = replace(self, leaves={key: replace(leaf) for key, leaf in self.leaves.items()}, ended=ended)
         waiting = [o for o in self.optimizers.values() if o.key not in self.stepped and self.is_judged(o)]
         keys = {key for optimizer in waiting for key in optimizer.keys} if self.optimizers else set(self.leaves)
+        keys.update(key for key, leaf in self.leaves.items() if leaf.live)  # its turn came at the last call
         for key in keys.intersection(self.leaves):
             final.leaves[key].close_step()
         return final

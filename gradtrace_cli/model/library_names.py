@@ -46,6 +46,8 @@ def _assignment(text: str) -> tuple[list[str], str] | None:
         (statement,) = ast.parse(text).body
     except (SyntaxError, ValueError, RecursionError, MemoryError):  # such as one line of a longer statement
         return None
+    if isinstance(statement, ast.AugAssign):
+        statement = ast.Assign([statement.target], ast.BinOp(statement.target, statement.op, statement.value))
     if not isinstance(statement, ast.Assign):
         return None
     target, operation = statement.targets[0], _operation(statement.value)

@@ -31,7 +31,9 @@ def inquiry_of(run: TargetRun, needs_graph: bool, one_pass: bool) -> Inquiry:
     trace.about.update(target=str(options.invocation), command=command, step=str(options.step))
     trace.remarks += [remark for remark in run.controller.remarks if remark not in trace.remarks]
     if checker is not None:
-        trace.findings = checker.findings()
+        trace.findings = checker.findings() if run.ended else checker.findings_so_far()
+        if checker.timeline.optimizers and not run.ended:
+            trace.about["training"] = "stopped"
         trace.about.update(describe_coverage(checker.unchecked()))
     held.progress = run.host.progress
     return held.inquiry(one_pass and not run.controller.plan.stays)

@@ -13,8 +13,6 @@ from gradtrace_cli.model.trace import MOST_NODES
 
 Reduction = Literal["sum", "mean", "square", "random"]
 
-USUAL_CALLS = 10  # the backward calls that `check` and `why` watch
-
 
 @dataclass
 class Invocation:

@@ -50,6 +50,10 @@ class NotOptimized(Rule):
         if not timeline.cut_short:
             yield from _never_stepped(timeline)
 
+    def is_too_early(self, timeline: Timeline) -> bool:
+        """The script may update them by hand, or through master weights."""
+        return not timeline.steps
+
 
 def _left_out(coverage: Coverage, leaf: LeafHistory) -> Finding:
     built, made = coverage.optimizer_for(leaf).site.location, leaf.facts.site.location

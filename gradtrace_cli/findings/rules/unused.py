@@ -11,7 +11,7 @@ from dataclasses import replace
 from gradtrace_cli.findings.common import about, related, unreached_inputs
 from gradtrace_cli.findings.coverage import Coverage
 from gradtrace_cli.findings.rule import Rule
-from gradtrace_cli.findings.timeline import CALLS_TO_BE_SURE, Miss, Timeline
+from gradtrace_cli.findings.timeline import CALLS_TO_BE_SURE, USUAL_CALLS, Miss, Timeline
 from gradtrace_cli.model.corridor import in_history
 from gradtrace_cli.model.evidence import Backward, LeafState, ModuleSites
 from gradtrace_cli.model.modules import path_prefixes
@@ -47,6 +47,10 @@ class Unused(Rule):
                 message = f"{finding.message} Others of its list did run, so it may only be waiting its turn."
                 finding = replace(finding, severity="note", message=message)
             yield finding
+
+    def is_too_early(self, timeline: Timeline) -> bool:
+        """A later call may use it, or the script may set its gradient by hand."""
+        return timeline.calls < USUAL_CALLS
 
 
 def _idle_module(trace: Trace, tensor: int) -> str | None:

@@ -138,7 +138,7 @@ class Captions:
         node = self._trace.nodes[group.nodes[-1]]
         outer = 0 if node.call is None else len(self._trace.calls[node.call].site.frames)
         location = node.site.location if len(node.site.frames) > outer else node.site.library
-        return None if location is None else str(location)
+        return None if location is None or location.in_torch else str(location)
 
     def _add_parameters(self, caption: BoxCaption, box: Box, group: Group) -> None:
         trace, members = self._trace, set(group.nodes)
@@ -151,10 +151,14 @@ class Captions:
         shared = any(trace.edges[e].consumer not in members for tensor in box.parameters for e in trace.uses[tensor])
         if shared:
             text += " (all calls)"
-        if (share := self._scene.selection.parameter_share(box.parameters)) is not None:
+        self._add_gradients(caption, text, box.parameters)
+
+    def _add_gradients(self, caption: BoxCaption, text: str, tensors: Sequence[int]) -> None:
+        selection = self._scene.selection
+        if selection.source is None and (share := selection.parameter_share(tensors)) is not None:
             text += f" · {'<0.1%' if 0 < share < 0.001 else percent(share)} of all"
             caption.keys.add("parameter_share")
-        caption.lines.append((text, self._ink(box.parameters)))
+        caption.lines.append((text, self._ink(tensors)))
 
     def _start(self, box: Box) -> BoxCaption:
         trace, first = self._trace, self._trace.tensors[box.tensors[0]]
@@ -167,7 +171,7 @@ class Captions:
             text = f"{plural(len(grads), 'leaf' if is_leaf else 'tensor')} · grad {_joint_text(grads)}"
         else:
             text = _shape(first.shape) + ("" if box in self._junctions else f" · grad {grad_text(first.grad)}")
-        caption.lines.append((text, self._ink(box.tensors)))
+        self._add_gradients(caption, text, box.tensors)
         return caption
 
     def _absent(self, box: Box) -> BoxCaption:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import textwrap
 from collections.abc import Sequence
 
 import graphviz
@@ -21,8 +22,10 @@ MOST_LABELLED_LINKS = 160  # labels make the layout about six times slower
 _LARGEST_INCHES = 41  # just under 3,000 points
 _THINNEST, _WIDEST = 0.8, 4.5
 _LEAST_DECADES = 1.0  # so that norms which hardly differ are drawn alike
+_GAP = '<TD WIDTH="7"></TD>'
 _SPACER = '<TD HEIGHT="6"></TD>'
-_STRAIGHT = 24  # the weight of a line between neighbours; a line that passes other boxes has 1, and gives way
+# How hard Graphviz tries to keep a line straight. With much less, it would rather bend lines to narrow a frame.
+_PASSING, _STRAIGHT = 100, 1000  # a line that passes other boxes gives way to one between neighbours
 
 _BOXES = {
     "operation": {"fillcolor": colour("operation")},
@@ -78,7 +81,7 @@ class Drawing:
     def dot(self, heading: Sequence[str], source: str, footnotes: Sequence[str], fit: bool) -> str:
         graph = self._graph(tooltips=True)
         title = [markup.text(heading[0], size=14, bold=True, most=80)]
-        title += [markup.text(line, "faint", most=90) for line in heading[1:]]
+        title += [markup.text(line, "faint", most=90) for facts in heading[1:] for line in textwrap.wrap(facts, 90)]
         found = findings(self.scene.selection.marks, {mark for box in self.scene.boxes for mark in box.marks})
         graph.graph_attr.update(
             label=f"<{markup.column(title, 'LEFT', [*found, _SPACER])}>", labelloc="t", labeljust="l"
@@ -102,12 +105,17 @@ class Drawing:
                 "fontname": FONT, "shape": "box", "style": "filled,rounded", "color": colour("line"),
                 "margin": "0.12,0.04", "height": "0.3",
             },
-            edge_attr={"fontname": FONT, "dir": "back", "arrowsize": "0.5"},
+            edge_attr={"fontname": FONT, "dir": "back", "arrowsize": "0.5", "weight": str(_PASSING)},
         )  # fmt: skip
         for index, (box, caption) in enumerate(zip(scene.boxes, self.boxes, strict=True)):
             extra = {"tooltip": _tooltip(box_details(scene, box, self._namer))} if tooltips else {}
             graph.node(f"b{index}", f"<{_box_label(caption)}>", id=f"b{index}", **_box_style(caption), **extra)
         self._add_frames(graph)
+        linked = {box for link in scene.links for box in (link.source, link.consumer)}
+        with graph.subgraph(name="first_row", graph_attr={"rank": "min"}) as row:
+            for box in scene.boxes:
+                if box.kind == "absent" and box not in linked:  # it would be put between two rows, and part them
+                    row.node(self._ids[box])
         labelled = len(self.links) <= MOST_LABELLED_LINKS
         if not labelled:
             graph.graph_attr["ranksep"] = "0.4"
@@ -116,7 +124,7 @@ class Drawing:
             extra = {"tooltip": _tooltip(link_details(scene, link, self._namer))} if tooltips else {}
             if words.lines and (labelled or words.look in ("zero", "nonfinite", "cut")):
                 ink = ink_of(words.look)
-                cells = (f'<TD WIDTH="7"></TD><TD ALIGN="LEFT">{markup.text(line, ink)}</TD>' for line in words.lines)
+                cells = (f'{_GAP}<TD ALIGN="LEFT">{markup.text(line, ink)}</TD>{_GAP}' for line in words.lines)
                 extra["label"] = f"<{markup.table(cells)}>"
             elif labelled:
                 extra["label"] = " "

@@ -38,8 +38,6 @@ def _lay_out(source: str, suffix: str) -> bytes:
 
     graph = pygraphviz.AGraph(string=source)
     titles = {frame.name: frame.graph_attr["label"] for frame in _frames(graph)}
-    if not titles:
-        return bytes(graph.draw(format=suffix, prog="dot"))
     _place(graph, {})
     widths = {frame.name: float(frame.graph_attr["lwidth"]) * _POINTS_PER_INCH for frame in _frames(graph)}
     widened: dict[str, float] = {}
@@ -74,6 +72,9 @@ def _place(graph: Any, least_widths: dict[str, float]) -> None:
     graph.layout("dot")
     _straighten(graph)
     for node in graph.nodes():
+        if node == "key":  # lined up with the heading; it has its row to itself
+            left, (_, y) = _numbers(graph.graph_attr["bb"])[0], _numbers(node.attr["pos"])
+            node.attr["pos"] = f"{left + _CLEARANCE + float(node.attr['width']) * _POINTS_PER_INCH / 2},{y}"
         if node.attr["peripheries"] == "2":  # the outer border would be added to its size a second time
             node.attr["width"] = node.attr["height"] = "0.3"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from itertools import takewhile
 
@@ -72,9 +73,10 @@ class Namer:
         if not found.module:
             return found.kind
         number = f"#{self._call_numbers[call]}" if self._call_totals[found.module] > 1 else ""
-        if found.module.isdecimal() and self._model:  # a bare number would be taken for a value
-            return f"{self._model}[{found.module}]{number}"
-        return self.short(found.module) + number
+        path = self.short(found.module)
+        if path[0].isdecimal() and self._model:  # 1.0 would be taken for a value, unlike model[1][0]
+            path = self._model + re.sub(r"\.(\d+)(?=\.|$)", r"[\1]", f".{path}")
+        return path + number
 
     def title(self, group: Group) -> str:
         trace = self._trace

@@ -98,7 +98,8 @@ class Picture:
         if self._measured.path_count is not None:
             facts.append(plural(self._measured.path_count, "path", 9))
         if "checked" in trace.about and not any(mark.is_fault for mark in selection.marks):
-            facts.append("no findings at this backward call")
+            was_stopped = trace.about.get("training") == "stopped"
+            facts.append("no findings so far; `check` watches more steps" if was_stopped else "no findings")
         if self._options.hide:
             facts.append(f"hidden: {', '.join(self._options.hide)}")
         return [title, " · ".join(facts)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from gradtrace_cli.model.corridor import layer_outputs
 from gradtrace_cli.report.pictures.folding.scene import Box, Scene
@@ -17,6 +17,9 @@ def add_badges(scene: Scene) -> None:
             holders[tensor].append(box)
     for mark in scene.selection.marks:
         boxes = [scene.of_node.get(node) for node in mark.nodes]
+        if mark.is_gradual:  # where it is worst, and where several layers of it are folded
+            layers = Counter(filter(None, boxes))
+            boxes = [box for place, box in enumerate(layers) if place == 0 or layers[box] > 1]
         boxes += [box for box in scene.boxes if any(cut in mark.cuts for cut in box.cuts)]
         for tensor in mark.tensors:
             boxes += holders.get(tensor) or _nearest(scene, tensor)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -70,11 +71,13 @@ def _fits(name: str | None, glob: str) -> bool:
 
 
 def _matching_calls(trace: Trace, glob: str) -> set[int]:
-    variable, _, index = glob.removesuffix("]").rpartition("[")
-    if index.isdecimal() and trace.names.module_variables.get(variable) == "":  # model[3], as pictures have it
-        return {at for at, call in enumerate(trace.calls) if call.module == index}
+    variable, bracket, rest = glob.partition("[")
+    is_indexed = bool(bracket) and trace.names.module_variables.get(variable) == ""  # model[3].up, as pictures have it
+    whole_path = re.sub(r"\[(\d+)\]", r".\1", bracket + rest).removeprefix(".")
 
     def fits(path: str, number: int) -> bool:
+        if is_indexed:
+            return fnmatchcase(path, whole_path) or f"{path}#{number}" == whole_path
         if "#" in glob and _fits(f"{path}#{number}", glob):
             return True
         return _fits(path, glob) or _fits(path, f"{glob}.*")  # a ModuleList is never called, but its members are

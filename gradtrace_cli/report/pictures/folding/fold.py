@@ -96,4 +96,6 @@ def _is_small(selection: Selection) -> bool:
     if len(selection.nodes) > 10 * _SMALL_GRAPH:
         return False
     layers = [group for group in walk(build_tree(selection, compact=False)) if group.layer]
-    return len(selection.nodes) - sum(len(layer.nodes) - 1 for layer in layers) <= _SMALL_GRAPH
+    has_slope = any(mark.is_gradual for mark in selection.marks)  # which the bars of a repeat show best
+    most = COMFORTABLE_BOXES if has_slope else _SMALL_GRAPH
+    return len(selection.nodes) - sum(len(layer.nodes) - 1 for layer in layers) <= most

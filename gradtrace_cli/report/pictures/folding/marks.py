@@ -37,7 +37,12 @@ class Mark:
     @property
     def is_pinpoint(self) -> bool:
         """Whether modules should be opened to show it. A gradual change shows best on a rolled-up repeat."""
-        return self.is_fault and self.finding.kind not in _GRADUAL
+        return self.is_fault and not self.is_gradual
+
+    @property
+    def is_gradual(self) -> bool:
+        """Its nodes are then the layers along the slope, the farthest from the loss first."""
+        return self.finding.kind in _GRADUAL
 
 
 def place_findings(trace: Trace) -> list[Mark]:
@@ -52,7 +57,7 @@ def _place(trace: Trace, finding: Finding, number: int) -> Mark:
         mark.cuts = [cut for cut in mark.cuts if cut.feeds_root] or mark.cuts
     if not (nodes or mark.cuts or finding.kind in (*_ABOUT_TENSORS, *_GRADUAL)):
         nodes = _last_on_its_line(trace, finding)
-    mark.nodes = [node for node in nodes if not trace.nodes[node].is_leaf]
+    mark.nodes = [node for node in sorted(nodes) if not trace.nodes[node].is_leaf]
     mark.tensors = [trace.outputs[node][0] for node in nodes if trace.nodes[node].is_leaf]
     if not (nodes or mark.cuts):
         is_at_backward = _same_line(finding.location, trace.site.location)

@@ -30,9 +30,13 @@ class Selection:
     landmarks: dict[int, set[str]] = field(default_factory=dict)  # by node: why it should have a box of its own
 
     @cached_property
+    def _parameter_norms(self) -> dict[int, float]:
+        tensors = enumerate(self.trace.tensors)
+        return {at: norm_or_zero(tensor.grad) for at, tensor in tensors if tensor.facts and tensor.facts.parameter}
+
+    @cached_property
     def _parameter_norm(self) -> float:
-        parameters = (tensor for tensor in self.trace.tensors if tensor.facts and tensor.facts.parameter)
-        return math.hypot(*(norm_or_zero(tensor.grad) for tensor in parameters))
+        return math.hypot(*self._parameter_norms.values())
 
     def inputs(self, node: int) -> list[int]:
         return [edge for edge in self.trace.inputs[node] if edge in self.edges]
@@ -48,12 +52,12 @@ class Selection:
         edges = (edge for node in nodes for edge in self.inputs(node))
         return sum(self.shares[edge] for edge in edges if trace.tensors[trace.edges[edge].tensor].node not in members)
 
-    def parameter_share(self, parameters: Sequence[int]) -> float | None:
+    def parameter_share(self, tensors: Sequence[int]) -> float | None:
         """Of the gradient G of all parameters together. Their part g has <g, G> = <g, g>, so norms are enough."""
-        if not 0 < self._parameter_norm < math.inf:
+        norms = self._parameter_norms
+        if not 0 < self._parameter_norm < math.inf or not all(tensor in norms for tensor in tensors):
             return None
-        norm = math.hypot(*(norm_or_zero(self.trace.tensors[tensor].grad) for tensor in parameters))
-        return (norm / self._parameter_norm) ** 2
+        return (math.hypot(*(norms[tensor] for tensor in tensors)) / self._parameter_norm) ** 2
 
     def is_faulty(self, cut: Cut) -> bool:
         return any(mark.is_fault and cut in mark.cuts for mark in self.marks)

@@ -62,7 +62,7 @@ def _operation(selection: Selection, node: int) -> Group:
     found = selection.trace.nodes[node]
     marks = frozenset(selection.landmarks.get(node, ()))
     troubles = frozenset(selection.alarms[edge] for edge in selection.inputs(node) if edge in selection.alarms)
-    signature = hash((found.grad_fn, found.site.location))
+    signature = hash((found.grad_fn, found.site.location, found.site.library))
     return Group("op", [node], [], signature, marks, troubles, reshapes=found.op in operations.REARRANGEMENTS)
 
 
