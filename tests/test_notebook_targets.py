@@ -155,6 +155,7 @@ def test_a_notebook_saved_on_windows_gives_the_same(encoding, notebook, gradtrac
             "only Python",
         ),
         (lambda text: text.replace('"code"', '"raw"'), "no code cells"),
+        (lambda text: text.replace('"code"', '"Code"'), "a cell's type is 'Code'"),
     ],
 )
 def test_what_cannot_be_run_is_refused_with_the_cause(change, message, notebook, gradtrace):

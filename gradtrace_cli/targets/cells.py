@@ -59,6 +59,8 @@ def read_cells(path: str) -> list[Cell]:
     try:
         notebook = nbformat.convert(nbformat.reader.reads(Path(path).read_bytes()), 4)  # type: ignore[no-untyped-call]
         language = notebook.metadata.get("kernelspec", {}).get("language", "python").lower()
+        if unknown := {cell.cell_type for cell in notebook.cells} - {"code", "markdown", "raw"}:
+            raise ValueError(f"a cell's type is {min(unknown)!r}, and not code, markdown or raw.")
         code = [cell for cell in notebook.cells if cell.cell_type == "code" and cell.source.strip()]
         tagged = [(_tidied(cell.source), cell.metadata.get("tags", ())) for cell in code]
     except (ValueError, AttributeError, KeyError, TypeError, nbformat.ValidationError) as error:
