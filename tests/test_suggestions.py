@@ -33,6 +33,8 @@ def suggestions_in(result):
         "ancestry --from dead --step 12",
         "flow --from dead --step 2",
         "grads --of qqqqq",
+        "leaves --to qqqqq#2",
+        "leaves --edit 'qqqqq via out: zero'",
         "why --of tiny",
     ],
 )

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, NoReturn, TextIO
 from rich.text import Text
 
 from gradtrace_cli.cli.suggestions import Suggestions
-from gradtrace_cli.model.errors import GradtraceError, NeedsOwnRunError
+from gradtrace_cli.model.errors import GradtraceError, NeedsOwnRunError, UnknownNameError
 from gradtrace_cli.targets.options import SpawnedRank
 
 if TYPE_CHECKING:
@@ -107,6 +107,8 @@ class Process:
             return INTERRUPTED
         if isinstance(outcome, GradtraceError):
             text = str(outcome)
+            if isinstance(outcome, UnknownNameError):
+                self.suggestions.drop_options_blamed_in(text)
             self.say(text if text.startswith(_TRACEBACKS) else f"error: {text}")
             return outcome.exit_code
         import traceback

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from rich.text import Text
 
 from gradtrace_cli.findings.timeline import USUAL_CALLS
+from gradtrace_cli.model.spelling import parse_name
 
 # In backticks or on a line of its own, and with no target of its own.
 _SUGGESTION = re.compile(
@@ -53,6 +54,18 @@ class Suggestions:
     def command(self, words: Sequence[str], live: bool = False) -> str:
         is_from_file = self.saved and not live and words[0] not in _NEED_THE_GRAPH
         return self.program + shlex.join(on_the_run(words, shlex.quote(self.saved) if is_from_file else self.run))
+
+    def drop_options_blamed_in(self, message: str) -> None:
+        """A command that repeats the --to or --edit with the unknown name would only fail in the same way."""
+        rest, kept = shlex.split(self.run), []
+        while rest and rest[0] != "--":
+            word = rest.pop(0)
+            is_blamed = word == "--edit" or (word == "--to" and f"'{parse_name(rest[0]).stem}'" in message)
+            if is_blamed:
+                del rest[0]
+            else:
+                kept.append(word)
+        self.run = shlex.join([*kept, *rest])
 
     def completed(self, text: Text) -> Text:
         for match in reversed(list(_SUGGESTION.finditer(text.plain))):
