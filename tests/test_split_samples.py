@@ -243,6 +243,21 @@ PROGRAMS = {
         own = (out - y).square().mean((0, 2))
         loss = own.mean()
     """,
+    "an LSTM's last state": """
+        net, series = nn.LSTM(4, 3, 2, batch_first=True).double(), torch.randn(6, 5, 4, **double)
+        own = (net(series)[1][0][-1] - y).square().mean(1)
+        loss = own.mean()
+    """,
+    "a call for each sample": """
+        net = nn.Linear(4, 5).double()
+        own = torch.stack([net(row) for row in x]).square().mean(1)
+        loss = own.mean()
+    """,
+    "a table of positions beside the batch": """
+        net = nn.ModuleDict(dict(embed=nn.Linear(4, 3), place=nn.Embedding(5, 3))).double()
+        own = (net.embed(x)[:, None] + net.place(torch.arange(5))).square().mean((1, 2))
+        loss = own.mean()
+    """,
     "a call for each time step": """
         net, h, own = nn.GRUCell(4, 3).double(), torch.zeros(6, 3, **double), 0
         for step in range(3):
@@ -291,6 +306,14 @@ def test_checkpoints_and_a_scaler_in_the_api(reentrant):
     for answer in (t.split("sample", norms=True).to_dict(), t.split("sample", at=out, axis=0).to_dict()):
         assert_matches(answer, own / 10, own.mean() / 2, parameters)
         assert own_losses(answer) == pytest.approx(own.tolist())
+
+
+def test_a_root_that_is_no_scalar(gradtrace, script):
+    plain = script("out = net(x)\nloss = out.square().sum()")
+    answer = gradtrace("split train.py --by sample --to out --reduce square --json").json
+    assert_matches(answer, plain["out"].square().sum(1), plain["loss"], list(plain["net"].parameters()))
+    answer = gradtrace("split train.py --by sample --to out --reduce square --of out --json").json
+    assert_matches(answer, plain["out"].square().sum(1), plain["loss"], [plain["out"]])
 
 
 def test_the_sample_that_brings_a_nan_is_named(gradtrace, script):

@@ -67,6 +67,8 @@ class OwnLosses:
     ) -> list[float | None] | None:
         """`products` are the samples' gradients times their tangents. A sample that a mean ignores has no loss."""
         stop, after = batch[0], self._after(batch)
+        if after.isdisjoint(self._request.reductions):
+            return None
         weights = arrivals(self._passes, self._request.reductions)[0]
         terms, carried = [], torch.zeros_like(products)
         for tensor in after.intersection(weights):

@@ -57,7 +57,7 @@ class Shares:
         their product. None is zero, and a tensor that is dark is left out."""
         self._kept = dict.fromkeys(set(tensors) - self._between.tensors)
         self._wanted = tensors
-        if self._prepare() and not self._inside_a_pass():
+        if self._prepare() and not self._inside_a_pass() and self._shares:
             self._check_conserved()
         return self._kept
 

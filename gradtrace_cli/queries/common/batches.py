@@ -17,31 +17,44 @@ _TAKE_DATA = operations.LOOKUPS | operations.RECURRENT_LAYERS | operations.NORM_
 
 
 def sample_tensors(inquiry: Inquiry, targets: Sequence[int]) -> dict[int, int]:
-    """Each with its batch axis. They are the model's outputs, except where a gradient goes around those, as to a
-    policy's `log_std` or through a derivative in the loss. There it is the last tensor that still has the batch."""
+    """Each with its batch axis. They are the model's outputs, or in two cases the last tensors that have the batch."""
     trace = inquiry.trace
     batched, layouts = _batched(trace), _sequence_first_shapes(inquiry)
+    axes = {tensor: int((shape := _shape(trace, tensor))[:2] in layouts and shape[0] != shape[1]) for tensor in batched}
+    sizes = {tensor: _shape(trace, tensor)[axis] for tensor, axis in axes.items()}
     models = modules_with_parameters(trace)
     outputs = _nearest_to_root(trace, {tensor for tensor in batched if _leaves_a_model(trace, tensor, models)})
 
-    def axis(tensor: int) -> int:
-        shape = _shape(trace, tensor)
-        return int(shape[:2] in layouts and shape[0] != shape[1])
-
-    def size(tensor: int) -> int:
-        return _shape(trace, tensor)[axis(tensor)]
-
-    sizes = set(map(size, outputs))
+    # A gradient can go around the outputs, as to a policy's `log_std` or through a derivative in the loss.
+    output_sizes = {sizes[output] for output in outputs}
     around = downstream(trace, targets, lambda edge: edge.tensor not in outputs)
-    later = {tensor for tensor in batched & around if size(tensor) in sizes or not sizes}
+    later = {tensor for tensor in batched & around if sizes[tensor] in output_sizes or not outputs}
+
+    # An output can lack the data's batch until the script rearranges it, as an LSTM's last state does.
+    data_sizes = _leading_sizes_of_data(trace).union(batch for _, batch in layouts)
+    odd = [output for output in outputs if sizes[output] not in data_sizes]
+    rearranged = downstream(trace, odd, lambda edge: trace.nodes[edge.consumer].op not in ("sum", "mean"))
+    later.update(tensor for tensor in batched & rearranged if sizes[tensor] in data_sizes)
+
     candidates = outputs | later
-    # `residual` serves as well as `residual ** 2`, and has a name.
-    nameless = {tensor for tensor in later - outputs if trace.tensors[tensor].name is None}
-    needless = {tensor for tensor in nameless if _is_made_of(trace, tensor, candidates)}
-    found = _nearest_to_root(trace, candidates - needless) & downstream(trace, targets)
-    if any(_shape(trace, tensor)[:2] in layouts and not axis(tensor) for tensor in found):
+
+    def is_needless(tensor: int) -> bool:
+        """`residual` serves as well as `residual ** 2`, and has a name."""
+        operands = (trace.edges[edge].tensor for edge in trace.inputs[trace.tensors[tensor].node or 0])
+        are_alike = all(operand in candidates and sizes[operand] == sizes[tensor] for operand in operands)
+        return are_alike and trace.tensors[tensor].name is None
+
+    found = _nearest_to_root(trace, outputs | {tensor for tensor in later if not is_needless(tensor)})
+    found &= downstream(trace, targets)
+    if any(_shape(trace, tensor)[:2] in layouts and not axes[tensor] for tensor in found):
         inquiry.remarks.add("A module has batch_first=False, so the batch may be axis 1. --axis chooses.")
-    return {tensor: axis(tensor) for tensor in sorted(found)}
+    return {tensor: axes[tensor] for tensor in sorted(found)}
+
+
+def _leading_sizes_of_data(trace: Trace) -> set[int]:
+    """Of the named tensors that are neither parameters nor computed from any."""
+    given = [tensor for tensor in trace.tensors if tensor.name and tensor.facts and tensor.facts.is_leaf]
+    return {tensor.shape[0] for tensor in given if tensor.shape and tensor.facts and not tensor.facts.parameter}
 
 
 def _nearest_to_root(trace: Trace, candidates: Collection[int]) -> set[int]:
@@ -50,10 +63,6 @@ def _nearest_to_root(trace: Trace, candidates: Collection[int]) -> set[int]:
     before = upstream(trace, starts, lambda edge: edge.tensor not in candidates)
     nodes = {node for tensor in before if (node := trace.tensors[tensor].node) is not None}
     return {*trace.roots, *(trace.edges[edge].tensor for node in nodes for edge in trace.inputs[node])} & {*candidates}
-
-
-def _is_made_of(trace: Trace, tensor: int, others: set[int]) -> bool:
-    return others.issuperset(trace.edges[edge].tensor for edge in trace.inputs[trace.tensors[tensor].node or 0])
 
 
 def _leaves_a_model(trace: Trace, tensor: int, models: Collection[str]) -> bool:
