@@ -1,5 +1,6 @@
 """What a user does with the page, and what they then see."""
 
+import itertools
 import json
 from urllib.parse import parse_qsl, urlsplit
 
@@ -12,11 +13,12 @@ class PageUser:
     def __init__(self, driver):
         self.driver = driver
         self.errors = []
+        self._visits = itertools.count()
         driver.script.add_javascript_error_handler(lambda error: self.errors.append(error.text))
 
-    def visit(self, address):
-        self.driver.get("about:blank")  # or a change of the fragment alone would not load the page again
-        self.driver.get(address)
+    def visit(self, path, fragment=""):
+        """The query differs each time, because a change of the fragment alone would not load the page again."""
+        self.driver.get(f"{path.resolve().as_uri()}?{next(self._visits)}#{fragment}")
 
     def resize(self, width, height):
         size = {"width": width, "height": height}

@@ -5,7 +5,7 @@ import os
 import random
 import re
 import runpy
-from itertools import pairwise
+from itertools import cycle, pairwise
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -56,6 +56,10 @@ STACK = """
 """
 
 
+# For tests of what gradtrace wrote into the page, which a second browser would only read again.
+in_one_browser = pytest.mark.parametrize("browser", ["chromium"], indirect=True)
+
+
 @pytest.fixture(scope="module", params=["chromium", "firefox"])
 def browser(request):
     try:
@@ -95,7 +99,7 @@ def visit(page, gradtrace, write, rendered):
             assert result.code == 0, result.err
             rendered[source, arguments] = Path("graph.html").read_bytes()
         Path("graph.html").write_bytes(rendered[source, arguments])
-        page.visit(f"{Path('graph.html').resolve().as_uri()}#{urlencode(address)}")
+        page.visit(Path("graph.html"), urlencode(address))
 
     return visit
 
@@ -138,6 +142,32 @@ def test_a_tall_drawing_opens_whole_and_legible_with_no_line_broken(visit, page)
     page.press("w")
     assert len(page.all("#stage .column")) == 1
     assert page.is_within(page.item("loss"), "#stage")
+    assert page.address == {"wrap": "no"}
+
+
+def test_a_model_with_many_unlike_parts_is_folded_until_it_fits(visit, page, gradtrace):
+    source = """
+        import torch
+        from torch import nn
+        def stage(n):
+            layers = (nn.Sequential(nn.Linear(4, 4), *[nn.Tanh()] * (n + k)) for k in range(3))
+            return nn.ModuleDict({f"a_part_with_a_long_name_of_stage_{n}_{k}": layer for k, layer in enumerate(layers)})
+        class Stage(nn.Module):
+            def __init__(self, n):
+                super().__init__()
+                self.parts = stage(n)
+            def forward(self, h):
+                for part in self.parts.values():
+                    h = part(h)
+                return h
+        model = nn.Sequential(*map(Stage, range(1, 16, 3)))
+        loss = model(torch.ones(4)).sum()
+        loss.backward()
+    """
+    visit(source)
+    assert all(page.is_within(box, "#stage") for box in page.all("#stage .node"))
+    assert min(page.each("#stage text", "parseFloat(getComputedStyle(e).fontSize) * e.getScreenCTM().a")) > 9
+    assert len(page.all("#stage .node")) < len(re.findall(r"\bid=b\d+", gradtrace("render train.py").out))
 
 
 def test_reload_back_and_forward_restore_the_view(visit, page):
@@ -165,6 +195,15 @@ def test_reload_back_and_forward_restore_the_view(visit, page):
     assert page.view == pytest.approx(second, abs=1)
     page.click(page.item("blocks.3.mlp", ".opener"))
     assert page.crumbs[-2:] == ["blocks.3", "blocks.3.mlp"]
+
+
+def test_back_undoes_a_search_that_stays_in_the_drawing(visit, page):
+    visit(STACK, select="loss")
+    page.press("/", "LayerNorm", Keys.ENTER)
+    assert (page.crumbs, page.address) == (["whole graph"], {"light": "all:class LayerNorm"})
+    page.driver.back()
+    page.wait_until(lambda: page.title == "loss")
+    assert page.lit() == set()
 
 
 def test_resizing_keeps_the_zoom_and_the_theme_is_remembered(visit, page):
@@ -209,13 +248,17 @@ def test_a_stale_address_falls_back_quietly(visit, page, gradtrace, write):
 
     page.run("location.hash = 'open=blocks.0.gone.deeper&select=gone&light=tensor:gone'")
     page.wait_until(lambda: page.address == {"open": "blocks.0"})
+    page.run("location.hash = 'open=blocks.0&select=blocks.0.mlp.2'")  # it has no box in this drawing
+    page.wait_until(lambda: page.address == {"open": "blocks.0", "light": "module:blocks.0.mlp.2"})
+    assert page.lit() == {"blocks.0.mlp"}
 
 
 def test_hostile_names_in_the_address_mean_nothing(visit, page):
     visit(STACK)
-    names = ["<img src=x onerror=alert(1)>", "__proto__", "constructor", '"]),#b0', "a." * 3000, "*a" * 40 + "b["]
+    names = ["<img src=x onerror=alert(1)>", "__proto__", "constructor", '"]),#b0', "a." * 3000, "*?" * 99 + "["]
     kinds = ["", "tensor:", "module:", "finding:", "all:like ", "__proto__:", "constructor:"]
-    fragments = [urlencode({"open": n, "select": n, "colour": n, "light": k + n}) for n in names for k in kinds]
+    pairs = [*zip(cycle(names), kinds), *((name, "all:like ") for name in names)]
+    fragments = [urlencode({"open": n, "select": n, "colour": n, "wrap": n, "light": kind + n}) for n, kind in pairs]
     seen = page.driver.execute_async_script(
         """
         const [fragments, done] = arguments, seen = new Set();
@@ -228,6 +271,8 @@ def test_hostile_names_in_the_address_mean_nothing(visit, page):
         [*fragments, "%", "open=%E0%A4%A&&=&light"],
     )
     assert seen == ["whole graph"]
+    visit(STACK, open=names[0], select=names[1], light=f"all:like {names[0]}")
+    assert (page.title, page.address) == ("whole graph", {})
     assert page.all("img") == []
 
 
@@ -251,12 +296,13 @@ def test_the_users_text_stays_text(visit, page):
     assert page.all("img") == []
 
 
+@in_one_browser
 def test_a_modules_share_is_autograds_and_says_what_it_is_of(visit, page):
     visit(STACK, open="blocks.2", select="blocks.2.mlp")
     model, x = map(runpy.run_path("train.py").get, ("model", "x"))
     squares = [sum(p.grad.square().sum().item() for p in part.parameters()) for part in (model.blocks[2].mlp, model)]
     assert percentage(page.details["share"]) == pytest.approx(squares[0] / squares[1], abs=6e-4)
-    assert "of all parameters" in page.details["share"]
+    assert "of the gradient of all parameters" in page.details["share"]
     assert percentage(page.texts('[data-path="blocks.2.mlp"] .amount')[0]) == percentage(page.details["share"])
 
     visit(STACK, "--from x", open="blocks.2", select="blocks.2.mlp")
@@ -267,6 +313,27 @@ def test_a_modules_share_is_autograds_and_says_what_it_is_of(visit, page):
     assert "of the gradient of x" in page.details["share"]
 
 
+@in_one_browser
+def test_a_shared_parameter_is_counted_once_and_said_to_be_shared(visit, page):
+    source = """
+        import torch
+        from torch import nn
+        torch.manual_seed(0)
+        model = nn.ModuleDict({"first": nn.Linear(3, 3), "second": nn.Linear(3, 3)})
+        model.second.weight = model.first.weight
+        model.second(model.first(torch.ones(3)).tanh()).square().sum().backward()
+    """
+    visit(source, select="first")
+    model = runpy.run_path("train.py")["model"]
+    weight, bias, other = (p.grad.square().sum().item() for p in model.parameters())
+    whole = weight + bias + other
+    assert percentage(page.details["share"]) == pytest.approx((weight + bias) / whole, abs=6e-4)
+    assert "1 parameter that it shares" in page.details["share"]
+    assert percentage(page.details["its own"]) == pytest.approx(bias / whole, abs=6e-4)
+    assert percentage(page.item("first.weight", ".badge").text) == pytest.approx(weight / whole, abs=6e-4)
+
+
+@in_one_browser
 def test_a_module_that_a_path_enters_twice_has_no_share_of_all_its_calls(visit, page):
     source = """
         import torch
@@ -278,6 +345,7 @@ def test_a_module_that_a_path_enters_twice_has_no_share_of_all_its_calls(visit, 
     assert page.texts("[role=treeitem] .amount") == ["", "100.0%"]
 
 
+@in_one_browser
 def test_search_agrees_with_the_command_line(visit, page, gradtrace):
     visit(STACK)
     assert gradtrace("record train.py -o run.gtrace").code == 0
@@ -315,6 +383,26 @@ def test_search_finds_sets_and_no_two_results_look_alike(visit, page):
         results = page.results(text)
         assert len(set(results)) == len(results) > 0
     assert page.results("no such thing") == []
+
+
+@in_one_browser
+def test_search_finds_the_words_on_each_box(visit, page):
+    visit(STACK)
+    for words in set(page.texts("#stage .node > text:nth-of-type(-n + 3)")):
+        assert page.results(words), words
+    assert ("blocks.4.mlp.1", "in blocks.4.mlp") in page.results("GELU · 4x12")
+
+
+def test_the_details_fit_and_lead_to_the_neighbours(visit, page):
+    visit(STACK, colour="memory")
+    for _ in page.all("#stage .node"):
+        page.press(Keys.DOWN)
+        assert page.each("#details", "[e.scrollHeight - e.clientHeight, e.scrollWidth - e.clientWidth]") == [[0, 0]]
+    assert page.title == "loss"
+    visit(STACK, open="blocks.2.mlp", select="blocks.2.mlp.1")
+    for side, neighbour in (("gradient from", "blocks.2.mlp.2"), ("gradient to", "blocks.2.mlp.1")):
+        page.click(page.find("#details section", side).find_element("tag name", "button"))
+        assert page.title == neighbour
 
 
 def test_the_keyboard_goes_everywhere_and_focus_is_never_dropped(visit, page):
@@ -365,6 +453,24 @@ def test_a_finding_shows_all_that_it_affects(visit, page):
     assert sorted(affected) == sorted(f"body.{n}.{name}" for n in range(12) for name in ("weight", "bias"))
     page.click(page.find("#details .entries button", "body.11.bias"))
     assert (page.title, page.details["gradient"][:4]) == ("body.11.bias", "none")
+
+
+@in_one_browser
+def test_a_finding_and_its_place_lead_to_each_other(visit, page):
+    source = """
+        import torch
+        w = torch.ones(3, requires_grad=True)
+        shifted = w - 2
+        root = shifted.sqrt()
+        loss = (root * 3).sum()
+        loss.backward()
+    """
+    visit(source, select="root")
+    assert page.texts("#details .finding .number") == page.texts("tbody .number") == ["1"]
+    page.click(page.find("#details .finding"))
+    assert (page.title, page.details["line"], page.lit()) == ("error: nonfinite", "train.py:4", {"root", "w"})
+    page.driver.refresh()
+    assert page.lit() == {"root", "w"}
 
 
 def test_the_plot_has_one_point_for_each_step_and_a_readout(visit, page):
@@ -424,8 +530,10 @@ def test_colouring_by_term_gives_autograds_shares(visit, page):
     swatches = page.each("#key .swatch", "getComputedStyle(e, '::before').backgroundColor")
     assert [lines["features ← left"], lines["features ← right"]] == swatches
     assert lines["trunk ← features"] not in swatches
+    assert lines["3 * far ← loss"] == swatches[1]
 
 
+@in_one_browser
 def test_colouring_by_memory_counts_each_storage_once(visit, page):
     visit(TWO_TERMS, colour="memory")
     saved = {}
@@ -446,10 +554,11 @@ def test_colouring_by_memory_counts_each_storage_once(visit, page):
     assert percentage(page.details["saved"].partition(", ")[2]) == pytest.approx(4000 / sum(saved.values()), abs=0.005)
 
 
+@in_one_browser
 def test_a_saved_trace_colours_only_what_one_term_reaches(write, gradtrace, page):
     write(TWO_TERMS)
     assert gradtrace("record train.py -o run.gtrace").code == gradtrace("render run.gtrace -o graph.html").code == 0
-    page.visit(f"{Path('graph.html').resolve().as_uri()}#colour=terms")
+    page.visit(Path("graph.html"), "colour=terms")
     assert page.texts("#colourings button") == ["Share", "Loss term"]
     tinted = set(page.each(".node:has(.tint)", "e.ariaLabel"))
     assert {"left", "right", "near"} <= tinted

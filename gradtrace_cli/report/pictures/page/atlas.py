@@ -13,7 +13,7 @@ from gradtrace_cli.report.pictures.measuring import Measured
 from gradtrace_cli.report.pictures.names import Namer
 
 # Over all drawings. They bound both the file and the time to lay it out.
-MOST_BOXES_FOR_DETAIL = 1100
+MOST_BOXES_FOR_DETAIL = 1200
 MOST_BOXES = 3000
 
 

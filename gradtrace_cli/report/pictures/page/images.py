@@ -15,7 +15,7 @@ from gradtrace_cli.report.pictures.options import PictureOptions
 _SMALLEST_TYPE = 11  # points; a screen needs larger type than print does
 _FEWER_BOXES = (14, 12, 10, 8)
 
-# The room for the drawing in a window of 1280 × 720, at the smallest scale that stage.js takes for legible.
+# The room for the drawing in a window of 1280 × 720, at a little over the least scale that stage.js calls legible.
 _ROOM_ACROSS, _ROOM_DOWN = 920 / 0.85, 620 / 0.85
 _MOST_COLUMNS = 4
 _ROOM_FOR_A_CUT = 70  # for the lines that are led on, and because a cut cannot fall just anywhere

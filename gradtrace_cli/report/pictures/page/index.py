@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from gradtrace_cli.model.library_names import library_variables
 from gradtrace_cli.model.naming import every_name, local_stems
 from gradtrace_cli.model.trace import Site, Trace
 from gradtrace_cli.queries.common.absence import explain_absence
@@ -26,6 +27,9 @@ def index(trace: Trace, namer: Namer) -> Json:
     aliases: dict[int, list[str]] = defaultdict(list)
     for tensor, name in every_name(trace):
         aliases[tensor].append(name)
+    for variable, values in library_variables(trace).items():
+        for count, tensor in enumerate(values, 1):
+            aliases[tensor].append(f"{variable}#{count}")
     sites: dict[Site, int] = {}
     rows = []
     for tensor in sorted(kept):

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.queries.common.absence import blamed_line
 from gradtrace_cli.report.pictures.captions import BoxCaption
-from gradtrace_cli.report.pictures.details import box_facts, link_details
-from gradtrace_cli.report.pictures.folding.groups import Group, result_of
+from gradtrace_cli.report.pictures.details import Details, box_facts, link_details
+from gradtrace_cli.report.pictures.folding.groups import Group, members_of, result_of
 from gradtrace_cli.report.pictures.folding.scene import Box, Scene
 from gradtrace_cli.report.pictures.names import Namer
 from gradtrace_cli.report.pictures.page.atlas import Atlas, told_apart
@@ -64,7 +64,8 @@ class Items:
         item: Json = {
             "name": caption.title,
             "title": caption.title,
-            "details": box_facts(scene, box, self._namer),
+            "words": " ".join([*(text for text, _ in caption.lines), *(badge.words for badge in caption.badges)]),
+            "details": self._facts(scene, box),
             "tensors": runs([*made, *box.tensors, *box.parameters]),
         }
         if group is not None:
@@ -85,6 +86,7 @@ class Items:
             item["places"] = [str(blamed_line(cut)) for cut in box.cuts]
         flags = {
             "outside": caption.look == "outside",
+            "junction": caption.junction and caption.alarm is None,
             "leaf": caption.look == "leaf",
             "root": caption.root,
             "alarm": caption.alarm is not None,
@@ -95,25 +97,38 @@ class Items:
         return {
             "name": self._atlas.name_of(group),
             "title": self._namer.title(group),
-            "details": [] if group.kind == "whole" else box_facts(scene, Box("group", group), self._namer),
+            "details": [] if group.kind == "whole" else self._facts(scene, Box("group", group)),
             "opens": self._atlas.numbers.get(group),
             **({} if group.kind == "whole" else self._contents(group)),
         }
 
+    def _facts(self, scene: Scene, box: Box) -> Details:
+        """A picture's tooltip, less what would only crowd the page."""
+        rows = box_facts(scene, box, self._namer)
+        if box.group is not None and box.group.turns:  # the rest is about the last turn alone
+            return [row for row in rows if row[0] in ("operations", "shape", "line")]
+        # A module's output often has no name but the module's.
+        if box.group is None or box.group.call is None or ("tensor", self._atlas.name_of(box.group)) not in rows:
+            return rows
+        renamed = {"shape": "output", "gradient": "its gradient"}
+        return [(renamed.get(key, key), value) for key, value in rows if key != "tensor"]
+
     def _contents(self, group: Group) -> Json:
-        trace, members = self._trace, set(group.nodes)
+        trace, nodes = self._trace, set(group.nodes)
         used = (trace.edges[edge].tensor for node in group.nodes for edge in trace.inputs[node])
         parameters = [tensor for tensor in dict.fromkeys(used) if tensor in self._parameters]
         inside = parameters if group.children else []  # a lone operation's have boxes of their own
-        shared = {p for p in inside if any(trace.edges[edge].consumer not in members for edge in trace.uses[p])}
+        shared = {p for p in inside if any(trace.edges[edge].consumer not in nodes for edge in trace.uses[p])}
         part = Part(group.nodes, [p for p in inside if p not in shared], result_of(trace, group), sorted(shared))
         contents: Json = {"tints": tints(self._colourings, part)}
         if parameters:
             contents["lists"] = [tensor_listing("parameters", parameters)]
         if not group.turns:
             return contents
-        results = [result_of(trace, turn) for turn in group.turns]
-        return {**contents, "steps": steps_of(trace, results, [self._namer.tensor(result) for result in results])}
+        members, namer = members_of(trace, group), self._namer
+        results = [result_of(trace, member) for member in members]
+        names = [namer.tensor(result_of(trace, m)) if m.call is None else namer.call(m.call) for m in members]
+        return {**contents, "steps": steps_of(trace, results, names)}
 
 
 def _tell_apart(items: dict[str, Json]) -> None:

@@ -44,7 +44,8 @@ def _paths(measured: Measured, source: str) -> Json:
             continue
         tensors = [*(trace.edges[edge].tensor for edge in edges), *trace.outputs[trace.edges[edges[-1]].consumer]]
         share = f"{percent(row.share)} of the gradient of {source}"
-        steps = [(describe_use(trace, edge).description, "", None) for edge in edges[:MOST_LISTED]]
+        results = tensors[1 : len(edges) + 1]
+        steps = [(describe_use(trace, edge).description, "", made) for edge, made in zip(edges, results, strict=True)]
         rows.append(
             {
                 "name": row.label,
@@ -86,7 +87,7 @@ def _junction(trace: Trace, tensor: int, namer: Namer) -> Json:
         "cells": [namer.short(name), grad_text(trace.tensors[tensor].grad), cancels],
         "title": f"Σ at {name}",
         "details": [*tensor_details(trace, tensor), ("cancels", f"{cancels} of the sum of the branches' norms")],
-        "lists": [listing("branches, each with its share of this sum", entries)],
+        "lists": [listing("branches, with their shares of this sum", entries)],
         "tensors": runs([tensor]),
         "edges": runs(trace.uses[tensor]),
         "stays": len(branches) > _MOST_BRANCHES_APART,

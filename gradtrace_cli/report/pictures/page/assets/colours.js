@@ -28,15 +28,17 @@ function washOf(tint, colouring) {
   return `color-mix(in srgb, ${colour} ${Math.round(36 * strength)}%, var(--operation))`;
 }
 
-// Only a large amount gets a solid badge, so that the eye goes there first. `x` is its left end, or its right.
-function badge({ text, amount, parts }, colouring, { x, y, endsAtX }) {
+// Only a large amount gets a solid badge, so that the eye goes there first.
+function badge({ text, amount, parts }, colouring, { x, y }) {
   const colour = parts ? swatchColour(parts.indexOf(Math.max(...parts))) : `var(--${colouring.ink})`;
   const width = 6.6 * text.length + 9;
-  const left = endsAtX ? x - width : x;
   return svgElement("g", { class: parts || amount >= 0.1 ? "badge large" : "badge", style: `--badge:${colour}` },
-    svgElement("rect", { x: left, y: y - 11, width, height: 14, rx: 7 }),
-    svgElement("text", { x: left + width / 2, y }, text));
+    svgElement("rect", { x, y: y - 11, width, height: 14, rx: 7 }),
+    svgElement("text", { x: x + width / 2, y }, text));
 }
+
+// A badge on each of these would bury the few places where terms compete.
+const isAllOneTerm = ({ parts }) => parts?.filter((part) => Math.abs(part) >= 0.0005).length === 1;
 
 // Some tints have only details.
 const drawnTint = (item, colouring) => (item.tints?.[colouring.name]?.text ? item.tints[colouring.name] : null);
@@ -58,7 +60,7 @@ function paintBoxes(graph, colouring) {
     if (!tint) continue;
     const isOneSwatch = tint.parts?.filter(Boolean).length === 1 && !box.alarm; // the wash then says it all
     const hasBar = colouring.washes ? tint.parts && !isOneSwatch : tint.amount >= 0.01;
-    const hasBadge = colouring.washes ? !isOneSwatch : box.leaf;
+    const hasBadge = colouring.washes ? !isAllOneTerm(tint) : box.leaf;
     drawn.append(svgElement("g", { class: "tint" },
       hasBar && tintBar(tint, colouring, { x: x + 6, y: y + height - 1.5, width: width - 12, height: 3.5 }),
       hasBadge && badge(tint, colouring, { x: x - 8, y })));
@@ -69,10 +71,10 @@ function paintFrames(graph, colouring) {
   for (const frame of graph.drawing.frames) {
     const [drawn] = graph.drawnFor(frame);
     const tint = drawnTint(frame, colouring);
-    if (!drawn || !tint) continue;
-    const { x, y, width } = drawn.querySelector("path, polygon").getBBox();
-    const overItsLines = drawn.closest(".column");
-    overItsLines.append(svgElement("g", { class: "tint" }, badge(tint, colouring, { x: x + width - 8, y: y + 4, endsAtX: true })));
+    if (!drawn || !tint || isAllOneTerm(tint)) continue;
+    // Over the title, where no line passes that the badge could be taken to label.
+    const [title, border] = ["text", "path, polygon"].map((part) => drawn.querySelector(part).getBBox());
+    drawn.closest(".column").append(svgElement("g", { class: "tint" }, badge(tint, colouring, { x: title.x, y: border.y + 1 })));
   }
 }
 

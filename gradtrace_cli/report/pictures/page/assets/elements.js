@@ -26,6 +26,6 @@ const faint = (text) => (text ? element("p", { class: "faint" }, prose(text)) : 
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
 // A long path or line of source may break after a dot or a bracket, and so need not break inside a word.
-const breakable = (text) => text.split(/(?<=[.(])(?=[^\d\s)])/).flatMap((part) => [part, element("wbr")]);
+const breakable = (text) => text.split(/(?<=\.|\S\()(?=[^\d\s)])/).flatMap((part) => [part, element("wbr")]);
 
 const clamp = (value, low, high) => Math.min(high, Math.max(low, value));

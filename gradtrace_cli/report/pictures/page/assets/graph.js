@@ -51,6 +51,7 @@ class Graph {
     if (!drawn) return; // a frame whose boxes are all hidden
     drawn.removeAttribute("id");
     drawn.classList.add("item");
+    drawn.classList.toggle("junction", Boolean(item.junction));
     fill(drawn, { "data-item": item.id, role: "button", "aria-label": item.title });
   }
 
@@ -94,14 +95,14 @@ class Graph {
     return this.drawn.get(item?.id) ?? [];
   }
 
-  mark(selected, lit) {
+  mark(selected, lit, { dimsTheRest }) {
     for (const item of this.drawing.items) {
       for (const drawn of this.drawnFor(item)) {
         drawn.classList.toggle("selected", item === selected);
         drawn.classList.toggle("lit", lit.includes(item));
       }
     }
-    this.stage.frame.classList.toggle("dimmed", lit.length > 0);
+    this.stage.frame.classList.toggle("dimmed", dimsTheRest && lit.length > 0);
     this.stage.frame.setAttribute("aria-activedescendant", this.outlines.has(selected) ? selected.id : "");
   }
 

@@ -44,7 +44,7 @@ function buildCatalogue() {
     ...[...modules.values()].map((module) => ({ label: module.path, note: module.kind, module, also: [module.kind] })),
     ...[...tensors.values()].map((tensor) => ({
       label: tensor.name, tensor, names: [tensor.id, ...tensor.aliases, ...qualified(tensor.tensor)],
-      note: [tensor.op, tensor.id !== tensor.name && tensor.id, tensor.gradient.split(";")[0]].filter(Boolean).join(" · "),
+      note: [!tensor.name.startsWith(tensor.module) && `in ${tensor.module}`, tensor.op, tensor.id !== tensor.name && tensor.id, tensor.gradient.split(";")[0]].filter(Boolean).join(" · "),
       also: [tensor.op, tensor.site.expression ?? ""],
     })),
     ...namedSets(),
@@ -99,8 +99,11 @@ function patternOf(text) {
   const endsOf = pieces.map(pieceMatcher);
   return (name) => {
     let reached = [0, ...[...name.matchAll(/\./g)].map((dot) => dot.index + 1)]; // the end of a path will do
-    for (const ends of endsOf) {
-      if (reached.length) reached = [...new Set(reached.flatMap((at) => ends(name, at)))];
+    for (const [number, ends] of endsOf.entries()) {
+      // A star reaches from its first start all that it would from the later ones.
+      const starts = pieces[number][0] === "*" ? [Math.min(...reached)] : reached;
+      reached = [...new Set(starts.flatMap((at) => ends(name, at)))];
+      if (!reached.length) return false;
     }
     return reached.includes(name.length);
   };
@@ -152,6 +155,14 @@ function scoreOf({ names, also }, wanted, words) {
   return words.every((word) => [...names, ...also].some((name) => name.includes(word))) ? SCORES.words : 0;
 }
 
+// The last resort: the boxes whose words hold the text, such as a shape or a piece of source. 8x64 finds 8×64.
+function boxesSaying(text) {
+  const plain = (words) => words.toLowerCase().replace(/(?<=\d)×(?=\d)/g, "x");
+  return data.drawings.flatMap((drawing) => drawing.boxes
+    .filter(({ title, words }) => plain(`${title} ${words}`).includes(plain(text)))
+    .map((item) => ({ label: item.name, note: `in ${drawing.name}`, item, drawing })));
+}
+
 // Best first. Where they tie, modules come before tensors, and all in the order in which they ran.
 function search(typed) {
   const text = typed.trim();
@@ -167,5 +178,6 @@ function search(typed) {
   if (matches.length > 1) {
     scored.push({ entry: { label: text, note: `all ${matches.length.toLocaleString("en")} matches`, set: globSet(text, matches) }, score: SCORES.set });
   }
-  return scored.filter(({ score }) => score).sort((a, b) => b.score - a.score).map(({ entry }) => entry);
+  const named = scored.filter(({ score }) => score).sort((a, b) => b.score - a.score).map(({ entry }) => entry);
+  return named.length ? named : boxesSaying(text);
 }

@@ -38,7 +38,7 @@ class Outline {
         },
         element("span", { class: "twisty", onclick: toggle }),
         element("span", { class: "name" }, path.slice(holder ? holder.length + 1 : 0), " ", element("span", { class: "faint" }, kind)),
-        svgElement("svg", { width: 56, height: 10 }),
+        svgElement("svg", { width: 42, height: 10 }),
         element("span", { class: "amount" }));
       this.rows.set(path, row);
       this.tint(path);
@@ -59,7 +59,7 @@ class Outline {
     const { trouble } = modules.get(path);
     const tint = drawnTint(modules.get(path), this.colouring);
     const [, , bar, amount] = this.rows.get(path).children;
-    bar.replaceChildren(...(tint ? tintBar(tint, this.colouring, { x: 1, y: 1, width: 54, height: 8 }) : []));
+    bar.replaceChildren(...(tint ? tintBar(tint, this.colouring, { x: 1, y: 1, width: 40, height: 8 }) : []));
     amount.textContent = tint?.text ?? trouble?.text ?? "";
     amount.style.color = trouble ? `var(--${trouble.ink})` : "";
   }

@@ -178,7 +178,7 @@ class Page {
   paint() {
     const { drawing, selected, lit, colouring } = this.place;
     paintTints(this.graph, colouring);
-    this.graph.mark(selected, litItems(drawing, lit));
+    this.graph.mark(selected, litItems(drawing, lit), { dimsTheRest: lit?.kind !== "tensor" });
   }
 
   showCrumbs() {

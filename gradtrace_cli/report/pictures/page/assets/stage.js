@@ -2,7 +2,7 @@
 
 class Stage {
   static LARGEST_FIT = 1.35;
-  static LEGIBLE = 0.85; // the smallest type is then over 9 pixels
+  static LEGIBLE = 0.82; // the smallest type is then over 9 pixels
   static READING = 0.92;
 
   constructor(frame, world, onMove) {

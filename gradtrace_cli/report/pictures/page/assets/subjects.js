@@ -3,10 +3,12 @@
 // A finding also lights the boxes that bear its badge.
 
 function tensorSubject(tensor) {
+  const names = [tensor.name.replace(" (output)", ""), ...tensor.aliases];
+  const isNews = (alias) => alias !== names[0] && !(alias.endsWith("#1") && names.includes(alias.slice(0, -"#1".length)));
   const rows = [
     ["kind", tensor.id ? `${tensor.op} (${tensor.id})` : tensor.op],
     ["module", tensor.module],
-    ["also called", tensor.aliases.join(", ")],
+    ["also called", tensor.aliases.filter(isNews).join(", ")],
     ["shape", tensor.shape],
     ["gradient", tensor.gradient],
   ];

@@ -69,8 +69,11 @@ class ByTerm(Colouring):
         self.swatches = [_title(trace, term) for term in ahead.terms]
         if len(self._labels) > _MOST_SWATCHES:
             self.swatches = [*self.swatches[: _MOST_SWATCHES - 1], f"{len(self._labels) - _MOST_SWATCHES + 1} others"]
-        self.caption = "Each term's share of the gradient of a module's parameters."
-        self.key = "Bars split the gradient of a box's own parameters, or else of its result. Hollow is negative."
+        self.caption = "The terms' shares of the gradient of each module's parameters. The number is the largest."
+        self.key = (
+            "A bar splits the gradient of a box's own parameters, or else of its result, and the badge gives the "
+            "largest share. Hollow is negative."
+        )
         if measured is None:
             self.key = "Only what one term alone reaches is coloured. Where they meet, their shares need a live run."
 
@@ -82,10 +85,8 @@ class ByTerm(Colouring):
             return None
         whose = "its result" if not leaves else "its parameters" if part.nodes else "this"
         listed = [(label, share) for label, share in zip(self._labels, shares, strict=False) if share]
-        details = [
-            ("terms", f"shares of the gradient of {whose}:"),
-            *((label, percent(share)) for label, share in listed),
-        ]
+        details = [("terms", f"shares of the gradient of {whose}:")]
+        details += [(label, percent(share)) for label, share in listed]
         parts = self._by_swatch(shares)
         return {"text": percent(max(parts)), "parts": [float(f"{share:.4g}") for share in parts], "details": details}
 
