@@ -15,6 +15,7 @@ class Seen:
     size: tuple[float, float]
     arrowheads: list[str | None]  # the colour that fills each line's
     frame_titles: list[tuple[str, complex, complex]]  # each with two corners of its text
+    line_labels: list[tuple[str, complex, complex]]
     points: list[complex]  # along all the lines
 
     @property
@@ -28,10 +29,10 @@ class Seen:
     def labels(self, earlier, later):
         return [label for *ends, label, _ in self.lines if ends == [earlier, later]]
 
-    def struck_titles(self):
+    def struck_words(self):
         return [
             title
-            for title, first, last in self.frame_titles
+            for title, first, last in (*self.frame_titles, *self.line_labels)
             if any(first.real < at.real < last.real and first.imag < at.imag < last.imag for at in self.points)
         ]
 
@@ -46,9 +47,9 @@ def _points(path):
 
 
 def _placed(text):
-    """An SVG does not say how wide a text is. Letters average at least 0.45 of their size."""
+    """An SVG does not say how wide a text is. Letters average at least 0.4 of their size."""
     size, start = float(text.get("font-size")), complex(float(text.get("x")), float(text.get("y")))
-    return text.text, start - size * 0.7j, start + 0.45 * size * len(text.text)
+    return text.text, start - size * 0.7j, start + 0.4 * size * len(text.text)
 
 
 def read(path):
@@ -60,7 +61,7 @@ def read(path):
     groups = [(group.get("class"), group.findtext(f"{SVG}title"), group) for group in root.iter(f"{SVG}g")]
     boxes = {name: words(group) for kind, name, group in groups if kind == "node" and name != "key"}
     lines = [
-        (*(boxes[end][0] for end in name.split("->")), " ".join(words(group)).strip(),
+        (*(boxes[end.removesuffix(":e")][0] for end in name.split("->")), " ".join(words(group)).strip(),
          float(next(group.iter(f"{SVG}path")).get("stroke-width", 1)))
         for kind, name, group in groups
         if kind == "edge"
@@ -69,8 +70,9 @@ def read(path):
     edges = [group for kind, _, group in groups if kind == "edge"]
     heads = [next((head.get("fill") for head in edge.iter(f"{SVG}polygon")), None) for edge in edges]
     titles = [_placed(text) for kind, _, group in groups if kind == "cluster" for text in group.iter(f"{SVG}text")]
+    labels = [_placed(text) for edge in edges for text in edge.iter(f"{SVG}text") if text.text.strip()]
     points = [point for edge in edges for path in edge.iter(f"{SVG}path") for point in _points(path)]
-    return Seen(boxes, lines, "\n".join(words(root)), size, heads, titles, points)
+    return Seen(boxes, lines, "\n".join(words(root)), size, heads, titles, labels, points)
 
 
 def norm_in(text):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from picture_reader import norm_in, run_plainly
 from scenarios import script
 from scenarios.faulty import FAULTY
 from scenarios.healthy import HEALTHY
@@ -130,3 +131,20 @@ def test_a_cut_on_an_expression_shows_the_expression(write, render):
     seen = render("train.py")
     assert ("(enc(x) * 2).tanh()", "cut by .detach()") in {line[:2] for line in seen.lines}
     assert "unnamed" not in Path("graph.svg").read_text(encoding="utf-8")
+
+
+def test_judging_the_calls_before_a_later_one_leaves_its_numbers_alone(write, render):
+    source = """
+        import torch
+        from torch import nn
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
+        for _ in range(4):
+            optimizer.zero_grad()
+            loss = nn.functional.mse_loss(model(torch.randn(16, 4)), torch.randn(16, 1))
+            loss.backward()
+            optimizer.step()
+    """
+    expected = run_plainly(write(source))["model"][3].weight.grad.norm().item()
+    assert norm_in(render("train.py --step 4").box("model[3]")) == pytest.approx(expected, rel=1e-3)

@@ -118,7 +118,7 @@ def test_a_mixture_of_experts_shows_its_router_and_experts(write, render):
     seen = render("train.py")
     assert {"layers.0.self_attn", "layers.0.mlp.gate", "layers.0.mlp.experts", "layers.1"} <= set(seen.titles)
     assert len(seen.boxes) <= 25
-    assert seen.struck_titles() == []
+    assert seen.struck_words() == []
 
 
 def test_a_spiking_net_shows_one_step_and_rolls_up_the_rest(write, render):
@@ -127,7 +127,7 @@ def test_a_spiking_net_shows_one_step_and_rolls_up_the_rest(write, render):
     assert {"fc1#1", "fc2#1"} <= set(seen.titles)
     assert "24 × (Linear, Leaky, Linear, Leaky)" in seen.text
     assert len(seen.boxes) <= 20
-    assert seen.struck_titles() == []
+    assert seen.struck_words() == []
 
 
 def test_a_call_of_a_distribution_is_one_box(write, render):
@@ -138,11 +138,11 @@ def test_a_call_of_a_distribution_is_one_box(write, render):
 
 
 @pytest.mark.parametrize("arguments", ["", "--from ids --depth 4", "--focus h.0.attn"])
-def test_no_line_strikes_through_the_title_of_a_frame(write, render, arguments):
+def test_no_line_strikes_through_a_title_or_a_label(write, render, arguments):
     write(GPT2)
     seen = render(f"train.py {arguments}")
     assert len(seen.frame_titles) >= 2
-    assert seen.struck_titles() == []
+    assert seen.struck_words() == []
 
 
 def test_a_member_of_a_sequential_model_is_named_so_that_focus_takes_it(write, render):

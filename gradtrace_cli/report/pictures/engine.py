@@ -11,13 +11,23 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 _POINTS_PER_INCH = 72
 _CLEARANCE = 7  # points between a title and a line or its frame
 _MOST_LAYOUTS = 5
 _MOST_BOXES_TO_REPEAT = 400  # a larger graph is laid out only once
-_PIECES_OF_CURVE = 8
+_PIECES_OF_CURVE = 16
+
+
+class _Area(NamedTuple):
+    left: float
+    right: float
+    bottom: float
+    top: float
+
+    def holds(self, point: complex) -> bool:
+        return self.left < point.real < self.right and self.bottom < point.imag < self.top
 
 
 def _limit(seconds: int, megabytes: int) -> None:
@@ -38,11 +48,18 @@ def _lay_out(source: str, suffix: str) -> bytes:
 
     graph = pygraphviz.AGraph(string=source)
     titles = {frame.name: frame.graph_attr["label"] for frame in _frames(graph)}
-    _place(graph, {})
+    if not titles and "key" not in graph:
+        return bytes(graph.draw(format=suffix, prog="dot"))
+    moved = _place(graph, {}, set())
+    if not titles:
+        return bytes(graph.draw(format=suffix))
     widths = {frame.name: float(frame.graph_attr["lwidth"]) * _POINTS_PER_INCH for frame in _frames(graph)}
     widened: dict[str, float] = {}
+    sideways: set[str] = set()
     for attempt in range(1, _MOST_LAYOUTS if len(graph) <= _MOST_BOXES_TO_REPEAT else 0):
-        lines, is_crowded = _lines(graph), False
+        striking = _lines_through(graph, moved) - sideways
+        sideways |= striking
+        lines, is_crowded = _lines(graph), bool(striking)
         for frame in _frames(graph):
             shortfall = widths[frame.name] - max(end - start for start, end in _gaps(frame, lines))
             if shortfall > 0:
@@ -52,7 +69,7 @@ def _lay_out(source: str, suffix: str) -> bytes:
         if not is_crowded:
             break
         graph = pygraphviz.AGraph(string=source)
-        _place(graph, widened)
+        moved = _place(graph, widened, sideways)
     lines = _lines(graph)
     for frame in _frames(graph):
         width, attributes = widths[frame.name], frame.graph_attr
@@ -63,28 +80,34 @@ def _lay_out(source: str, suffix: str) -> bytes:
     return bytes(graph.draw(format=suffix))
 
 
-def _place(graph: Any, least_widths: dict[str, float]) -> None:
-    """Writes the positions into the graph, ready to be drawn as they are."""
+def _place(graph: Any, least_widths: dict[str, float], sideways: set[str]) -> list[_Area]:
+    """Writes the positions into the graph, ready to be drawn as they are. The lines with the ids in `sideways` end at
+    the right sides of their boxes. Gives where labels were moved to, which the other lines know nothing of."""
+    for edge in graph.edges():
+        if edge.attr["id"] in sideways:
+            edge.attr.update(tailport="e", headport="e")
     for frame in _frames(graph):
         if frame.name in least_widths:
             cell = f'<TD WIDTH="{round(least_widths[frame.name])}">{frame.graph_attr["label"]}</TD>'
             frame.graph_attr["label"] = f'<<TABLE BORDER="0" CELLSPACING="0" CELLPADDING="0"><TR>{cell}</TR></TABLE>>'
     graph.layout("dot")
-    _straighten(graph)
+    moved = _straighten(graph)
     for node in graph.nodes():
         if node == "key":  # lined up with the heading; it has its row to itself
             left, (_, y) = _numbers(graph.graph_attr["bb"])[0], _numbers(node.attr["pos"])
             node.attr["pos"] = f"{left + _CLEARANCE + float(node.attr['width']) * _POINTS_PER_INCH / 2},{y}"
         if node.attr["peripheries"] == "2":  # the outer border would be added to its size a second time
             node.attr["width"] = node.attr["height"] = "0.3"
+    return moved
 
 
-def _straighten(graph: Any) -> None:
+def _straighten(graph: Any) -> list[_Area]:
     """In a frame within a frame, Graphviz bends the line between two neighbours to the left by its label's width."""
     centres = {node: complex(*_numbers(node.attr["pos"])) for node in graph.nodes()}
     rows = sorted({centre.imag for centre in centres.values()})
     next_row = dict(zip(rows[1:], rows, strict=False))
     parallel = Counter((edge[0], edge[1]) for edge in graph.edges())
+    moved = []
     for edge in graph.edges():
         upper, lower = centres[edge[0]], centres[edge[1]]
         curve = _curve(edge)
@@ -101,7 +124,16 @@ def _straighten(graph: Any) -> None:
         words = [f"{point.real},{point.imag}" for point in (tip, start, start, end, end)]
         edge.attr["pos"] = "s," + " ".join(words)
         x, y = _numbers(edge.attr["lp"])
-        edge.attr["lp"] = f"{x + (tip.real + end.real) / 2 - leftmost},{y}"
+        left, half_width = (tip.real + end.real) / 2, x - leftmost
+        edge.attr["lp"] = f"{left + half_width},{y}"
+        moved.append(_Area(left + _CLEARANCE, left + 2 * half_width, bottom + 1, top - 1))
+    return moved
+
+
+def _lines_through(graph: Any, areas: list[_Area]) -> set[str]:
+    if not areas:
+        return set()
+    return {edge.attr["id"] for edge in graph.edges() for at in _curve(edge) if any(area.holds(at) for area in areas)}
 
 
 def _frames(graph: Any) -> Iterator[Any]:

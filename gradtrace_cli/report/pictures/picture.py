@@ -99,7 +99,7 @@ class Picture:
             facts.append(plural(self._measured.path_count, "path", 9))
         if "checked" in trace.about and not any(mark.is_fault for mark in selection.marks):
             was_stopped = trace.about.get("training") == "stopped"
-            facts.append("no findings so far; `check` watches more steps" if was_stopped else "no findings")
+            facts.append("no findings " + ("so far; `check` watches more steps" if was_stopped else "at this call"))
         if self._options.hide:
             facts.append(f"hidden: {', '.join(self._options.hide)}")
         return [title, " · ".join(facts)]
