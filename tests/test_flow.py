@@ -69,6 +69,8 @@ LAYERS = {
     "convolution": ("nn.Conv1d(4, 4, 3, padding=2, dilation=2, groups=2)", APPLIED),
     "transposed": ("nn.ConvTranspose2d(2, 2, 3, padding=1)", APPLIED),
     "batch_norm": ("nn.BatchNorm1d(4)", APPLIED),
+    "layer_norm": ("nn.LayerNorm((4, 8))", APPLIED + " + F.layer_norm(h, [8]) + F.layer_norm(h, [8], h[0, 0])"),
+    "log_softmax": ("None", "self.fc(h).log_softmax(-1) + h.log_softmax(1)"),
     "dropout": ("nn.Dropout(0.3)", APPLIED),
     "checkpoint": ("nn.Sequential(nn.GELU(), nn.Dropout())", "checkpoint(self.layer, self.fc(h), use_reentrant=False)"),
     "reentrant": (
@@ -103,7 +105,7 @@ def test_a_modules_share_is_that_of_the_paths_via_it(kind, write, gradtrace):
     assert ("extra backward passes" in result.err) == (kind in WITHOUT_DOUBLE_BACKWARD)
 
 
-@pytest.mark.parametrize("kind", ["attention", "lstm", "transposed", "batch_norm", "reentrant", "numpy"])
+@pytest.mark.parametrize("kind", ["attention", "lstm", "transposed", "batch_norm", "layer_norm", "reentrant", "numpy"])
 def test_without_a_source_each_leaf_starts_with_its_part_of_the_squared_norm(kind, write, gradtrace):
     layer, forward = LAYERS[kind]
     write(SCRIPT.format(layer=layer, forward=forward, dtype="float64"))

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import gradtrace_cli as gt
+from gradtrace_cli.replay.low_rank import LowRankGradient
 
 
 class TwoBranches(nn.Module):
@@ -60,6 +61,69 @@ def test_large_matrix_products():
         sum(model(x)).backward()
     assert flow_of_branches(t) == pytest.approx(from_all, rel=1e-5)
     assert sorted(row.share for row in t.paths(x).rows) == pytest.approx(sorted(from_x), rel=1e-5)
+
+
+@pytest.fixture
+def spared(monkeypatch):
+    """The weights whose gradient `flow` has held as two factors."""
+    weights, init = [], LowRankGradient.__init__
+    monkeypatch.setattr(LowRankGradient, "__init__", lambda own, *args: weights.append(args[0]) or init(own, *args))
+    return weights
+
+
+class Tied(TwoBranches):
+    """The table is also the head of both branches, and the left one is entered twice."""
+
+    def forward(self, ids, head_learns=True):
+        h, head = self.stem(ids), self.stem.weight if head_learns else self.stem.weight.detach()
+        ends = self.left(self.left(h).tanh()), self.right(h)
+        return [nn.functional.linear(end, head).div(8).sin().sum() for end in ends]
+
+
+@pytest.mark.parametrize("size", [1, 1e-25, 1e20])
+@pytest.mark.parametrize("settings", [{}, {"padding_idx": 1}, {"sparse": True}], ids=str)
+def test_flow_from_weights_that_multiply_few_rows(settings, size, spared):
+    torch.manual_seed(0)
+    model, ids = Tied(nn.Embedding(90, 70, **settings), 70), torch.tensor([[0, 1], [3, 3]])
+    parameters = list(model.parameters())
+    total = flat_gradient(sum(model(ids)), parameters)
+    norm = total.norm().item()
+    expected = [(flat_gradient(loss, parameters) @ total).item() / norm**2 for loss in model(ids, head_learns=False)]
+    with gt.trace(model) as t:
+        (sum(model(ids)) * size).backward()
+    assert flow_of_branches(t) == pytest.approx(expected, rel=1e-5)
+    assert len(spared) == 3
+    assert t.flow().norm == pytest.approx(norm * size, rel=1e-5, abs=0) and not t.flow().remarks
+
+
+def test_flow_from_a_weight_whose_rows_nearly_cancel(spared):
+    torch.manual_seed(0)
+    model = TwoBranches(nn.Identity(), 32)
+    x = torch.randn(32) + 1e-3 * torch.randn(2, 32)
+    with gt.trace(model) as t:
+        (model.left(x) * torch.tensor([[1.0], [-1.0]])).sum().backward()
+    exact = (x[0].double() - x[1].double()).norm().item() * 32**0.5
+    assert t.flow(model.left.weight).norm == pytest.approx(exact, rel=1e-5)
+    assert len(spared) == 1
+
+
+def test_an_infinite_gradient_of_a_table_stays_infinite():
+    table = nn.Embedding(30, 30)
+    with gt.trace(table) as t:
+        (table(torch.tensor([2])) * torch.inf).sum().backward()
+    assert t.flow().norm == torch.inf
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_flow_through_a_layer_norm_of_narrow_values(dtype):
+    torch.manual_seed(0)
+    model, x = TwoBranches(nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)), 8), torch.randn(5, 8)
+    model.stem[1].to(dtype).weight.data.uniform_(0.5, 2)
+    with gt.trace(model) as t, torch.autocast("cpu"):
+        losses = model(x)
+        sum(losses).backward()
+    assert flow_of_branches(t) == pytest.approx(shares_of_branches(losses, list(model.parameters())), abs=0.02)
+    assert not t.flow().remarks
 
 
 def test_a_hook_that_is_added_after_the_trace_is_seen():

@@ -42,7 +42,8 @@ def _is_doubtful(node: Node) -> bool:
 
 
 class EdgeGradients:
-    def __init__(self, passes: Passes, between: Corridor, implied: Collection[int] = ()) -> None:
+    def __init__(self, passes: Passes, between: Corridor, asked: list[int], implied: Collection[int]) -> None:
+        """The pass goes back as far as the tensors that are `asked` for."""
         self._passes, self._trace, self._between = passes, passes.graph.trace, between
         self._tolerance = passes.tolerance(between)
         self.by_edge: dict[int, Tensor] = {}
@@ -55,11 +56,10 @@ class EdgeGradients:
         self._sums: dict[int, Tensor | None] = {}
         for root, seed in zip(self._trace.roots, passes.seeds, strict=True):
             self._sums[root] = plus(self._sums.get(root), seed)
-        sources = [source for source in between.sources if source in between.tensors]
         with interruptible(self._trace) as self._check_interrupt, passes.hooks(between.nodes, self._after_node):
-            self.by_source = dict(zip(sources, passes.gradients(sources), strict=True))
-        for source, whole in self.by_source.items():
-            self._notice_hooks(source, whole)
+            self.by_tensor = dict(zip(asked, passes.gradients(asked), strict=True))
+        for tensor, whole in self.by_tensor.items():
+            self._notice_hooks(tensor, whole)
 
     def _after_node(self, node: int, results: Gradients, gradients: Gradients) -> Gradients:
         self._check_interrupt()

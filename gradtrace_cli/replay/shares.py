@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 import torch
@@ -16,10 +16,13 @@ from torch import Tensor
 
 from gradtrace_cli.capture.gradients.arithmetic import inner_product, norm_of
 from gradtrace_cli.capture.gradients.interrupts import interruptible
+from gradtrace_cli.capture.gradients.statistics import measure
 from gradtrace_cli.model.corridor import corridor
+from gradtrace_cli.model.trace import norm_or_zero
 from gradtrace_cli.queries.inquiry import EdgeShares
 from gradtrace_cli.replay.edge_gradients import EdgeGradients, implied_edges
 from gradtrace_cli.replay.factors import Factors
+from gradtrace_cli.replay.low_rank import LowRankGradient, Product, low_rank_products
 from gradtrace_cli.replay.memory import check_flow_fits
 from gradtrace_cli.replay.passes import CHECK_MARGIN, Passes, plus
 from gradtrace_cli.replay.tangents import Tangents
@@ -43,11 +46,12 @@ class Shares:
         self.tolerance = CHECK_MARGIN * passes.tolerance(self._between)
         self._shares: dict[int, float] = {}
         self._opaque: Counter[str] = Counter()
+        self.norm = 0.0  # of all the sources' gradients together
         self._wanted: Collection[int] = ()
         self._kept: dict[int, Tensor | None] = {}  # the tangents of those
 
     def find(self) -> EdgeShares:
-        if self._prepare() and self._between.nodes:
+        if self._prepare(low_rank_products(self._passes, self._between)) and self._between.nodes:
             self._resolve_by_passes(self._inside_a_pass())
             self._check_conserved()
         return EdgeShares(self._between, self.norm / self._passes.scale, self._shares, self._share_through)
@@ -57,7 +61,7 @@ class Shares:
         their product. None is zero, and a tensor that is dark is left out."""
         self._kept = dict.fromkeys(set(tensors) - self._between.tensors)
         self._wanted = tensors
-        if self._prepare() and not self._inside_a_pass() and self._shares:
+        if self._prepare({}) and not self._inside_a_pass() and self._shares:
             self._check_conserved()
         return self._kept
 
@@ -66,21 +70,39 @@ class Shares:
         """What no tangent could pass."""
         return ", ".join(self._opaque)
 
-    def _prepare(self) -> bool:
+    def _prepare(self, spared: Mapping[int, list[Product]]) -> bool:
         """Finds the sources' gradients, and gives whether they have shares."""
-        passes, between = self._passes, self._between
-        passes.check_replayable(between)
-        implied = implied_edges(passes, between)
-        check_flow_fits(self._trace, between, implied)
-        self._gradients = EdgeGradients(passes, between, implied)
-        self.wholes = {source: passes.masked(source, whole) for source, whole in self._gradients.by_source.items()}
-        self.norm = math.hypot(*(norm_of(whole) for whole in self.wholes.values() if whole is not None))
+        self._passes.check_replayable(self._between)
+        self._run_backward(spared)
+        if math.isnan(self.norm):  # neither the factors of a gradient nor `norm_of` tell inf from NaN
+            if spared:
+                self._run_backward({})
+            self.norm = sum(norm_or_zero(measure(whole)) for whole in self.wholes.values())
         if not 0 < self.norm < math.inf:
             return False
         # Near a norm of 1 the tangent is safe from underflow. Dividing copies, so it is skipped where it can be.
         self._unit = 1.0 if 1e-6 < self.norm < 1e6 and self.tolerance < 1e-3 else self.norm
-        self._factors = Factors(passes, self._gradients, self.tolerance)
+        self._factors = Factors(self._passes, self._gradients, self.tolerance)
         return True
+
+    def _run_backward(self, spared: Mapping[int, list[Product]]) -> None:
+        """A source that is `spared` has its gradient in `_low_rank`, and None in `wholes`."""
+        passes, between = self._passes, self._between
+        implied = implied_edges(passes, between)
+        products = [product for found in spared.values() for product in found]
+        check_flow_fits(self._trace, between, implied.union(*(product.edges for product in products)))
+        sources = [source for source in between.sources if source in between.tensors]
+        asked = [*(source for source in sources if source not in spared), *(product.output for product in products)]
+        self._gradients = EdgeGradients(passes, between, asked, implied)
+        found = self._gradients.by_tensor
+        self.wholes = {source: passes.masked(source, found.get(source)) for source in sources}
+        self._low_rank: dict[int, LowRankGradient] = {}
+        for source, uses in spared.items():
+            of_outputs = [found[use.output] for use in uses]
+            if any(gradient is not None for gradient in of_outputs):
+                self._low_rank[source] = LowRankGradient(passes.graph.leaf(source), uses, of_outputs)
+        norms = [norm_of(whole) for whole in self.wholes.values() if whole is not None]
+        self.norm = math.hypot(*norms, *(gradient.norm for gradient in self._low_rank.values()))
 
     def _inside_a_pass(self) -> list[int]:
         """Pushes inside a backward pass, where nodes skip needless gradients and a checkpoint is rerun only once."""
@@ -128,7 +150,7 @@ class Shares:
                 if tangent is not None and edge in self._gradients.unheld:
                     arriving[edge] = tangent
                     self._shares[edge] = self._entering(trace.tensors[tensor].node or 0)
-                else:
+                elif edge not in self._shares:  # those of a spared weight are known from the start
                     self._shares[edge] = self._share(gradient, tangent)
                 uses_left[tensor] -= 1
                 if not uses_left[tensor]:
@@ -143,6 +165,10 @@ class Shares:
         return dark
 
     def _start(self, source: int, tangents: dict[int, Tensor | None]) -> bool:
+        if source in self._low_rank:  # its tangent starts at the results of its products
+            for product, gradient, started in self._low_rank[source].uses(self._in_units):
+                self._shares.update(dict.fromkeys(product.edges, self._share(gradient, started)))
+                self._arrive([product.output], [started], tangents)
         whole = self.wholes[source]
         tangent = None if whole is None else self._in_units(whole if whole.is_nested else whole.to_dense())
         return self._arrive([source], [tangent], tangents)
@@ -220,7 +246,9 @@ class Shares:
 
     def share_of_whole(self, gradients: Gradients) -> float:
         product = 0.0
-        for gradient, whole in zip(gradients, self.wholes.values(), strict=True):
+        for gradient, (source, whole) in zip(gradients, self.wholes.items(), strict=True):
+            if gradient is not None and source in self._low_rank:
+                whole = self._low_rank[source].whole()
             if gradient is not None and whole is not None:
                 product += inner_product(gradient, self._in_units(whole))
         return self.as_share(product)

@@ -103,6 +103,28 @@ def _embedding(node: AutogradNode, tangents: Gradients) -> Tensor | None:
     return rows
 
 
+def _layer_norm(node: AutogradNode, tangents: Gradients) -> Tensor | None:
+    """Without the weight, its Jacobian is symmetric, so backward's kernel gives that part."""
+    values, shape, weight, mean, scale = (
+        saved_value(node, name) for name in ("input", "normalized_shape", "weight", "result1", "result2")
+    )
+    result = None if tangents[1] is None else (values - mean) * scale * tangents[1]
+    if tangents[0] is not None:
+        ones = None if weight is None else torch.ones_like(weight)  # its type picks the kernel
+        backward, only_input = torch.ops.aten.native_layer_norm_backward, [True, False, False]
+        normalised = backward(tangents[0], values, shape, mean, scale, ones, None, only_input)[0]
+        result = plus(result, normalised if weight is None else normalised * weight)
+    return plus(result, tangents[2])
+
+
+def _log_softmax(node: AutogradNode, tangents: Gradients) -> Tensor | None:
+    result: Tensor = saved_value(node, "result")
+    tangent, axis = tangents[0], saved_value(node, "dim")
+    if axis >= 1 << 63:  # torch shows a negative axis as an unsigned number
+        axis -= 1 << 64
+    return None if tangent is None else tangent - result.exp().mul_(tangent).sum(axis, keepdim=True)
+
+
 def _add(node: AutogradNode, tangents: Gradients) -> Tensor | None:
     alpha = saved_value(node, "alpha")
     return plus(tangents[0], tangents[1] if tangents[1] is None or alpha == 1 else tangents[1] * alpha)
@@ -127,6 +149,8 @@ _RULES: dict[str, Callable[[AutogradNode, Gradients], Tensor | None]] = {
     "ConvolutionBackward0": _convolution,
     "NativeBatchNormBackward0": _batch_norm,
     "EmbeddingBackward0": _embedding,
+    "NativeLayerNormBackward0": _layer_norm,
+    "LogSoftmaxBackward0": _log_softmax,
 }
 # On real numbers, an elementwise function has a diagonal Jacobian, so its backward is also its forward derivative.
 _ELEMENTWISE = tuple(f"{name}Backward0" for name in ("Tanh", "Sigmoid", "Relu", "Gelu", "Silu", "Pow", "Clone"))

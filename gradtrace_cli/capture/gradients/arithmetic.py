@@ -14,7 +14,7 @@ from gradtrace_cli.torch_compat.tensors import is_freed
 _ROW = 1024  # a float32 norm of this many values is good to 1e-8; of 40 million, only to 0.3%
 _CACHE_CHUNK = 1 << 17
 _DEVICE_CHUNK = 1 << 22
-_MOST_CANCELLING = 16  # how many times a norm's error may grow in a difference
+MOST_CANCELLING = 16  # how many times a norm's error may grow in a difference
 _SAFE_RANGE = (1e-12, 1e15)  # outside it, float32 squares underflow or overflow
 
 
@@ -51,7 +51,7 @@ def share_from_norms(part: float, rest: float, whole: float) -> float | None:
         return None
     own, other = (part / whole) ** 2, (rest / whole) ** 2
     share = (1 + own - other) / 2
-    return share if 1 + own + other < _MOST_CANCELLING * abs(share) else None
+    return share if 1 + own + other < MOST_CANCELLING * abs(share) else None
 
 
 def scaled_by_peak(rows: Tensor) -> tuple[Tensor, Tensor]:
