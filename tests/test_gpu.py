@@ -58,6 +58,16 @@ def test_the_gpu_agrees_with_the_cpu(command, target, write, gradtrace):
     assert all(leaf["device"] == "cuda:0" for leaf in on_gpu.get("leaves", ()))
 
 
+@pytest.mark.parametrize(
+    "command", ["split --by sample --norms", "split --of 'x[1:]'", "grads --of 'x[1:]' --to 'y[2]' --along 1"]
+)
+def test_splits_and_parts_agree_with_the_cpu(command, write, gradtrace):
+    ending = "loss = F.cross_entropy(y, torch.arange(5)) + y.square().mean()\nloss.backward()\n"
+    write(f"{PRELUDE}model.append(nn.BatchNorm1d(3))\ny = model(x).mean(1)\n{ending}")
+    on_cpu, on_gpu = (gradtrace(f"{command} train.py --device {device} --json").json for device in ("cpu", "cuda"))
+    assert numbers(on_gpu) == pytest.approx(numbers(on_cpu), rel=1e-3, abs=1e-5)
+
+
 def test_a_script_that_chooses_the_gpu_keeps_its_bits(write, gradtrace):
     script = write(SCRIPT.replace("PLACE", ".cuda()"))
     assert_same_bits(saved_gradients(gradtrace, "leaves train.py --step 2")[0], plain_run(script, 2)["model"].cpu())

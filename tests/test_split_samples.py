@@ -210,6 +210,18 @@ def test_a_weight_decay_is_the_rest_even_if_a_weight_has_as_many_rows_as_the_bat
     assert (answer["parts"][-1]["label"], own_losses(answer)) == ("(the rest)", pytest.approx(plain["own"].tolist()))
 
 
+def test_a_loss_on_the_tokens_of_an_inner_layer_is_the_rest(gradtrace, script):
+    plain = script("""
+        net = nn.ModuleDict(dict(router=nn.Linear(2, 3), head=nn.Linear(6, 3))).double()
+        scores = net.router(x.view(12, 2))
+        own = (net.head(scores.view(6, 6)) - y).square().mean(1)
+        loss = own.mean() + scores.softmax(1).mean(0).square().sum()
+    """)
+    answer = gradtrace("split train.py --by sample --json").json
+    assert_matches(answer, plain["own"] / 6, plain["loss"], list(plain["net"].parameters()))
+    assert answer["parts"][-1]["label"] == "(the rest)"
+
+
 PROGRAMS = {
     "an output that is made of another, as in a VAE": """
         net = nn.ModuleDict(dict(encode=net, decode=nn.Linear(3, 4).double()))

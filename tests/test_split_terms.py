@@ -154,6 +154,22 @@ def test_a_lone_term_keeps_its_name_when_it_is_divided_for_accumulation(gradtrac
     assert (part["label"], part["weight"], part["value"]) == ("loss", 0.25, pytest.approx(plain["loss"].item()))
 
 
+def test_a_model_may_return_terms_with_one_value_for_each_sample(gradtrace, script):
+    plain = script("""
+        class Both(nn.Linear):
+            def forward(self, h):
+                scores = super().forward(h)
+                return (scores - y).square().sum(1), scores.abs().sum(1)
+
+        net["both"] = Both(3, 3).double()
+        fit, size = net.both(out)
+        loss = (fit - size).mean()
+    """)
+    answer = gradtrace("split train.py --json").json
+    assert column(answer, "label") == ["fit", "size"]
+    assert_matches(answer, [plain["fit"].mean(), -plain["size"].mean()], list(plain["net"].parameters()))
+
+
 def test_named_terms_leave_a_rest_and_of_picks_parameters_or_a_tensor(gradtrace, script):
     plain = script(f"fit = {FIT}\nsize = {SIZE}\nloss = fit * size.detach().exp() + size.square()")
     terms = [plain["fit"] * plain["size"].detach().exp(), plain["size"].square()]

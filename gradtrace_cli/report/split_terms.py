@@ -33,6 +33,11 @@ def _number_cell(value: float | None) -> str:
     return "-" if value is None else number(value)
 
 
+def _title(part: TermPart) -> str:
+    """A term that a library made may have only a node id for its label."""
+    return part.step.description if part.step and part.label == part.step.label else part.label
+
+
 def _inside(module: str) -> str:
     return f"in module {module}" if module[0].isdecimal() else f"in {module}"
 
@@ -89,12 +94,13 @@ class TermsReport(Report[TermSplit]):
 
     def _goes_by_number(self, columns: list[int]) -> bool:
         return (
-            len(columns) > 1 and sum(max(9, len(self.answer.parts[at].label) + 2) for at in columns) > _ROOM_FOR_LABELS
+            len(columns) > 1
+            and sum(max(9, len(_title(self.answer.parts[at])) + 2) for at in columns) > _ROOM_FOR_LABELS
         )
 
     def _headers(self, columns: list[int]) -> list[str]:
         by_number = self._goes_by_number(columns)
-        return [f">({at + 1})" if by_number else f">{self.answer.parts[at].label}" for at in columns]
+        return [f">({at + 1})" if by_number else f">{_title(self.answer.parts[at])}" for at in columns]
 
     def _terms(self, numbered: bool) -> list[RenderableType]:
         answer = self.answer
@@ -102,7 +108,7 @@ class TermsReport(Report[TermSplit]):
         wheres = iter(places([part.step for part in shown if part.step]))
         table = Table("term", "where", ">value", ">weight", ">gradient", ">share")
         for at, part in enumerate(shown, 1):
-            label = part.step.description if part.step and part.label == part.step.label else part.label
+            label = _title(part)
             numbers = _number_cell(part.value), _number_cell(part.weight), base.grad_cell(part.grad)
             where = next(wheres) if part.step else ""
             table.add_row(f"({at}) {label}" if numbered else label, where, *numbers, percent(part.share))
@@ -138,7 +144,7 @@ class TermsReport(Report[TermSplit]):
         if math.comb(len(columns), 2) <= _MOST_PAIRS:
             table = Table("between", "and", ">cosine")
             for first, second in itertools.combinations(columns, 2):
-                labels = answer.parts[first].label, answer.parts[second].label
+                labels = _title(answer.parts[first]), _title(answer.parts[second])
                 table.add_row(*labels, cosine_text(answer.cosines[first][second]))
             return table
         headers = self._headers(columns)
@@ -150,20 +156,21 @@ class TermsReport(Report[TermSplit]):
 
     def _verdicts(self) -> Iterator[RenderableType]:
         answer = self.answer
+        titles = {part.label: _title(part) for part in answer.parts}
         for part in answer.parts:
             if part.grad is not None and not part.grad.finite:
-                yield plain(f"The gradient of {part.label} is not finite. `gradtrace check` names the line.", "red")
+                yield plain(f"The gradient of {_title(part)} is not finite. `gradtrace check` names the line.", "red")
         for cut in answer.constants:
             where = f" at {cut.site.location}" if cut.site.location else ""
             yield plain(f"A value that was cut by {cut.how}{where} is added too. It gives no gradient.", "yellow")
         for drowned in self.shown(answer.drowned):
             where = _inside(drowned.module) if drowned.module else "where both act"
             times = f"{drowned.ratio:,.0f}" if drowned.ratio < 1e6 else number(drowned.ratio)
-            yield plain(f"{drowned.term} is drowned {where}: {drowned.by} pulls {times} times as hard.", "yellow")
+            weak, strong = titles[drowned.term], titles[drowned.by]
+            yield plain(f"{weak} is drowned {where}: {strong} pulls {times} times as hard.", "yellow")
         if (conflict := answer.conflict) is not None:
+            pair = " and ".join(titles[term] for term in conflict.terms)
             where = f" most {_inside(conflict.module)}" if conflict.module else ""
-            yield plain(
-                f"{' and '.join(conflict.terms)} conflict{where}: the cosine is {conflict.cosine:.2f}.", "yellow"
-            )
+            yield plain(f"{pair} conflict{where}: the cosine is {conflict.cosine:.2f}.", "yellow")
         if len(answer.parts) == 1:
             yield plain("This is not a sum of several terms. --term NAME splits it at any tensor.", "dim")

@@ -45,7 +45,9 @@ def sample_tensors(inquiry: Inquiry, targets: Sequence[int]) -> dict[int, int]:
         return are_alike and trace.tensors[tensor].name is None
 
     found = _nearest_to_root(trace, outputs | {tensor for tensor in later if not is_needless(tensor)})
-    found &= downstream(trace, targets)
+    # An inner layer with rows of another kind, such as a router's tokens, is no second batch.
+    inner = upstream(trace, [tensor for tensor in found if sizes[tensor] in data_sizes]).intersection(odd)
+    found = (found - inner) & downstream(trace, targets)
     if any(_shape(trace, tensor)[:2] in layouts and not axes[tensor] for tensor in found):
         inquiry.remarks.add("A module has batch_first=False, so the batch may be axis 1. --axis chooses.")
     return {tensor: axes[tensor] for tensor in sorted(found)}

@@ -153,7 +153,9 @@ class LossSum:
             return False
         if all(self._size(operand) == 1 for operand in operands):
             return True
-        return not (site.library and site.library.in_torch) and self._activations.isdisjoint(operands)
+        # A model may well return losses with one value for each sample.
+        features = [operand for operand in operands if len(self._trace.tensors[operand].shape or ()) > 1]
+        return not (site.library and site.library.in_torch) and self._activations.isdisjoint(features)
 
     @cached_property
     def _activations(self) -> set[int]:

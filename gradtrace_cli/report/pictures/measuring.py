@@ -43,6 +43,8 @@ def measure(inquiry: Inquiry, options: PictureOptions) -> Measured:
         absence = describe_absence(trace, source, options.source or "")
         return Measured(select(trace), inquiry.remarks, [f"{absence} So the whole graph is drawn."])
     measured = Measured(select(trace, between), inquiry.remarks, [], count_paths(trace, between))
+    if source in inquiry.indexed:
+        measured.remarks.append(f"Shares and paths are those of {options.source}. Norms are those of whole tensors.")
     if between.edges and (obstacle := _add_shares_and_paths(measured, inquiry, between, options.source)):
         measured.remarks.append(f"{obstacle}, so widths show the size of each gradient, and no path is highlighted.")
     return measured
