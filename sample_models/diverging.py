@@ -1,7 +1,9 @@
-"""A small GPT whose warm-up never ends: the schedule lacks a min(), so the learning rate rises until the run breaks.
+"""A small GPT whose warm-up never ends: the learning rate rises until the run breaks. `-- --warm-up 20` mends it.
 
 gradtrace watch sample_models/diverging.py -o run.gtrace
 """
+
+import argparse
 
 import torch
 import torch.nn.functional as F
@@ -42,9 +44,12 @@ def batch(size=8):
     return text[:, :-1], text[:, 1:]
 
 
+parser = argparse.ArgumentParser()
+parser.add_argument("--warm-up", type=int, default=1000, help="steps for which the learning rate rises")
+warm_up = parser.parse_args().warm_up
 model = GPT()
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.03)
-schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: (step + 1) / 50)
+schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(step + 1, warm_up) / 50)
 for _ in range(300):
     ids, targets = batch()
     loss = F.cross_entropy(model(ids).flatten(0, 1), targets.flatten())

@@ -49,3 +49,6 @@ def test_the_three_commands_from_an_installed_wheel(tmp_path, write, monkeypatch
     # The page's script and styles are data files, which a wheel can leave out.
     run(gradtrace, "render", "-o", "graph.html")
     assert "<script" in Path("graph.html").read_text(encoding="utf-8")
+    history = CHECKOUT / "tests" / "data" / "format2.gtrace"
+    run(gradtrace, "render", history, "-o", "run.html")
+    assert "pointermove" in Path("run.html").read_text(encoding="utf-8")

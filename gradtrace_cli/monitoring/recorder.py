@@ -12,6 +12,7 @@ import time
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
@@ -69,6 +70,8 @@ class Recorder:
                 return work(*args)
             except Exception as error:
                 self._is_on = False
+                with suppress(Exception):  # the steps before the fault are sound, unless it lies in judging them
+                    self._finish(0)
                 self._fail(f"Watching stopped after step {self.steps:,}, and the training went on.", error)
                 return None
             finally:
