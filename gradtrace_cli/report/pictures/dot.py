@@ -105,7 +105,7 @@ class Drawing:
                 "fontname": FONT, "shape": "box", "style": "filled,rounded", "color": colour("line"),
                 "margin": "0.12,0.04", "height": "0.3",
             },
-            edge_attr={"fontname": FONT, "dir": "back", "arrowsize": "0.5", "weight": str(_PASSING)},
+            edge_attr={"fontname": FONT, "dir": "back", "arrowsize": "0.5"},
         )  # fmt: skip
         for index, (box, caption) in enumerate(zip(scene.boxes, self.boxes, strict=True)):
             extra = {"tooltip": _tooltip(box_details(scene, box, self._namer))} if tooltips else {}
@@ -128,8 +128,8 @@ class Drawing:
                 extra["label"] = f"<{markup.table(cells)}>"
             elif labelled:
                 extra["label"] = " "
-            if link in straight:
-                extra["weight"] = str(_STRAIGHT)
+            if labelled:  # weights can make a larger layout twenty times slower
+                extra["weight"] = str(_STRAIGHT if link in straight else _PASSING)
             ends = self._ids[link.source], self._ids[link.consumer]
             graph.edge(*ends, id=f"l{index}", **{"penwidth": self._width(words), **LINES[words.look], **extra})
         return graph

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 _POINTS_PER_INCH = 72
 _CLEARANCE = 7  # points between a title and a line or its frame
 _MOST_LAYOUTS = 5
-_MOST_BOXES_TO_REPEAT = 400  # a larger graph is laid out only once
+_MOST_BOXES_TO_REPEAT = 150  # a larger graph is laid out only once
 _PIECES_OF_CURVE = 16
 
 
@@ -161,23 +161,22 @@ def _curve(edge: Any) -> list[complex]:
     return points
 
 
-def _lines(graph: Any) -> list[tuple[complex, complex]]:
-    """Every edge, as short straight pieces."""
-    return [piece for edge in graph.edges() for piece in itertools.pairwise(_curve(edge))]
+def _lines(graph: Any) -> list[_Area]:
+    """Every edge, as the areas of its short pieces."""
+    pieces = (piece for edge in graph.edges() for piece in itertools.pairwise(_curve(edge)))
+    return [
+        _Area(min(a.real, b.real), max(a.real, b.real), min(a.imag, b.imag), max(a.imag, b.imag)) for a, b in pieces
+    ]
 
 
-def _gaps(frame: Any, lines: list[tuple[complex, complex]]) -> list[tuple[float, float]]:
+def _gaps(frame: Any, lines: list[_Area]) -> list[tuple[float, float]]:
     """The stretches of a frame's title row that no line comes near, from left to right."""
     left, _, right, _ = _numbers(frame.graph_attr["bb"])
     middle = _numbers(frame.graph_attr["lp"])[1]
     reach = float(frame.graph_attr["lheight"]) * _POINTS_PER_INCH / 2
-    blocked = [
-        sorted((start.real, end.real))
-        for start, end in lines
-        if min(start.imag, end.imag) < middle + reach and max(start.imag, end.imag) > middle - reach
-    ]
+    blocked = [(piece.left, piece.right) for piece in lines if piece.bottom - reach < middle < piece.top + reach]
     gaps, start = [], left
-    for first, last in [*sorted(blocked), [right, right]]:
+    for first, last in [*sorted(blocked), (right, right)]:
         gaps.append((start + _CLEARANCE, min(first, right) - _CLEARANCE))
         start = max(start, last)
     return [gap for gap in gaps if gap[0] < gap[1]] or [(left + _CLEARANCE, left + _CLEARANCE)]
