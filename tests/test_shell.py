@@ -173,11 +173,17 @@ def test_no_answer_comes_from_a_run_that_the_command_would_not_make(line, write,
 
 
 def test_check_and_why_judge_the_call_and_say_so(write, shell):
-    write(SCRIPT)
+    write(SCRIPT.replace("model.idle = nn.Linear(1, 1)", "model.idle = nn.Linear(1, 1).requires_grad_(False)"))
     check, why = answers(shell("train.py", "check --json", "why --of idle.bias --json"))
     assert len(runs()) == 1 and "--steps 10" in check["remarks"][-1]
     assert "stale_grad" in [entry["kind"] for entry in check["unchecked"]]
-    assert [finding["kind"] for finding in why["findings"]] == ["unused"]
+    assert [finding["kind"] for finding in why["findings"]] == ["frozen"]
+
+
+@pytest.mark.parametrize("case", ["silo_levels.py", "twin_objectives.py"], ids=["clipping", "tasks that take turns"])
+def test_check_raises_no_alarm_over_the_calls_that_it_did_not_see(case, shell):
+    checks = answers(shell(Path(__file__).parent / "cases" / case, "check --json", "next 3", "check --json"))
+    assert [check["findings"] for check in checks] == [[], []]
 
 
 def test_check_is_not_misled_by_what_from_turned_on(write, shell, gradtrace):

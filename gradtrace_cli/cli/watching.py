@@ -12,6 +12,7 @@ from gradtrace_cli.findings.checker import Checker, recorded_unchecked
 from gradtrace_cli.findings.ignoring import apply_ignores, parse_ignore
 from gradtrace_cli.findings.timeline import USUAL_CALLS, Timeline
 from gradtrace_cli.findings.why import Why, explain_recorded
+from gradtrace_cli.model.errors import NeedsOwnRunError
 from gradtrace_cli.model.spelling import parse_name
 from gradtrace_cli.report.findings import FindingsReport, Verdict
 from gradtrace_cli.run.plan import Plan
@@ -71,8 +72,11 @@ def watch(
         from gradtrace_cli.run.answers import inquiry_of, verdict_of
 
         inquiry, verdict, judge = inquiry_of(run, False, False), verdict_of(run), run.controller.plan.checker
-        if why is not None and judge is not None:
+        assert judge is not None
+        if why is not None:
             verdict.judged = explain_recorded(why, inquiry, verdict.judged, judge.timeline)
+        elif verdict.was_stopped and judge.has_doubts():
+            raise NeedsOwnRunError("This call shows what may be a fault, and only more training can tell")
         verdict.remarks = [*inquiry.remarks, *([_ONE_CALL] if verdict.was_stopped else [])]
         return show(verdict)
 

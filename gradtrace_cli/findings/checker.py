@@ -25,12 +25,18 @@ class Checker:
         self.saw_nonfinite = False  # after the first NaN, everything else is its echo
         self.crash_explained = False
         self.missing: set[type] = set()  # the evidence that no probe of this run gives
+        self._left_out: list[str] = []  # kinds
         self._found: list[Finding] = []
         self._obstacles: dict[str, list[str]] = defaultdict(list)  # by kind: why an experiment could not run
 
     @property
     def needs(self) -> set[type]:
         return {kind for rule in self.rules for kind in (*rule.needs, *rule.helped_by)}
+
+    def see_no_training(self) -> None:
+        """The script's own calls run unseen, so the ledger lacks them, and would make healthy steps look wrong."""
+        self._left_out += [rule.kind for rule in self.rules if rule.follows_training]
+        self.rules = [rule for rule in self.rules if not rule.follows_training]
 
     @collector_paused()
     def add_backward(self, seen: Backward) -> None:
@@ -66,6 +72,7 @@ class Checker:
     def unchecked(self) -> dict[str, str]:
         """For each kind that could not be looked for, the reason."""
         reasons = {rule.kind: self._why_unchecked(rule) for rule in self.rules}
+        reasons.update(dict.fromkeys(self._left_out, "the training was not watched"))
         return {kind: reason for kind, reason in reasons.items() if reason is not None}
 
     def _why_unchecked(self, rule: Rule) -> str | None:
@@ -98,6 +105,11 @@ class Checker:
             early.clear()
         found = [_as_doubt(finding) if finding.kind in early else finding for finding in self.findings()]
         return sorted(found, key=lambda finding: finding.severity == "note")
+
+    def has_doubts(self) -> bool:
+        """Whether more training may yet clear a finding."""
+        found = self.findings()
+        return any(finding not in found for finding in self.findings_so_far())
 
 
 def _as_doubt(finding: Finding) -> Finding:

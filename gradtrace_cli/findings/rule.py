@@ -16,6 +16,7 @@ class Rule:
     kind: ClassVar[str]
     needs: ClassVar[tuple[type, ...]] = ()  # the kinds of evidence; the probes that give them are installed
     helped_by: ClassVar[tuple[type, ...]] = ()  # evidence that it can do without
+    follows_training: ClassVar[bool] = False  # it must see the script's own backward calls run
 
     def at_backward(self, seen: Backward, timeline: Timeline) -> Iterable[Finding]:
         """What one backward call shows by itself."""

@@ -60,6 +60,8 @@ class Controller:
         """Each backward call goes through `gate`. `finish` is called once the plan is done, and stops the program."""
         self.plan, self._gate, self._finish = plan, gate, finish
         checker, names = plan.checker, plan.requested_names()
+        if checker is not None and plan.stops_before_backward:
+            checker.see_no_training()
         probes = [*probes_for(checker.needs if checker else (), plan.thorough, plan.detailed), *probes]
         if checker is not None:
             checker.missing = checker.needs.difference(*(getattr(probe, "provides", ()) for probe in probes))

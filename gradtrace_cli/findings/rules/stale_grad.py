@@ -25,6 +25,7 @@ _FIX = "Clear these gradients before this backward call, at every step: optimize
 class StaleGrad(Rule):
     kind = "stale_grad"
     needs = (GradEvent, LeafState)
+    follows_training = True
 
     def __init__(self) -> None:
         # By backward call and optimizer: the leaves that its parameters' gradient passes on the way from the loss.

@@ -34,6 +34,7 @@ _ONLY_MEASURES = 1e5  # a limit this high is a way to get the norm
 class StepOrder(Rule):
     kind = "step_order"
     needs = (GradEvent,)
+    follows_training = True
 
     def at_end(self, timeline: Timeline) -> Iterator[Finding]:
         yield from _clipping(timeline)
