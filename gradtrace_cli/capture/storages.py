@@ -5,9 +5,9 @@ from __future__ import annotations
 import weakref
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, UntypedStorage, nn
 
-from gradtrace_cli.capture.live_graph import type_name
 from gradtrace_cli.model.trace import Shape, Site
 from gradtrace_cli.torch_compat.saved import storages_of
 
@@ -20,8 +20,8 @@ class StorageRecord:
 
     bytes: int
     shape: Shape | None
-    dtype: str
-    device: str
+    dtype: torch.dtype
+    device: torch.device
     site: Site | None = None
     module: weakref.ref[nn.Module] | None = None
 
@@ -30,15 +30,18 @@ class StorageRecords:
     def __init__(self) -> None:
         self.followed = False  # the probe that fills it is installed
         self.has_selective_checkpoints = False
-        self._records: weakref.WeakKeyDictionary[UntypedStorage, StorageRecord] = weakref.WeakKeyDictionary()
+        # By id. A dead storage's entry stays until its id is used again, which is soon, and costs less than a callback.
+        self._records: dict[int, tuple[weakref.ref[UntypedStorage], StorageRecord]] = {}
 
     def of(self, tensor: Tensor) -> list[StorageRecord]:
         found = []
         for storage, part in storages_of(tensor):
-            record = self._records.get(storage)
-            if record is None:
-                shape = None if part.is_nested else tuple(part.shape)
-                record = self._records[storage] = StorageRecord(0, shape, type_name(part.dtype), type_name(part.device))
+            known = self._records.get(id(storage))
+            if known is not None and known[0]() is storage:
+                record = known[1]
+            else:
+                record = StorageRecord(0, None if part.is_nested else part.shape, part.dtype, part.device)
+                self._records[id(storage)] = (weakref.ref(storage), record)
             record.bytes = storage.nbytes()  # it can be resized
             found.append(record)
         return found

@@ -25,7 +25,7 @@ def _name_the_root(trace: Trace) -> None:
     if found.name is not None or found.node is None:
         return
     source = trace.nodes[found.node].site.expression or ""
-    if trace.expression_results.get(source) == [root] and "..." not in source:  # an outline is no better
+    if source and trace.results_of(source) == [root] and "..." not in source:  # an outline is no better
         return
     taken = {*names.variables, *names.modules, *names.module_variables, *names.parameters}
     taken.update(local.name for local in names.locals)

@@ -260,19 +260,31 @@ class Trace:
     def expression_results(self) -> dict[str, list[int]]:
         """For the source text of each expression, the tensors that it gave."""
         results: dict[str, list[int]] = {}
-        nodes, edges = self.nodes, self.edges
         for index, tensor in enumerate(self.tensors):
-            node = None if tensor.node is None else nodes[tensor.node]
-            if node is not None and node.site.expression and not node.is_leaf:
-                users = (nodes[edges[edge].consumer].site.expression for edge in self.uses[index])
-                if tensor.name or index in self.roots or any(user != node.site.expression for user in users):
-                    results.setdefault(node.site.expression, []).append(index)
+            expression = None if tensor.node is None else self.nodes[tensor.node].site.expression
+            if expression and self._ends_its_expression(index):
+                results.setdefault(expression, []).append(index)
         return results
+
+    def results_of(self, expression: str) -> list[int]:
+        """One entry of `expression_results`, without the work for the others."""
+        makers = {index for index, node in enumerate(self.nodes) if node.site.expression == expression}
+        made = [index for index, tensor in enumerate(self.tensors) if tensor.node in makers]
+        return [index for index in made if self._ends_its_expression(index)]
+
+    def _ends_its_expression(self, index: int) -> bool:
+        tensor, nodes, edges = self.tensors[index], self.nodes, self.edges
+        node = nodes[tensor.node or 0]
+        if node.is_leaf:
+            return False
+        if tensor.name or index in self.roots:
+            return True
+        return any(nodes[edges[edge].consumer].site.expression != node.site.expression for edge in self.uses[index])
 
     @property
     def leaves(self) -> list[int]:
-        nodes = self.nodes
-        return [i for i, tensor in enumerate(self.tensors) if tensor.node is not None and nodes[tensor.node].is_leaf]
+        makers = {index for index, node in enumerate(self.nodes) if node.grad_fn == LEAF_NODE}
+        return [index for index, tensor in enumerate(self.tensors) if tensor.node in makers]
 
     def add_tensor(self, tensor: Tensor) -> int:
         self.tensors.append(tensor)

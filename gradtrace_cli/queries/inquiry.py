@@ -86,6 +86,7 @@ class EdgeShares:
 class Inquiry:
     """Made anew for each question. By itself it serves a saved trace, whose graph is gone."""
 
+    reads_only_leaves = False  # a question sets it to say that no other gradient need be measured
     live = False
 
     def __init__(self, trace: Trace, look_up: LiveLookup | None = None, how_to_run: str = "") -> None:

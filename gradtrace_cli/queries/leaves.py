@@ -66,6 +66,7 @@ class LeavesQuestion(Arrangement, Question[Leaves]):
         if self.of:
             picked = _picked(inquiry, self.of, {*found, *missed})
             found, missed = ([index for index in indices if index in picked] for indices in (found, missed))
+        inquiry.reads_only_leaves = True
         inquiry.gradients({trace.name_of(tensor): Pick(Selection(tensor)) for tensor in found}, self.save)
         unreached = [Unreached(trace.name_of(index), explain_absence(trace, index)) for index in missed]
         leaves = [_leaf(trace, index, self.weight_norm(inquiry, Selection(index))) for index in found]

@@ -154,6 +154,7 @@ class LiveInquiry(Inquiry):
     ) -> WholeGradients:
         held = self._held
         recorder = held.recorder(tensors, edges)
+        recorder.only_leaves = self.reads_only_leaves and self._may_free
         if held.has_graph and (held.unheld is None or tensors or edges):
             self._measure_anew(recorder)
         if all_cosines and held.unheld and held.unusable is None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from gradtrace_cli.capture.live_graph import type_name
 from gradtrace_cli.capture.models import join
 from gradtrace_cli.capture.probes.saved_tensors import Reusable
 from gradtrace_cli.capture.probes.storages import Packed, Unpacker, listing_packed
@@ -107,7 +108,8 @@ class SavedMemory:
         if buffer is not None:
             module = buffer.rpartition(".")[0]
         spared = max(0, record.bytes - size)
-        types = record.shape, record.dtype, record.device
+        shape = None if record.shape is None else tuple(record.shape)
+        types = shape, type_name(record.dtype), type_name(record.device)
         return SavedStorage(size, spared, state, node, sorted(tensors), buffer, site, module, *types)
 
     def _parameters(self) -> set[StorageRecord]:

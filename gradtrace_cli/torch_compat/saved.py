@@ -28,7 +28,7 @@ _SPARSE_PARTS = {
 
 def storages_of(tensor: Tensor) -> list[tuple[UntypedStorage, Tensor]]:
     """Each with the plain tensor that lies in it. A sparse tensor or a wrapper has several."""
-    if parts := wrapped_tensors(tensor):
+    if type(tensor) is not Tensor and (parts := wrapped_tensors(tensor)):
         return [found for part in parts.values() for found in storages_of(part)]
     if tensor.layout in _SPARSE_PARTS:
         detached = tensor.detach()

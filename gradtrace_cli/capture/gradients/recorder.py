@@ -66,6 +66,7 @@ class Recorder:
         self.after_node: Sequence[Callable[[int, Gradients, Gradients], None]] = ()
         self.may_have_hooks = True  # False only if it is known that the user has registered none
         self.is_last_pass = False  # the program is about to be stopped, and the graph freed
+        self.only_leaves = False  # no other gradient will be read
         # Set once a backward call is nested in this one. Other devices' threads go on with this one meanwhile.
         self.outer_task: int | None = None
         self._edits = edits or {}
@@ -93,10 +94,10 @@ class Recorder:
                     if type(node) is AccumulateGrad:
                         self._wary |= node.register_prehook(self._before_leaf) or has_tensor_hooks(node.variable)
                 # With one thread, no edits and none of the user's code, there is nothing to do but record.
-                after_node = self._after_node if self._wary or self._edits or not graph.is_on_cpu else self._record
-                for node in graph.nodes:
-                    if type(node) is not AccumulateGrad:
-                        node.register_hook(after_node)
+                if self._wary or self._edits or not graph.is_on_cpu:
+                    self._hook_nodes(self._after_node)
+                elif not self.only_leaves:
+                    self._hook_nodes(self._record)
             try:
                 result = backward()
                 # The nodes of the tensors that autograd.grad is asked for do not run.
@@ -113,6 +114,11 @@ class Recorder:
                 self._blocks.clear()
                 self.meter.finish()
                 self._drop_idle_adjustments()
+
+    def _hook_nodes(self, hook: Callable[[Gradients, Gradients], Gradients | None]) -> None:
+        for node in self.graph.nodes:
+            if type(node) is not AccumulateGrad:
+                node.register_hook(hook)
 
     def _before_leaf(self, gradients: Gradients) -> None:
         if self.outer_task is None or self.outer_task == current_task():

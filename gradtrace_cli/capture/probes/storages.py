@@ -70,7 +70,7 @@ class Storages(Probe):
                     record.site = origin.where.site
                     record.module = None if origin.call is None else weakref.ref(origin.call.module)
                 if node is not None:
-                    node.metadata.setdefault(STORAGES_KEY, set()).add((output.output_nr, record))
+                    node.metadata.setdefault(STORAGES_KEY, []).append((output.output_nr, record))
 
     def _noting(self, pack: Hook, unpack: Hook) -> tuple[Hook, Hook]:
         if in_backward() or is_transforming():

@@ -81,9 +81,12 @@ def _across_depth(seen: Backward, layers: list[Layer]) -> _Case | None:
     trace = seen.trace
     best_uses = {layer.leaf: layer for layer in sorted(layers, key=lambda layer: layer.norm)}
     by_strength = sorted(best_uses.values(), key=lambda layer: layer.norm)
+    strongest = max((layer.norm for layer in layers), default=0.0)
+    if not by_strength or strongest < _WORTH_A_NOTE * by_strength[0].norm:  # the usual case, and quick to see
+        return None
     branches = _side_branches(seen.trace, layers)
     weakest = [layer for layer in by_strength if layer.leaf in seen.learning and layer not in branches]
-    if not weakest or max(layer.norm for layer in layers) < _WORTH_A_NOTE * weakest[0].norm:
+    if not weakest or strongest < _WORTH_A_NOTE * weakest[0].norm:
         return None
     slope = slope_to(trace, weakest[0], layers, grows=False)
     if slope is None or slope.total < _WORTH_A_NOTE:
