@@ -50,6 +50,7 @@ def folder(tmp_path, monkeypatch):
     for name in ("GRADTRACE_TARGET", "COLUMNS", "NO_COLOR"):
         monkeypatch.delenv(name, raising=False)
     yield work
+    torch.set_default_dtype(torch.float32)  # a script that ran in this process may have changed it
     for name, module in list(sys.modules.items()):
         if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(work)):
             del sys.modules[name]

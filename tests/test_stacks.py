@@ -351,3 +351,5 @@ def test_a_backward_inside_a_custom_function_reaches_its_parameters(write, gradt
     found, result = saved_gradients(gradtrace, "leaves train.py")
     assert_same_bits(found, plain_run(script)["model"])
     assert "runs a backward pass of its own" in result.err
+    answer = gradtrace("leaves train.py --json").json
+    assert ({leaf["name"] for leaf in answer["leaves"]}, answer["unreached"]) == (set(found), [])

@@ -122,7 +122,8 @@ def _document_of(trace: Trace) -> dict[str, object]:
     document = msgspec.convert(fields, Document, from_attributes=True, dec_hook=lambda _, value: position_of(value))
     stored = {**msgspec.to_builtins(document), **msgspec.to_builtins(tables)}
     # Under a key of their own, which a release that does not know them passes over.
-    stored["finding_nodes"] = [row[-1] for row in stored["findings"]]
+    if any(row[-1] for row in stored["findings"]):
+        stored["finding_nodes"] = [row[-1] for row in stored["findings"]]
     stored["findings"] = [row[:-1] for row in stored["findings"]]
     return stored
 

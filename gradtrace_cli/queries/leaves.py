@@ -15,7 +15,6 @@ from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor
 from gradtrace_cli.queries.common.listing import Arrangement, Entry, Group, Listing
 from gradtrace_cli.queries.common.picking import pick_parameters
 from gradtrace_cli.queries.inquiry import Inquiry
-from gradtrace_cli.queries.picked import Pick
 from gradtrace_cli.queries.question import Answer, Flag, Question, Save
 
 
@@ -59,19 +58,27 @@ class LeavesQuestion(Arrangement, Question[Leaves]):
 
     def answer(self, inquiry: Inquiry) -> Leaves:
         trace = inquiry.trace
-        # Inputs first, then parameters as their model lists them.
-        position = {tensor: at for at, tensor in enumerate(dict.fromkeys(trace.names.parameters.values()))}
-        found = sorted(trace.leaves, key=lambda tensor: position.get(tensor, -1))
-        missed = [index for index, tensor in enumerate(trace.tensors) if _is_missed(tensor)]
-        if self.of:
-            picked = _picked(inquiry, self.of, {*found, *missed})
-            found, missed = ([index for index in indices if index in picked] for indices in (found, missed))
         inquiry.reads_only_leaves = True
-        inquiry.gradients({trace.name_of(tensor): Pick(Selection(tensor)) for tensor in found}, self.save)
+        wholes = inquiry.measure(self._chosen(inquiry)[0] if self.save else ()).tensors
+        found, missed = self._chosen(inquiry)  # a backward call inside the pass may have reached more leaves
+        if self.save:
+            inquiry.save(self.save, {trace.name_of(index): wholes[index] for index in found if index in wholes})
         unreached = [Unreached(trace.name_of(index), explain_absence(trace, index)) for index in missed]
         leaves = [_leaf(trace, index, self.weight_norm(inquiry, Selection(index))) for index in found]
         listing = self.arrange(inquiry, leaves)
         return Leaves(trace, inquiry.remarks, listing, unreached, len(trace.leaves) - len(found))
+
+    def _chosen(self, inquiry: Inquiry) -> tuple[list[int], list[int]]:
+        """The leaves to list that the loss reaches, and those that it misses."""
+        trace = inquiry.trace
+        # Inputs first, then parameters as their model lists them.
+        position = {tensor: at for at, tensor in enumerate(dict.fromkeys(trace.names.parameters.values()))}
+        found = sorted(trace.leaves, key=lambda tensor: position.get(tensor, -1))
+        missed = [index for index, tensor in enumerate(trace.tensors) if _is_missed(tensor)]
+        if not self.of:
+            return found, missed
+        picked = _picked(inquiry, self.of, {*found, *missed})
+        return [index for index in found if index in picked], [index for index in missed if index in picked]
 
 
 def _picked(inquiry: Inquiry, names: Sequence[str], leaves: set[int]) -> set[int]:

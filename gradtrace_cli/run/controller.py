@@ -60,7 +60,7 @@ class Controller:
         """Each backward call goes through `gate`. `finish` is called once the plan is done, and stops the program."""
         self.plan, self._gate, self._finish = plan, gate, finish
         checker, names = plan.checker, plan.requested_names()
-        if checker is not None and plan.stops_before_backward:
+        if checker is not None and plan.stays:
             checker.see_no_training()
         probes = [*probes_for(checker.needs if checker else (), plan.thorough, plan.detailed), *probes]
         if checker is not None:
