@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-torch.set_default_dtype(torch.float64)  # so that the run breaks at the same step on any processor
+# A broken run magnifies rounding. In float64, and ended soon after it breaks, it is the same on any processor.
+torch.set_default_dtype(torch.float64)
 WORDS, WIDTH, LENGTH = 32, 32, 16
 
 
@@ -50,7 +51,7 @@ warm_up = parser.parse_args().warm_up
 model = GPT()
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.03)
 schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(step + 1, warm_up) / 50)
-for _ in range(300):
+for _ in range(220):
     ids, targets = batch()
     loss = F.cross_entropy(model(ids).flatten(0, 1), targets.flatten())
     optimizer.zero_grad()

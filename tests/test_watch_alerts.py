@@ -56,12 +56,12 @@ def test_a_healthy_run_has_no_alert(name, seed):
     assert alerts_of(HEALTHY[name], seed) == []
 
 
-def judged(steps, loss, gradient):
+def judged(steps, loss, gradient, update=lambda n: 1.0):
     history = History([Track("SGD", (Parameter("a.weight", 0, True, False), Parameter("b.weight", 0, True, False)))])
     monitor = Monitor(history, lambda words, _: " ".join(words))
     for n in range(1, steps + 1):
         norms, ones = array("d", gradient(n)), array("d", [1, 1])
-        monitor.see(Step(n, 0, 2 * n, loss(n), [0.1], math.hypot(*norms), 1.0, 1.0, norms, ones, ones), {})
+        monitor.see(Step(n, 0, 2 * n, loss(n), [0.1], math.hypot(*norms), 1.0, update(n), norms, ones, ones), {})
     monitor.finish()
     return monitor
 
@@ -87,3 +87,14 @@ def test_alerts_past_the_limit_are_left_out_and_said_to_be():
     monitor = judged(3000, lambda n: math.nan if n % 100 == 0 else falling(n), lambda n: [1, 1])
     assert [alert.step for alert in monitor.alerts()] == [100 * n for n in range(1, MOST_ALERTS + 1)]
     assert "more than" in next(iter(monitor.remarks))
+
+
+def test_a_jump_at_the_end_of_a_slow_rise_is_dated_from_that_rise():
+    def loss(n):
+        return falling(n) + 0.003 * max(n - 200, 0) + 5 * (n >= 290)
+
+    (restless,) = judged(300, loss, lambda n: [1, 1], lambda n: 1.02 ** max(n - 120, 0)).alerts()
+    assert restless.cause == "updates"
+    assert 200 < restless.step < 215
+    (calm,) = judged(300, loss, lambda n: [1, 1]).alerts()  # a curriculum, say, and then a fault of its own
+    assert (calm.cause, calm.step > 215) == ("change", True)

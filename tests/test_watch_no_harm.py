@@ -12,6 +12,8 @@ import weakref
 from array import array
 from pathlib import Path
 
+import pexpect
+import pyte
 import pytest
 import torch
 
@@ -163,3 +165,55 @@ def test_the_growing_file_is_rewritten_before_it_is_large():
         sizes.append(os.path.getsize("run.gtrace"))
     assert max(sizes[30:]) < 1.2 * max(sizes[:10])
     assert load_history(Path("run.gtrace")).steps[-1].number == 60_000
+
+
+TALKING = """
+for line in range(12):
+    print(f"epoch {line}")
+print("a bar at 50%", end="", flush=True)
+while not pathlib.Path("go on").exists():
+    time.sleep(0.02)
+print()
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_the_live_line_stays_below_the_scripts_output_and_is_taken_away(write, monkeypatch):
+    write(SCRIPT.replace("EVENT", f"exec({TALKING!r})"))
+    monkeypatch.setenv("TERM", "xterm")
+    screen = pyte.Screen(80, 8)
+    emulator, command = pyte.ByteStream(screen), ["-m", "gradtrace_cli", "watch", "train.py"]
+    with pexpect.spawn(sys.executable, command, dimensions=(8, 80), timeout=120) as terminal:
+        while "step 20" not in screen.display[-1] or "50%" not in screen.display[-2]:
+            emulator.feed(terminal.read_nonblocking(4096))
+        assert [line.rstrip() for line in screen.display[:-1]] == [
+            *map("epoch {}".format, range(6, 12)),
+            "a bar at 50%",
+        ]
+        Path("go on").touch()
+        emulator.feed(terminal.read())
+    assert screen.margins in (None, (0, 7))
+    assert not any("gradtrace  step" in line for line in screen.display)
+
+
+def test_spawned_ranks_are_watched_together(write, gradtrace_process):
+    write("""
+        import os, torch
+        from torch import distributed, nn
+
+        def train(rank, store):
+            distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+            model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            for _ in range(5):
+                optimizer.zero_grad()
+                (0 * model(torch.ones(1, 1)).sum() + 2 * rank).backward()
+                optimizer.step()
+
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(train, args=(os.path.abspath("store"),), nprocs=2)
+            open("after", "w")
+    """)
+    result = gradtrace_process("watch train.py --json")
+    assert (result.code, result.json["history"]["loss"]) == (0, [1] * 5)
+    assert Path("after").exists()

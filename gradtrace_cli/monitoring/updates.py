@@ -31,6 +31,7 @@ class Update:
     def finish(self) -> None:
         samples, factors = zip(*map(_sample, self._parameters), strict=True)
         before, self._before = self._before, []
+        self._parameters = ()  # its numbers may wait for longer than the model lives
         if all(old.shape == new.shape and old.device == new.device for old, new in zip(before, samples, strict=True)):
             torch._foreach_sub_(before, samples)
             self.changes, self.factors = self._gauge.norms(before), list(factors)

@@ -33,7 +33,8 @@ class HistoryDiffReport(Report[HistoryDiff]):
 
     @property
     def parameter(self) -> str | None:
-        return next((found.parameter for found in self.answer.differences if found.parameter), None)
+        """None if the rate or the clipping differs first, which moves every parameter alike."""
+        return next((found.parameter for found in self.answer.differences[:1]), None)
 
     def fields(self) -> Row:
         answer, step = self.answer, self.answer.step

@@ -57,6 +57,7 @@ class Spikes(Detector):
         self._now: _Calm | None = None
         self._best: _Calm | None = None
         self._ceiling = math.inf
+        self._left_best: Step | None = None  # since when the level has been clearly above its best
 
     def see(self, step: Step) -> None:
         loss = step.loss
@@ -73,7 +74,8 @@ class Spikes(Detector):
         if self._open is not None:
             self._follow(self._open, step, loss)
         elif loss > self._ceiling and self._now is not None:
-            self._begin(self._rise_to(step, self._now, (loss - self._now.level) / 10))
+            jump = self._rise_to(step, self._now, (loss - self._now.level) / 10)
+            self._begin(self._creep_before(jump) or jump)
         else:
             self._bumps.append(0.0 if self._now is None else loss - self._now.level)
             if self._count % _STEPS_BETWEEN_LOOKS == 0 and len(self._losses) >= _LEVEL_STEPS:
@@ -98,6 +100,10 @@ class Spikes(Detector):
         noise = 1.05 * statistics.median([abs(b - a) for a, b in itertools.pairwise(losses)])
         self._now = now = _Calm(level, noise, _material_rise(self._start, level))
         self._ceiling = level + self._least_jump(now, self._start)
+        if self._best is None or level <= self._best.level + 2 * self._best.noise:
+            self._left_best = None
+        elif self._left_best is None:
+            self._left_best = self.recent.steps[-_LEVEL_STEPS // 2]  # a median lags by half its steps
         if self._best is None or level <= self._best.level:
             self._best = now
         elif level - self._best.level > self._least_creep(self._best, now, self._start):
@@ -105,6 +111,17 @@ class Spikes(Detector):
             # A curriculum or a moving target raises the loss too, with the updates as calm as ever.
             if not rise.is_sudden and has_unrest(list(self.recent.steps), rise.onset):
                 self._begin(rise)
+
+    def _creep_before(self, jump: _Spike) -> _Spike | None:
+        """A jump may only end a slow rise that was too small for an alert. The event then began with that rise."""
+        best, onset, steps = self._best, self._left_best, list(self.recent.steps)
+        if best is None or onset is None or not steps[0].number < onset.number < jump.onset.number:
+            return None
+        if jump.calm.level - best.level < max(3 * best.noise, best.material / 2):
+            return None
+        if self._spikes and self._spikes[-1].last_high.number >= onset.number:  # that rise has its own alert
+            return None
+        return _Spike(best, onset, False, jump.peak, jump.last_high) if has_unrest(steps, jump.onset) else None
 
     def _least_jump(self, now: _Calm, start: float) -> float:
         # Where few samples make the noise as large as the loss, its tail is long: rare classes, rewards.
