@@ -12,18 +12,22 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import numpy
 import pytest
+import torch
 
 from gradtrace_cli.cli.main import run
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-CONSOLE = re.compile(r"(?ms)^```console\n(.*?)^```")
+BLOCK = re.compile(r"(?ms)^```(console|diff)\n(.*?)^```")
 EXAMPLE = re.compile(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)")
+RECIPE = re.compile(r"(?m)^(gradtrace [a-z]+ \S+\.(?:py|pt)\b.*?)(?: +#.*)?$")  # shown without its output
 NUMBER = re.compile(r"-?\d[\d,]*\.?\d*(?:e-?\d+)?")
 
 
-def printed_by(command):
+def printed_by(command, shown=""):
+    """Cut short as the page cuts it, with a last line of three dots."""
     program, *words = shlex.split(command)
     out, err, piped = io.StringIO(), io.StringIO(), ""
     if program == "printf":
@@ -34,7 +38,27 @@ def printed_by(command):
             runpy.run_path(words[0], run_name="__main__")
         else:
             assert run(words) in (0, 1), err.getvalue()
+    if shown.endswith("\n...\n"):
+        return "".join(out.getvalue().splitlines(keepends=True)[: shown.count("\n") - 1]) + "...\n"
     return out.getvalue()
+
+
+def make_edit(diff):
+    """A block of three lines: the file, a line of it, and what that becomes."""
+    header, old, new = diff.splitlines()
+    path = Path(header.removeprefix("--- "))
+    source = path.read_text("utf-8")
+    assert source.count(old[1:]) == 1, old
+    path.write_text(source.replace(old[1:], new[1:]), "utf-8")
+
+
+def examples_in(page):
+    """Each command with its output, once the edits above it are made."""
+    for kind, block in BLOCK.findall(page.read_text("utf-8")):
+        if kind == "diff":
+            make_edit(block)
+        else:
+            yield from EXAMPLE.findall(block)
 
 
 def words_and_numbers(text):
@@ -44,12 +68,13 @@ def words_and_numbers(text):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if CONSOLE.search(page.read_text("utf-8"))], ids=lambda p: p.name
+    "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.name
 )
 def test_commands_print_what_the_page_shows(page):
     shutil.copytree(ROOT / "sample_models", "sample_models")
-    for command, shown in EXAMPLE.findall("".join(CONSOLE.findall(page.read_text("utf-8")))):
-        (words, numbers), (expected_words, expected_numbers) = map(words_and_numbers, (printed_by(command), shown))
+    for command, shown in examples_in(page):
+        words, numbers = words_and_numbers(printed_by(command, shown))
+        expected_words, expected_numbers = words_and_numbers(shown)
         assert words == expected_words, command
         # Another processor may round the last digit the other way.
         assert numbers == pytest.approx(expected_numbers, rel=0.01, abs=0.101), command
@@ -63,22 +88,67 @@ def test_python_examples_run_and_their_assertions_hold(page, write):
     runpy.run_path(str(write(source, "example.py")))
 
 
+USERS_MODEL = """
+import torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(nn.Conv2d(3, 2, 3), nn.Tanh())
+
+    def forward(self, x):
+        return self.blocks(x)
+"""
+USERS_LOOP = """
+model = Net()
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for _ in range(3):
+    x = torch.randn(2, 3, 8, 8)
+    optimizer.zero_grad()
+    model(x).square().mean().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if RECIPE.search(page.read_text("utf-8"))], ids=lambda p: p.name
+)
+def test_commands_on_a_users_own_files_run(page, write):
+    shutil.copytree(ROOT / "sample_models", "sample_models")
+    write(USERS_MODEL + USERS_LOOP, "train.py")
+    model = runpy.run_path(str(write(USERS_MODEL, "model.py")), run_name="model")["Net"]()
+    torch.save(model.state_dict(), "best.pt")
+    torch.jit.trace(model, torch.ones(2, 3, 8, 8)).save("model.pt")
+    numpy.save("batch.npy", numpy.ones((2, 3, 8, 8), "float32"))
+    for command in RECIPE.findall(page.read_text("utf-8")):
+        printed_by(command)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8"))
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], file
 
 
 def refresh(page):
     def refreshed(block):
-        examples = (f"$ {command}\n{printed_by(command)}" for command, _ in EXAMPLE.findall(block[1]))
+        if block[1] == "diff":
+            make_edit(block[2])
+            return block[0]
+        examples = (f"$ {command}\n{printed_by(command, shown)}" for command, shown in EXAMPLE.findall(block[2]))
         return f"```console\n{''.join(examples)}```"
 
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         shutil.copytree(ROOT / "sample_models", "sample_models")
-        page.write_text(CONSOLE.sub(refreshed, page.read_text("utf-8")), "utf-8")
+        page.write_text(BLOCK.sub(refreshed, page.read_text("utf-8")), "utf-8")
         os.chdir(ROOT)
+        torch.set_default_dtype(torch.float32)
 
 
 if __name__ == "__main__":
