@@ -30,7 +30,7 @@ def has_unrest(steps: Sequence[Step], onset: Step) -> bool:
 def explain(recent: Recent, onset: Step, calm_loss: float, is_sudden: bool) -> Explanation:
     before = [step for step in recent.steps if step.number < onset.number]
     after = [step for step in recent.steps if step.number > onset.number]
-    first, movers = first_movers(recent, onset)
+    first, movers = first_movers(recent, onset, is_gradual=not is_sudden)
     burst, ramp = _burst(before), _rise(before, "update_ratio")
     is_lone = is_sudden and _stands_alone(before, onset, after, calm_loss)
     schedule = _schedule(before, ramp[1])

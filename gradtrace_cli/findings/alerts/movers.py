@@ -12,6 +12,7 @@ from gradtrace_cli.model.history import MISSING, Step
 
 _LEAD = 16  # steps by which a parameter may move before the event
 _USUAL_STEPS = 48
+_STRETCH, _SLOW_FACTOR = 8, 3  # a slow move is one whose median over each such stretch stays that far above the usual
 _NOISE_SHARE = 1e-4  # of the whole gradient. A gradient below it, such as that of a key's bias, is rounding noise.
 _SERIES = {"grad_norms": "gradient", "update_ratios": "update"}
 
@@ -23,7 +24,7 @@ class _Move(NamedTuple):
     series: str
 
 
-def first_movers(recent: Recent, onset: Step) -> tuple[list[str], str]:
+def first_movers(recent: Recent, onset: Step, is_gradual: bool = False) -> tuple[list[str], str]:
     """The parameters whose gradient or update first left its usual range, and a sentence that says so."""
     steps = [step for step in recent.steps if not step.skipped]
     at = sum(step.number < onset.number for step in steps)
@@ -32,6 +33,8 @@ def first_movers(recent: Recent, onset: Step) -> tuple[list[str], str]:
     whole = onset.grad_norm or 0
     judged = [p for p, norm in enumerate(onset.grad_norms) if not norm < _NOISE_SHARE * whole]
     moves = [move for p in judged for series in _SERIES if (move := _move(usual, later, onset, p, series))]
+    if is_gradual:
+        moves += [move for p in judged if (move := _slow_move(steps[:at], p))]
     if not moves:
         return [], ""
     moves.sort(key=lambda move: (move.step, -move.factor))
@@ -55,6 +58,20 @@ def _move(usual: Sequence[Step], later: Sequence[Step], onset: Step, parameter: 
         if is_outside and run[-1][0] >= onset.number - 1:
             return _Move(run[0][0], run[0][1] / level, parameter, series)
     return None
+
+
+def _slow_move(before: Sequence[Step], parameter: int) -> _Move | None:
+    """A gradient that has crept up for long never leaves the range of the steps just before it."""
+    pairs = _values(before, parameter, "grad_norms")
+    if not pairs or not (usual := statistics.median(value for _, value in pairs)) > 0:
+        return None
+    found = None
+    for end in range(len(pairs), _STRETCH - 1, -_STRETCH):
+        level = statistics.median(value for _, value in pairs[end - _STRETCH : end])
+        if level < _SLOW_FACTOR * usual:
+            break
+        found = _Move(pairs[end - _STRETCH // 2][0], level / usual, parameter, "grad_norms")
+    return found
 
 
 def _values(steps: Sequence[Step], parameter: int, series: str) -> list[tuple[int, float]]:

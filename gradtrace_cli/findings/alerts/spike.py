@@ -103,7 +103,8 @@ class Spikes(Detector):
         if self._best is None or level <= self._best.level + 2 * self._best.noise:
             self._left_best = None
         elif self._left_best is None:
-            self._left_best = self.recent.steps[-_LEVEL_STEPS // 2]  # a median lags by half its steps
+            latest = list(self.recent.steps)[-_LEVEL_STEPS:]  # a median lags behind them
+            self._left_best = next((one for one in latest if (one.loss or 0) >= level), step)
         if self._best is None or level <= self._best.level:
             self._best = now
         elif level - self._best.level > self._least_creep(self._best, now, self._start):
