@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 from benchmarks.turns import print_head, print_row, take_turns, verdict
 
-TASKS = ["plain", "watch", "tensorboard"]
+TASKS = ["plain", "watch", "floor", "tensorboard"]
 # Steps in one turn, steps before the first, rounds, and the target.
 WORKLOADS = {
     "GPT-2, 1 x 128": (2, 2, 9, 1.03),
@@ -58,6 +58,8 @@ def prepare(workload, task, device):
             loss = loss_of()
             loss.backward()
             before = [parameter.detach().clone() for parameter in model.parameters()] if writer else []
+            if task == "floor":
+                read_gradient(model, loss)
             optimizer.step()
             if writer:
                 log_by_hand(writer, model, before, loss, number)
@@ -65,6 +67,14 @@ def prepare(workload, task, device):
     steps, warm_up, *_ = WORKLOADS[workload]
     train(warm_up)
     return model, lambda: train(steps)
+
+
+def read_gradient(model, loss):
+    """The least that any logger must do at each step: no weights, no updates, no alerts and no file."""
+    import torch
+
+    gradients = [parameter.grad for parameter in model.parameters()]
+    return loss.item(), [norm.item() for norm in torch._foreach_norm(gradients)]
 
 
 def log_by_hand(writer, model, before, loss, number):
@@ -78,14 +88,15 @@ def log_by_hand(writer, model, before, loss, number):
 
 
 def main():
-    print_head("Work, with AdamW", "Plain step", "`watch`", "Middle half", "Target", "TensorBoard loop")
+    print_head("Work, with AdamW", "Plain step", "`watch`", "Middle half", "Target", "Floor", "TensorBoard loop")
     memory = ""
     for workload, (steps, _, rounds, target) in WORKLOADS.items():
         if not workload.startswith(sys.argv[1] if sys.argv[1:] else ""):
             continue
-        plain, watch, by_hand = take_turns("benchmarks.watch", workload, TASKS, rounds, seconds=120).values()
+        plain, watch, floor, by_hand = take_turns("benchmarks.watch", workload, TASKS, rounds, seconds=120).values()
         cells = watch.time_cell(plain), watch.spread_cell(plain), verdict(watch.ratio(plain), target)
-        print_row(workload, f"{1e3 * min(plain.seconds) / steps:,.1f} ms", *cells, by_hand.time_cell(plain))
+        others = floor.time_cell(plain), by_hand.time_cell(plain)
+        print_row(workload, f"{1e3 * min(plain.seconds) / steps:,.1f} ms", *cells, *others)
         if workload.startswith("GPT-2"):
             memory = (
                 f"\nPeak memory on GPT-2: `watch` {watch.memory_cell(plain)} "

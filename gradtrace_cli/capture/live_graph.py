@@ -206,7 +206,7 @@ class LiveGraph:
             self.leaves[id(node.variable)] = len(tensors)
         for slot, made in enumerate(output_types(node)):
             try:
-                shape, dtype, device = self._types[made.shape, made.dtype, made.device]
+                shape, dtype, device = self._types[tuple(made.shape), made.dtype, made.device]
             except (KeyError, RuntimeError, TypeError, AttributeError):
                 shape, dtype, device = self._type_of(made)
             tensors.append(model.Tensor(index, slot, shape, dtype, device))
