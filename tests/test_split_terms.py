@@ -281,3 +281,20 @@ def test_fanin_names_the_term_of_each_branch_and_sends_the_loss_to_split(gradtra
         }
     assert "fit, size" in gradtrace("fanin train.py --at hidden").out
     assert "gradtrace split train.py --by term" in gradtrace("fanin train.py --at loss").out
+
+
+def test_terms_inside_a_library_are_named_from_its_source_and_can_be_typed_back(write, gradtrace):
+    write("""
+        import torch
+        from transformers import MixtralConfig, MixtralForCausalLM
+
+        sizes = dict(vocab_size=20, hidden_size=8, intermediate_size=8, num_attention_heads=2, num_key_value_heads=2)
+        model = MixtralForCausalLM(MixtralConfig(**sizes, num_hidden_layers=1, output_router_logits=True))
+        ids = torch.randint(20, (2, 5))
+        loss = model(ids, labels=ids).loss
+        loss.backward()
+    """)
+    parts = gradtrace("split train.py --by term --json").json["parts"]
+    assert [part["label"] for part in parts] == ["fixed_cross_entropy#1", "overall_loss#1"]
+    named = gradtrace("split train.py --by term --json --term fixed_cross_entropy#1 --term overall_loss#1")
+    assert [part["grad"] for part in named.json["parts"]] == [part["grad"] for part in parts]

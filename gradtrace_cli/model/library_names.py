@@ -29,7 +29,28 @@ def library_variables(trace: Trace) -> dict[str, list[int]]:
             for target, tensor in zip(targets, made, strict=True):
                 if target != "_" and target not in taken:
                     variables[target].append(tensor)
+    named = {tensor for values in variables.values() for tensor in values}
+    for index, tensor in enumerate(trace.tensors):
+        function = _returned_by(trace, index) if tensor.shape == () and index not in named else None
+        if function is not None and function not in taken:
+            variables[function].append(index)
     return dict(variables)
+
+
+def numbered_library_names(trace: Trace) -> dict[int, str]:
+    """By tensor, as they can be typed back in."""
+    variables = library_variables(trace).items()
+    return {tensor: f"{name}#{number}" for name, values in variables for number, tensor in enumerate(values, 1)}
+
+
+def _returned_by(trace: Trace, tensor: int) -> str | None:
+    """The library's function that a value was made in and then left. A loss with no variable goes by that."""
+    line = trace.site_of(tensor).library
+    if line is None or line.in_torch or not line.function.isidentifier():
+        return None
+    users = (trace.nodes[trace.edges[edge].consumer].site.library for edge in trace.uses[tensor])
+    stays = any(user is not None and (user.file, user.function) == (line.file, line.function) for user in users)
+    return None if stays else line.function
 
 
 def _ends_its_line(trace: Trace, node: int) -> bool:

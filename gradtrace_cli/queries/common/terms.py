@@ -15,6 +15,7 @@ from functools import cached_property
 
 from gradtrace_cli.model import operations
 from gradtrace_cli.model.corridor import in_history, upstream
+from gradtrace_cli.model.library_names import numbered_library_names
 from gradtrace_cli.model.modules import path_prefixes
 from gradtrace_cli.model.naming import local_stems
 from gradtrace_cli.model.trace import NOWHERE, Trace
@@ -207,7 +208,12 @@ class LossSum:
             return expression
         if first in results and trace.tensors[first].name is None:
             return f"{expression}#{results.index(first) + 1}"
-        return self._numbered_name(first) or label_of(trace, first)
+        in_library = None if trace.tensors[first].name else self._library_names.get(first)
+        return self._numbered_name(first) or in_library or label_of(trace, first)
+
+    @cached_property
+    def _library_names(self) -> dict[int, str]:
+        return numbered_library_names(self._trace)
 
     def _numbered_name(self, tensor: int) -> str | None:
         """A loop's last value goes by `step_loss#3` here, like the others, although the variable still holds it."""

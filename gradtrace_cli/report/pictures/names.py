@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from itertools import takewhile
 
-from gradtrace_cli.model.library_names import library_variables
+from gradtrace_cli.model.library_names import numbered_library_names
 from gradtrace_cli.model.spelling import occurrences
 from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.queries.common.describe import label_of
@@ -28,11 +28,7 @@ class Namer:
         self._call_totals = Counter(call.module for call in trace.calls)
         self._call_numbers = occurrences(call.module for call in trace.calls)
         self._model = next((variable for variable, path in names.module_variables.items() if path == ""), None)
-        self._in_library = {
-            tensor: f"{name}#{number}"
-            for name, values in library_variables(trace).items()
-            for number, tensor in enumerate(values, 1)
-        }
+        self._in_library = numbered_library_names(trace)
 
     def short(self, path: str) -> str:
         """A long path loses its first parts, as far as what is left still names it alone."""
