@@ -245,7 +245,8 @@ SLOW = """
             print("inside", flush=True)
             time.sleep(0.2)
 
-    for step, x in enumerate(torch.utils.data.DataLoader(torch.full((10**6, 1), 7.0), num_workers=1)):
+    data = torch.full((10**6, 1), 7.0)
+    for step, x in enumerate(torch.utils.data.DataLoader(data, num_workers=1, multiprocessing_context="fork")):
         print("training", flush=True)
         time.sleep(0.05)
         weighted = w * x

@@ -63,6 +63,9 @@ def test_large_matrix_products():
     assert sorted(row.share for row in t.paths(x).rows) == pytest.approx(sorted(from_x), rel=1e-5)
 
 
+SHOWS_SAVED = hasattr(torch._C._autograd.SavedTensor, "data")  # older torch takes the long way
+
+
 @pytest.fixture
 def spared(monkeypatch):
     """The weights whose gradient `flow` has held as two factors."""
@@ -92,7 +95,7 @@ def test_flow_from_weights_that_multiply_few_rows(settings, size, spared):
     with gt.trace(model) as t:
         (sum(model(ids)) * size).backward()
     assert flow_of_branches(t) == pytest.approx(expected, rel=1e-5)
-    assert len(spared) == 3
+    assert len(spared) == (3 if SHOWS_SAVED else 0)
     assert t.flow().norm == pytest.approx(norm * size, rel=1e-5, abs=0) and not t.flow().remarks
 
 
@@ -104,7 +107,7 @@ def test_flow_from_a_weight_whose_rows_nearly_cancel(spared):
         (model.left(x) * torch.tensor([[1.0], [-1.0]])).sum().backward()
     exact = (x[0].double() - x[1].double()).norm().item() * 32**0.5
     assert t.flow(model.left.weight).norm == pytest.approx(exact, rel=1e-5)
-    assert len(spared) == 1
+    assert len(spared) == (1 if SHOWS_SAVED else 0)
 
 
 def test_an_infinite_gradient_of_a_table_stays_infinite():
