@@ -56,7 +56,8 @@ def compare_histories(a: History, b: History, rtol: float | None) -> HistoryDiff
             parted = ours
             break
         last_alike = ours.number
-    differences.sort(key=lambda found: (_SERIES.index(found.series), -found.change))
+    # Changes that differ only by rounding keep the order of the model.
+    differences.sort(key=lambda found: (_SERIES.index(found.series), -float(f"{found.change:.6g}")))
     remarks = []
     if any(len(history.steps) < history.summary.steps for history in (a, b)):
         remarks.append("Old steps were thinned out, so only those that both histories keep were compared.")
