@@ -22,7 +22,8 @@ EXPECTED = {
     "huge inputs": ("spike", AT_ONCE, "batch", "One batch stood out"),
     "huge inputs with SGD": ("spike", AT_ONCE, "batch", "One batch stood out"),
     "other data": ("spike", AT_ONCE, "change", "settled near"),
-    "attention logits": ("zero", LATER, None, "weight had grown"),
+    # Whether a saturated softmax passes on zeros or rounding noise depends on torch's kernel.
+    "attention logits": ("zero or vanishing", LATER, None, "weight had grown"),
     "dying layer": ("zero", AT_ONCE, None, "At 3, 100% of the ReLU units are dead"),
     "saturating layer": ("vanishing", AT_ONCE, None, "fell from"),
     "late NaN": ("nonfinite", AT_ONCE, None, "The loss was nan"),
@@ -41,7 +42,8 @@ def alerts_of(train, seed):
 def test_a_known_cause_is_told(name):
     kind, steps, cause, words = EXPECTED[name]
     first, *later = alerts_of(BROKEN[name], 0)
-    assert (first.kind, first.cause) == (kind, cause)
+    assert first.kind in kind.split(" or ")
+    assert first.cause == cause
     assert first.step in steps
     assert first.call == first.step
     assert words in first.message
@@ -68,6 +70,14 @@ def judged(steps, loss, gradient, update=lambda n: 1.0):
 
 def falling(n):
     return 1 + 2 * math.exp(-n / 20) + math.sin(n * n) / 100
+
+
+@pytest.mark.parametrize(("level", "expected"), [(1e-3, [("vanishing", 100)]), (0.1, [])])
+def test_a_vanished_gradient_must_really_come_back(level, expected):
+    def gradient(n):
+        return [1, 1 if n < 100 else min(level, 1e-7 * 1.1 ** (n - 100))]
+
+    assert [(alert.kind, alert.step) for alert in judged(300, falling, gradient).alerts()] == expected
 
 
 def test_a_gradient_that_explodes_under_a_steady_loss():

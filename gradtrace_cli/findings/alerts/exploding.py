@@ -89,7 +89,7 @@ class Exploding(Detector):
         measured = (before for before in reversed(self.recent.steps) if 0 < (before.grad_norm or 0) < math.inf)
         high = list(itertools.takewhile(lambda before: (before.grad_norm or 0) > 3 * calm, measured)) or [step]
         first, movers = first_movers(self.recent, high[-1])
-        grown, swelling = swollen(self.recent, step) if len(high) > _BLOCK else ([], "")
+        grown, swelling = swollen(self.recent, step)
         peak = max(high, key=lambda found: found.grad_norm or 0)
         self._events.append(_Event(calm, high[-1], peak, grown or first, f"{swelling} {movers}".strip(), step))
 

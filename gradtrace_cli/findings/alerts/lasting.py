@@ -2,7 +2,6 @@
 
 Experts, tasks and phases of training take turns. So an alert is withdrawn if the state ends, and after that the
 parameter must be in it for much longer.
-
 """
 
 from __future__ import annotations
@@ -44,6 +43,9 @@ class Lasting(Detector):
 
     def learn(self) -> None:
         """Called before each look, to note what is usual."""
+
+    def is_stuck(self, parameter: int) -> bool:
+        return parameter in self._stuck
 
     def see(self, step: Step) -> None:
         self._count += 1

@@ -11,6 +11,7 @@ from gradtrace_cli.findings.alerts.movers import swollen
 from gradtrace_cli.model.history import Step
 
 _FALL = 1e-4
+_RECOVERY = 1e-2  # of its highest share of the whole gradient
 _NEGLIGIBLE = 1e-6  # as a share of the whole gradient, and as an update ratio
 
 
@@ -38,6 +39,9 @@ class Vanishing(Lasting):
         if norm <= 0 or not self.recent.parameters[parameter].is_matrix:
             return False
         share = norm / (step.grad_norm or norm)
+        if self.is_stuck(parameter) and share < _RECOVERY * self._highest_share[parameter]:
+            # A saturated softmax may leave rounding noise, which creeps up as the weights grow. That is no recovery.
+            return True
         if norm < _FALL * self._highest[parameter]:
             # All gradients fall together as a model converges. That is trouble only if nothing has been learned.
             return share < _FALL * self._highest_share[parameter] or self._has_learned_nothing(step)
