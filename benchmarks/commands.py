@@ -1,5 +1,6 @@
 """Start-up, saved traces, `check` and `edit_branches`, each as a ratio within one run."""
 
+import compileall
 import contextlib
 import itertools
 import re
@@ -28,6 +29,8 @@ for _ in range(8):
 
 
 def against_importing_torch(folder):
+    # pip compiles what it installs, as it did torch, but not a checkout.
+    compileall.compile_dir(SAMPLES.parent / "gradtrace_cli", quiet=1)
     trace = Path(folder, "gpt2.gtrace")
     run_python(*GRADTRACE, "record", SAMPLES / "gpt2.py", "-o", trace)
     commands = {"`--help`": ["--help"]}
