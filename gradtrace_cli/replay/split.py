@@ -77,5 +77,5 @@ def _check_sum(passes: Passes, total: Tensor | None, lanes: list[Lane], toleranc
         passes.remarks.add(
             f"Warning: the rows differ from autograd's total by a norm of {norm_of(error) / passes.scale:.3g}, against "
             f"{size / passes.scale:.3g} for all rows. Trust the total. Either nearly all of the gradient cancels on "
-            "the way, or some backward is not repeatable."
+            "the way, or some backward rounds coarsely or is not repeatable."
         )
