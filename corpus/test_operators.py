@@ -27,7 +27,7 @@ def test_operator(name, subtests):
             claims.flow_adds_up_and_agrees_with_paths,
             claims.flow_to_all_leaves_adds_up,
         ):
-            warning = pytest.raises(AssertionError, match="^Warning: the rows differ from autograd's total")
+            warning = pytest.raises(AssertionError, match=r"^Warning: the rows differ from autograd's total")
             outcome = warning if (name, number, claim) in MUST_WARN else nullcontext()
             with subtests.test(claim.__name__, sample=number), outcome:
                 claim(program)
