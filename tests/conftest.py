@@ -51,6 +51,8 @@ def folder(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     yield work
     torch.set_default_dtype(torch.float32)  # a script that ran in this process may have changed it
+    if compiler := sys.modules.get("torch._dynamo.utils"):
+        compiler.counters.clear()  # or later tests in this process would seem to compile too
     for name, module in list(sys.modules.items()):
         if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(work)):
             del sys.modules[name]

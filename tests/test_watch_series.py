@@ -308,7 +308,6 @@ batch_loss = torch.compile(batch_loss, backend=backend, fullgraph=True)
         result = gradtrace("watch train.py --json")
     finally:
         torch.compiler.reset()
-        torch._dynamo.utils.counters.clear()  # or later tests in this process would seem to compile too
     assert result.code == 0, result.err
     assert_agrees(result.json, json.loads(Path("own.json").read_text()))
     assert "Activations were not sampled" in result.err

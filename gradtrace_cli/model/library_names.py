@@ -30,8 +30,8 @@ def library_variables(trace: Trace) -> dict[str, list[int]]:
                 if target != "_" and target not in taken:
                     variables[target].append(tensor)
     named = {tensor for values in variables.values() for tensor in values}
-    for index, tensor in enumerate(trace.tensors):
-        function = _returned_by(trace, index) if tensor.shape == () and index not in named else None
+    for index, value in enumerate(trace.tensors):
+        function = _returned_by(trace, index) if value.shape == () and index not in named else None
         if function is not None and function not in taken:
             variables[function].append(index)
     return dict(variables)
