@@ -23,7 +23,7 @@ EXPECTED = {
     "huge inputs with SGD": ("spike", AT_ONCE, "batch", "One batch stood out"),
     "other data": ("spike", AT_ONCE, "change", "settled near"),
     # Whether a saturated softmax passes on zeros or rounding noise depends on torch's kernel.
-    "attention logits": ("zero or vanishing", LATER, None, "weight had grown"),
+    "attention logits": ("zero or vanishing", range(TROUBLE + 1, LATER.stop), None, "weight had grown"),
     "dying layer": ("zero", AT_ONCE, None, "At 3, 100% of the ReLU units are dead"),
     "saturating layer": ("vanishing", AT_ONCE, None, "fell from"),
     "late NaN": ("nonfinite", AT_ONCE, None, "The loss was nan"),
