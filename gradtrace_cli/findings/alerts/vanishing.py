@@ -68,5 +68,9 @@ class Vanishing(Lasting):
         grown, swelling = swollen(recent, onset)
         if grown:
             message += f" {swelling}"
+        else:  # a softmax can saturate before its weights stand out
+            latest = recent.steps[-1]
+            grown, swelling = swollen(recent, latest)
+            message += f" By step {latest.number:,}, {swelling}" if grown else ""
         advice = "Look for a saturated sigmoid, tanh or softmax after it, or give it a residual connection."
         return message, recent.fix(advice, onset, "grads", "--step")
