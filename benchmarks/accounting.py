@@ -35,7 +35,7 @@ def gpt2():
 
 
 def run_command(command, source=SCRIPT):
-    from gradtrace_cli.cli.main import run
+    from tests.in_process import run
 
     said = io.StringIO()
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):

@@ -29,8 +29,8 @@ BUDGET = 2.0  # times `import torch`
 
 
 def draw_with_gradtrace(script: list[str], path: Path) -> float:
-    from gradtrace_cli.cli.main import run
     from gradtrace_cli.report import pictures
+    from tests.in_process import run
 
     draw, began = pictures.draw, []
 

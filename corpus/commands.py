@@ -4,7 +4,7 @@ import io
 import json
 from contextlib import redirect_stderr, redirect_stdout
 
-from gradtrace_cli.cli.main import run
+from in_process import run
 
 
 def ask(command, program, *options, codes=(0,)):

@@ -3,8 +3,7 @@
 import claims
 import pytest
 from catalog import training_programs
-
-from gradtrace_cli.cli.main import run
+from in_process import run
 
 
 @pytest.fixture(scope="module", params=[program for program in training_programs() if not program.is_refused], ids=str)

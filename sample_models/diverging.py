@@ -1,6 +1,6 @@
 """A small GPT whose warm-up never ends: the learning rate rises until the run breaks. `-- --warm-up 20` mends it.
 
-gradtrace watch sample_models/diverging.py -o run.gtrace
+gradtrace watch sample_models/diverging.py --seed 0 -o run.gtrace
 """
 
 import argparse

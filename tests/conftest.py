@@ -9,9 +9,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from in_process import run
 from picture_reader import read
 
-from gradtrace_cli.cli.main import run
+from gradtrace_cli.cli import main
+from gradtrace_cli.run import runner
 
 SAMPLES = Path(__file__).parent.parent / "sample_models"
 
@@ -78,15 +80,36 @@ def sample(write):
 
 
 @pytest.fixture
-def gradtrace(capsys):
+def gradtrace(capfd):
     """Runs a command in this process, which saves importing torch again."""
 
     def gradtrace(*arguments):
-        capsys.readouterr()
+        capfd.readouterr()
         code = run(_words(arguments))
-        return Result(code, *capsys.readouterr())
+        return Result(code, *capfd.readouterr())
 
     return gradtrace
+
+
+@pytest.fixture
+def gradtrace_forked(capfd):
+    """Runs a command under the real runner and guard. Its child is a fork of this process, and so has torch already."""
+    if not runner.CAN_FORK:
+        pytest.skip("needs a fork")
+    import torch._dynamo  # noqa: F401  (every optimizer imports it)
+
+    def gradtrace_forked(*arguments):
+        capfd.readouterr()
+        parent, code = os.getpid(), 1
+        try:
+            code = main.run(_words(arguments))
+        finally:
+            if os.getpid() != parent:  # the child of `watch`, or a fork of the script's, on its way to Python's exit
+                sys.stdout.flush()
+                os._exit(code)
+        return Result(code, *capfd.readouterr())
+
+    return gradtrace_forked
 
 
 @pytest.fixture

@@ -118,7 +118,7 @@ def files(write):
         ("leaves ran.py --lr 0.1", 2, "arguments go after --"),
         ("leaves ran.py data", 2, "arguments go after --"),
         ("leaves syntax.py", 3, "SyntaxError"),
-        ("leaves ran.py --json --csv", 2, "cannot be combined"),
+        ("leaves ran.py --csv --json", 2, "cannot be combined"),
         ("leaves ran.py --save nowhere/g.safetensors", 2, "no folder nowhere"),
         ("record ran.py -o nowhere/run.gtrace", 2, "no folder nowhere"),
         ("leaves ran.py --save ran.py", 2, "overwrite the target"),
@@ -127,7 +127,8 @@ def files(write):
 )
 def test_one_clear_message(command, code, said, gradtrace):
     result = gradtrace(command)
-    assert (result.code, result.out) == (code, ""), result.err
+    assert result.code == code, result.err
+    assert said in result.json["error"]["message"] if "--json" in command else result.out == ""
     assert said in result.err
     assert "Traceback" not in result.err
     assert not os.path.exists("ran")

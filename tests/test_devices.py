@@ -87,9 +87,9 @@ def test_watch_waits_for_the_device_at_most_once_in_20_steps(write):
             optimizer.step()
         print("waits", backend.waits() - before)
     """)
-    done = simulated("gradtrace_cli", "watch", "train.py")
+    done = simulated("gradtrace_cli", "watch", "train.py", "--seed", 0)
     assert "No alerts in 100 steps" in done.stdout, done.stderr
-    assert 0 < int(re.search(r"waits (\d+)", done.stderr)[1]) <= 5
+    assert 0 < int(re.search(r"waits (\d+)", done.stdout)[1]) <= 5
 
 
 @pytest.mark.parametrize("command", ["leaves", "check", "paths --from x", "flow"])

@@ -15,8 +15,7 @@ from unittest import mock
 import numpy
 import pytest
 import torch
-
-from gradtrace_cli.cli.main import run
+from in_process import run
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -396,7 +396,7 @@ def test_the_tolerance_follows_the_tf32_setting(allowed, write, gradtrace, reque
 def test_watch_on_the_gpu_agrees_with_the_cpu(write, gradtrace):
     def history(place):
         write(SCRIPT.replace("PLACE", place).replace("range(2)", "range(40)"))
-        answer = gradtrace("watch train.py --json").json
+        answer = gradtrace("watch train.py --seed 0 --json").json
         return numbers([answer["history"], answer["activations"]])
 
     assert history(".cuda()") == pytest.approx(history(""), rel=1e-3)

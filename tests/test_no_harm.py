@@ -31,10 +31,10 @@ def kinds(result):
 
 
 @pytest.mark.parametrize("name", ["los", "late"])
-def test_a_name_that_is_not_bound_does_not_let_the_script_overwrite_a_checkpoint(gradtrace, write, name):
+def test_a_name_that_is_not_bound_does_not_let_the_script_overwrite_a_checkpoint(gradtrace_forked, write, name):
     write(script(SAVING))
     Path("best.pt").write_text("good")
-    result = gradtrace(f"leaves train.py --to {name}")
+    result = gradtrace_forked(f"leaves train.py --to {name}")
     assert (result.code, Path("best.pt").read_text()) == (2, "good")
     assert f"'{name}'" in result.err
 

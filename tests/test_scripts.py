@@ -44,7 +44,7 @@ def test_a_script_sees_what_python_shows_it(target, write, gradtrace_process):
     subprocess.run([sys.executable, *target, *arguments], input=b"typed\n", check=True)
     expected = json.loads(Path("seen.json").read_text())
     Path("seen.json").unlink()
-    assert gradient(gradtrace_process("leaves", *target, "--json", "--", *arguments, input="typed\n")) == 3
+    assert gradient(gradtrace_process("leaves", *target, "--json", "--write", "--", *arguments, input="typed\n")) == 3
     assert json.loads(Path("seen.json").read_text()) == expected
 
 
@@ -140,9 +140,9 @@ def test_which_calls_of_autograd_grad_count(script, gradtrace):
         "try:\n    (3 * w).backward()\nexcept BaseException as error:\n    raise RuntimeError from error",
     ],
 )
-def test_ways_to_end(body, script, gradtrace):
+def test_ways_to_end(body, script, gradtrace_forked):
     script(body)
-    assert gradient(gradtrace("leaves train.py --json")) == 3
+    assert gradient(gradtrace_forked("leaves train.py --json --write")) == 3
     assert not Path("finished").exists()
 
 
@@ -158,10 +158,10 @@ def test_ways_to_end(body, script, gradtrace):
     ],
     ids=["bare except", "finally", "safetensors", "atexit", "thread"],
 )
-def test_a_stopped_script_cannot_go_on_or_save(body, script, gradtrace_process):
+def test_a_stopped_script_cannot_go_on_or_save(body, script, gradtrace_forked):
     script(body)
     Path("best.pt").write_text("trained")
-    assert gradient(gradtrace_process("leaves train.py --json")) == 3
+    assert gradient(gradtrace_forked("leaves train.py --json --write")) == 3
     assert Path("best.pt").read_text() == "trained"
 
 
@@ -190,7 +190,7 @@ def test_whatever_the_script_prints_goes_to_standard_error(script, gradtrace_pro
         os.system("echo from a child")
         (3 * w).backward()
     """)
-    result = gradtrace_process("leaves train.py --json")
+    result = gradtrace_process("leaves train.py --json --write")
     assert gradient(result) == 3
     assert result.err == "from Python\nfrom a child\n"
     assert Path("log.txt").read_text() == "buffered"

@@ -218,7 +218,7 @@ def test_help_lists_every_command_and_its_options(write, shell):
     ("typed", "offered"),
     [
         ("pa", ["paths"]),
-        ("paths --a", ["--avoid", "--all"]),
+        ("paths --a", ["--avoid", "--allow-programs", "--all"]),
         ("paths --by ", ["path", "edge", "length"]),
         ("grads --of bod", ["body"]),
         ("grads --of body.0.", ["body.0.weight", "body.0.bias"]),

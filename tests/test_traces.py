@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from gradtrace_cli.model.sharing import shareable_trace
 from gradtrace_cli.model.storage import load_trace, save_trace
 
 FORMAT_1 = Path(__file__).parent / "data" / "format1.gtrace"
@@ -32,6 +33,11 @@ def unpacked(path):
     return json.loads(zlib.decompress(path.read_bytes()[HEADER.size :]))
 
 
+def with_stored_paths(text):
+    """A file has them from the working folder, or from the folder of installed packages."""
+    return re.sub(r'"/[^"]*/(?=site-packages)', '"', text.replace(f"{Path.cwd()}/", ""))
+
+
 @pytest.fixture
 def recorded(gradtrace, sample):
     sample("transformer.py")
@@ -40,8 +46,8 @@ def recorded(gradtrace, sample):
 
 @pytest.mark.parametrize("question", QUESTIONS)
 def test_a_saved_trace_gives_the_answer_of_the_live_run(gradtrace, recorded, question):
-    live, saved = (gradtrace(f"{question} {target} --json").json for target in ("transformer.py", "run.gtrace"))
-    assert saved == live
+    live, saved = (gradtrace(f"{question} {target} --json").out for target in ("transformer.py", "run.gtrace"))
+    assert json.loads(saved) == json.loads(with_stored_paths(live))
 
 
 def test_saved_traces_are_read_without_torch(recorded):
@@ -61,7 +67,7 @@ def test_what_needs_the_graph_prints_a_command_that_works(gradtrace, sample):
     sample("rnn.py")
     gradtrace("record rnn.py -o run.gtrace -- --length 3")
     refused = gradtrace("paths run.gtrace --from read.bias --json")
-    assert (refused.code, refused.out) == (2, "")
+    assert (refused.code, refused.json["error"]["kind"]) == (2, "usage")
     assert "needs the live graph" in refused.err
     assert gradtrace(refused.err.splitlines()[-1].strip().removeprefix("gradtrace ")).json["path_count"] == "3"
     for question in ("flow", "leaves --save g.safetensors", "leaves --to h#2", "leaves --edit 'h#2 via recur: zero'"):
@@ -71,7 +77,7 @@ def test_what_needs_the_graph_prints_a_command_that_works(gradtrace, sample):
 def test_findings_are_kept(gradtrace, sample):
     sample("lost_gradient.py")
     gradtrace("record lost_gradient.py -o run.gtrace")
-    live = gradtrace("check lost_gradient.py --json").json["findings"]
+    live = json.loads(with_stored_paths(gradtrace("check lost_gradient.py --json").out))["findings"]
     Path("lost_gradient.py").unlink()
     assert gradtrace("check run.gtrace --json").json["findings"] == live != []
     for name in ("model.encoder.weight", "features"):
@@ -90,8 +96,11 @@ def test_format_1_opens_whole_for_good(gradtrace):
     trace = load_trace(FORMAT_1)
     assert trace.edits and trace.cuts and trace.calls and any(tensor.adjustment for tensor in trace.tensors)
     save_trace(trace, Path("again.gtrace"))
-    assert load_trace(Path("again.gtrace")) == trace
-    assert unpacked(Path("again.gtrace")) == unpacked(FORMAT_1)
+    assert load_trace(Path("again.gtrace")) == shareable_trace(trace)
+    again, first = unpacked(Path("again.gtrace")), unpacked(FORMAT_1)
+    for document in (again, first):  # only the folders are left out
+        document["locations"] = [[Path(file).name, *rest] for file, *rest in document["locations"]]
+    assert again == first
 
 
 @pytest.mark.parametrize(
@@ -101,7 +110,7 @@ def test_format_1_opens_whole_for_good(gradtrace):
         (lambda good: good[:10], "not a gradtrace file"),
         (lambda good: b"hello", "not a gradtrace file"),
         (lambda good: good[:60] + b"\xff" * 8 + good[68:], "damaged"),
-        (lambda good: good[:8] + struct.pack("<I", 3) + good[12:], "format 3.*Upgrade"),
+        (lambda good: good[:8] + struct.pack("<I", 4) + good[12:], "format 4.*Upgrade"),
         (lambda good: good[:12] + struct.pack("<Q", 1 << 40) + good[20:], "too large"),
         (lambda good: HEADER.pack(good[:8], 1, 100) + zlib.compress(b"0" * 10**7), "not of the size"),
         (lambda good: packed([1, 2]), "not a trace"),

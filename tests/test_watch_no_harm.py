@@ -42,7 +42,7 @@ pathlib.Path("finished").touch()
     ("event", "code", "ending"),
     [
         ("1 / 0", 3, "crashed"),
-        ("sys.exit(4)", 3, "crashed"),
+        ("sys.exit(4)", 4, "crashed"),
         ("sys.exit()", 0, "finished"),
         ("os._exit(0)", 0, "finished"),
     ],
@@ -155,7 +155,7 @@ def test_a_long_run_keeps_a_small_file_and_says_so(write, gradtrace):
 
 def test_the_growing_file_is_rewritten_before_it_is_large():
     history, norms = History([Track("SGD", (Parameter("w", 0, True, False),))]), array("d", [1.0])
-    file, sizes = outlets.HistoryFile(Path("run.gtrace")), []
+    file, sizes = outlets.HistoryFile(Path("run.gtrace"), print), []
     for start in range(1, 60_000, 1000):
         steps = [Step(n, 0, n, 1.0, [], 1.0, None, None, norms, None, None) for n in range(start, start + 1000)]
         history.steps += steps

@@ -38,7 +38,7 @@ for step in range(1, 81):
 @pytest.fixture
 def kept(write, gradtrace):
     write(SCRIPT)
-    return gradtrace("watch train.py -o run.gtrace --json -- bad").json
+    return gradtrace("watch train.py --seed 0 -o run.gtrace --json -- bad").json
 
 
 def test_the_suggested_command_looks_at_the_batch_that_stood_out(kept, gradtrace):
@@ -70,14 +70,14 @@ def test_the_screen_leads_with_the_alert_and_of_narrows_it(kept, gradtrace):
 
 def test_a_mistyped_glob_does_not_cost_the_report(write, gradtrace):
     write(SCRIPT)
-    result = gradtrace("watch train.py --of nothing --steps 3")
+    result = gradtrace("watch train.py --seed 0 --of nothing --steps 3")
     assert "No alerts in 3 steps" in result.out
     assert "matches no parameter" in result.err
 
 
 def test_until_alert_stops_soon_after_it(write, gradtrace):
     write(SCRIPT)
-    result = gradtrace("watch train.py --until-alert --json -- bad")
+    result = gradtrace("watch train.py --seed 0 --until-alert --json -- bad")
     assert result.code == 1
     assert 60 < result.json["steps"] <= 70
 
@@ -129,9 +129,9 @@ def test_a_file_that_is_cut_short_gives_what_it_has(gradtrace):
         ("diff history.gtrace call.gtrace", "one backward call"),
         ("render history.gtrace", "no DOT form"),
         ("watch history.gtrace --steps 3", "this run is over"),
-        ("watch train.py -o run.json", "must end in .gtrace"),
-        ("watch train.py -o missing/run.gtrace", "missing"),
-        ("watch train.py", "nothing to watch"),
+        ("watch train.py --seed 0 -o run.json", "must end in .gtrace"),
+        ("watch train.py --seed 0 -o missing/run.gtrace", "missing"),
+        ("watch train.py --seed 0", "nothing to watch"),
     ],
 )
 def test_a_mistake_is_named(command, words, write, gradtrace):
@@ -148,7 +148,7 @@ def test_a_mistake_is_named(command, words, write, gradtrace):
     [("bad", None), ("", (60, "grad_norm")), ("bad nudge", (31, "weight_norm", "2.weight"))],
 )
 def test_diff_names_where_two_runs_part(argument, first, kept, gradtrace):
-    gradtrace(f"watch train.py -o other.gtrace -- {argument}")
+    gradtrace(f"watch train.py --seed 0 -o other.gtrace -- {argument}")
     result = gradtrace("diff run.gtrace other.gtrace --json")
     assert result.code == (first is not None)
     found = result.json["first"]
@@ -159,7 +159,7 @@ def test_tensorboard_reads_the_same_numbers(write, gradtrace):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     write(SCRIPT)
-    history = gradtrace("watch train.py --tensorboard logs --json -- bad").json["history"]
+    history = gradtrace("watch train.py --seed 0 --tensorboard logs --json -- bad").json["history"]
     log = EventAccumulator("logs").Reload()
     assert [event.step for event in log.Scalars("run/loss")] == history["step"]
     ratios = [event.value for event in log.Scalars("update_ratio/2.weight")]

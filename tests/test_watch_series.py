@@ -208,7 +208,7 @@ def test_the_series_are_the_scripts_own_and_no_bit_changes(loop, write, gradtrac
     runpy.run_path(str(script), run_name="__main__")
     rows, alone = json.loads(Path("own.json").read_text()), torch.load("state.pt")
     Path("state.pt").unlink()
-    result = gradtrace("watch train.py --json")
+    result = gradtrace("watch train.py --seed 0 --json")
     assert result.code == 0, result.err
     torch.testing.assert_close(torch.load("state.pt"), alone, rtol=0, atol=0)
     assert_agrees(result.json, rows)
@@ -228,7 +228,7 @@ def test_trainers_own_log(write, gradtrace):
         with open("own.json", "w") as file:
             json.dump(trainer.state.log_history[:4], file)
     """)
-    history = gradtrace("watch train.py --json").json["history"]
+    history = gradtrace("watch train.py --seed 0 --json").json["history"]
     rows = json.loads(Path("own.json").read_text())
     for ours, theirs in [("loss", "loss"), ("grad_norm", "grad_norm"), ("lr", "learning_rate")]:
         assert history[ours] == pytest.approx([row[theirs] for row in rows], rel=1e-4)
@@ -242,20 +242,20 @@ def test_a_step_that_gradscaler_skips_is_counted_and_no_alert(fused, write, grad
     write(
         PRELUDE + loop.replace("batch_loss()", "batch_loss() * 5").replace("growth_interval=2", "backoff_factor=0.01")
     )
-    result = gradtrace("watch train.py --json")
+    result = gradtrace("watch train.py --seed 0 --json")
     skipped = [not any(row["updates"].values()) for row in json.loads(Path("own.json").read_text())]
     assert skipped[0]
     assert not skipped[-1]
     assert result.json["history"]["skipped"] == skipped
     assert result.json["alerts"] == []
-    assert f"GradScaler skipped {sum(skipped)} of them" in gradtrace("watch train.py").out
+    assert f"GradScaler skipped {sum(skipped)} of them" in gradtrace("watch train.py --seed 0").out
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_large_parameters_update_is_estimated_and_said_to_be(dtype, write, gradtrace):
     model = f"model = nn.Sequential(nn.Linear(6, 300), nn.Linear(300, 300), nn.Linear(300, 2)).to(torch.{dtype})"
     write(PRELUDE.replace("randn(16, 6)", f"randn(16, 6, dtype=torch.{dtype})") + model + plain())
-    result = gradtrace("watch train.py --json")
+    result = gradtrace("watch train.py --seed 0 --json")
     rows, series = json.loads(Path("own.json").read_text()), result.json["history"]["parameters"]["1.weight"]
     assert series["grad_norm"] == pytest.approx([row["grads"]["1.weight"] for row in rows], rel=1e-5)
     assert series["update_ratio"] == pytest.approx([row["updates"]["1.weight"] for row in rows], rel=0.05)
@@ -287,7 +287,7 @@ def test_activations_and_dead_units(activation, write, gradtrace):
         with open("own.json", "w") as file:
             json.dump(own, file)
     """)
-    found = gradtrace("watch train.py --json").json["activations"]
+    found = gradtrace("watch train.py --seed 0 --json").json["activations"]
     assert len(found["step"]) == 2
     rms, dead = zip(*(json.loads(Path("own.json").read_text())[step - 1] for step in found["step"]), strict=True)
     assert min(dead) >= 0.3
@@ -305,7 +305,7 @@ batch_loss = torch.compile(batch_loss, backend=backend, fullgraph=True)
 """
     write(PRELUDE + compiling + plain() + "assert (len(graphs), len(runs)) == (1, 6)")
     try:
-        result = gradtrace("watch train.py --json")
+        result = gradtrace("watch train.py --seed 0 --json")
     finally:
         torch.compiler.reset()
     assert result.code == 0, result.err

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from gradtrace_cli.api.plain import unwatched
 from gradtrace_cli.api.recording import Recording
 from gradtrace_cli.findings.why import Why, explain_recorded
+from gradtrace_cli.model.replacing import FileKind, check_replaceable, keep_if_history
 from gradtrace_cli.model.storage import save_trace
 from gradtrace_cli.model.trace import MOST_NODES, Finding
 from gradtrace_cli.queries.ancestry import AncestryQuestion
@@ -167,10 +168,14 @@ class Traced(Recording):
             picture.save(Path(path))
         return picture
 
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write a .gtrace file, as `gradtrace record` does."""
+    def save(self, path: str | PathLike[str], *, force: bool = False) -> None:
+        """Write a .gtrace file, as `gradtrace record` does. Without `force`, it replaces only a trace."""
+        if not force:
+            check_replaceable(Path(path), FileKind.TRACE, "force=True")
         with self._asking() as inquiry:
             inquiry.measure(all_cosines=True)
+            if (kept := keep_if_history(Path(path))) is not None:
+                print(f"note: {kept}", file=sys.stderr)
             save_trace(replace(inquiry.trace, remarks=inquiry.remarks), Path(path))
 
     @contextmanager

@@ -14,8 +14,7 @@ from torch.optim import Optimizer
 
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.files import check_writable
-from gradtrace_cli.model.history import Alert, History, Step
-from gradtrace_cli.model.history_file import save_history
+from gradtrace_cli.model.history import Alert, History, Step, Summary
 from gradtrace_cli.monitoring.outlets import HistoryFile, Outlet
 from gradtrace_cli.monitoring.watcher import Setup, Watcher
 from gradtrace_cli.queries.history import watched
@@ -36,6 +35,7 @@ class Run:
         self._setup: Setup | None = setup
         self._watcher: Watcher | None = None
         self._history = History()
+        self._files: dict[Path, HistoryFile] = {}  # so that saving again does not keep each earlier save
 
     def __enter__(self) -> Run:
         if self._setup is None:
@@ -84,7 +84,7 @@ class Run:
         history = self._so_far()
         if not history.steps:
             raise GradtraceError("No step has been watched, so there is nothing to save.")
-        save_history(history, Path(path))
+        self._files.setdefault(Path(path).resolve(), HistoryFile(Path(path), _note)).save(history)
 
     def __repr__(self) -> str:
         return str(self.report())
@@ -104,7 +104,7 @@ def watch(*subjects: nn.Module | Optimizer, output: File | None = None, tensorbo
     outlets: list[Outlet] = []
     if output is not None:
         check_writable(Path(output))
-        outlets.append(HistoryFile(Path(output)))
+        outlets.append(HistoryFile(Path(output), _note))
     if tensorboard is not None:
         outlets.append(TensorBoardLog(Path(tensorboard)))
     models = [subject for subject in subjects if isinstance(subject, nn.Module)]
@@ -114,5 +114,9 @@ def watch(*subjects: nn.Module | Optimizer, output: File | None = None, tensorbo
     )
 
 
-def _look_at(_: Sequence[str], step: Step) -> str:
+def _note(text: str) -> None:
+    print(f"note: {text}", file=sys.stderr)
+
+
+def _look_at(summary: Summary, words: Sequence[str], step: Step) -> str:
     return f"To see it in full, run again with step {step.number:,} inside `with gt.trace(model) as t:`."

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from gradtrace_cli.cli.process import Process
+from gradtrace_cli.model.errors import Ending, Failure
 
 
 def execute(program: Callable[..., object], process: Process) -> None:
@@ -10,7 +11,9 @@ def execute(program: Callable[..., object], process: Process) -> None:
     try:
         program(args=process.arguments, prog_name="gradtrace", obj=process)
     except SystemExit as ended:  # typer ends with this after help, a usage error or a command
-        if ended.code and not isinstance(ended.__context__, BrokenPipeError):
-            process.outcome = int(ended.code)
-            if type(ended.__context__).__name__ == "NoSuchOption" or "extra argument" in str(ended.__context__):
+        cause = ended.__context__
+        if ended.code and not isinstance(cause, BrokenPipeError):
+            message = getattr(cause, "format_message", cause.__str__)()  # typer has shown it
+            process.outcome = Ending(int(ended.code), Failure("usage", message))
+            if type(cause).__name__ == "NoSuchOption" or "extra argument" in str(cause):
                 process.say("A script's own arguments go after --, as in `gradtrace leaves train.py -- --lr 0.1`.")

@@ -4,50 +4,47 @@ from __future__ import annotations
 
 import os
 import shlex
-import signal
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gradtrace_cli.cli.live_line import LiveLine
 from gradtrace_cli.cli.options import Shared
-from gradtrace_cli.cli.process import Process
-from gradtrace_cli.cli.request import Request
+from gradtrace_cli.cli.request import OutputFile, Request
 from gradtrace_cli.cli.suggestions import on_the_run
-from gradtrace_cli.model.errors import GradtraceError, UnknownNameError
+from gradtrace_cli.model.errors import GradtraceError, Outcome, UnknownNameError
 from gradtrace_cli.model.globs import glob_pattern
-from gradtrace_cli.model.history import History, Step
-from gradtrace_cli.model.history_file import load_history, save_history
+from gradtrace_cli.model.history import History, Step, Summary
+from gradtrace_cli.model.history_file import load_history
+from gradtrace_cli.model.sharing import ARGUMENTS, restore_commands
 from gradtrace_cli.model.spelling import Variable, parse_name
 from gradtrace_cli.monitoring.outlets import HistoryFile, Outlet
 from gradtrace_cli.queries.history import watched
 from gradtrace_cli.report.tensorboard import TensorBoardLog
 from gradtrace_cli.report.watch import WatchReport
 from gradtrace_cli.targets.kinds import Kind
-from gradtrace_cli.targets.options import Host
+from gradtrace_cli.targets.own_commands import WITHOUT_ARGUMENTS, keep_command, own_command
+
+if TYPE_CHECKING:
+    from gradtrace_cli.run.child import Host
 
 
 def follow(
     shared: Shared, path: Path | None, globs: Sequence[str], steps: int | None, until_alert: bool, board: Path | None
-) -> int:
+) -> Outcome:
     if path is not None and path.suffix.lower() != ".gtrace":
         raise GradtraceError(f"-o {path} must end in .gtrace. `render` draws a history that has been kept.")
     for glob in globs:
         glob_pattern(glob)
-    request = Request(shared, path)
+    request = Request(shared, OutputFile(path) if path else None)
     process, options = request.process, request.options
     if request.is_saved:
-        if steps or until_alert or options.to or options.seed:
+        if steps or until_alert or options.to or any(options.seeds):
             raise GradtraceError("--steps, --until-alert, --to and --seed are for a script, and this run is over.")
         return _show_kept(request, globs, path, board)
     if request.target.kind not in (Kind.SCRIPT, Kind.MODULE):
         raise GradtraceError(f"watch follows a training script, and {options.invocation} is a bare model.")
     losses = [_variable(name) for name in options.to]
-    outlets: list[Outlet] = []
-    if not process.rank:
-        outlets += [HistoryFile(path)] if path else []
-        outlets += [TensorBoardLog(board)] if board else []
-        outlets += [LiveLine(process.err)] if LiveLine.suits(process.err) else []
 
     def report(history: History) -> int:
         try:
@@ -57,24 +54,35 @@ def follow(
             answer.remarks.append(f"{error} All are shown.")
         return request.show(WatchReport(answer))
 
-    process.before_user_code()
-    _let_the_script_end_by_itself(process)
+    def work(host: Host) -> Outcome:
+        from gradtrace_cli.monitoring.script_run import Limits, ScriptRun
+        from gradtrace_cli.monitoring.watcher import Setup
 
-    from gradtrace_cli.monitoring.script_run import Limits, ScriptRun
-    from gradtrace_cli.monitoring.watcher import Setup
+        outlets: list[Outlet] = []
+        if not process.rank:
+            outlets += [HistoryFile(path, process.note)] if path else []
+            outlets += [TensorBoardLog(board)] if board else []
+            outlets += [LiveLine(process.err)] if LiveLine.suits(process.err) else []
+        command = process.suggestions.run.encode(errors="backslashreplace").decode()
+        summary = Summary(command=command, run_key=keep_command(command) if path else "")
+        setup = Setup(_look_at, process.say, outlets, summary, losses)
+        return ScriptRun(request.target, options, Limits(steps, until_alert), host, report).run(setup)
 
-    leave = process.leave if process.owned else None
-    host = Host(request.output.progress, process.say, leave, process.write, process.rerun, process.spawned)
-    command = process.suggestions.run.encode(errors="backslashreplace").decode()
-    setup = Setup(partial(_look_at, command), process.say, outlets, command, losses)
-    return ScriptRun(request.target, options, Limits(steps, until_alert), host, report).run(setup)
+    from gradtrace_cli.cli.launching import in_child, users_own_job
+
+    job = users_own_job(process, keeps_stdout=request.output.format == "table")
+    return in_child(process, request.output.progress, job, work)
 
 
 def _show_kept(request: Request, globs: Sequence[str], path: Path | None, board: Path | None) -> int:
     history = load_history(Path(request.target.where))
+    if (command := own_command(history.summary.run_key)) is not None:
+        restore_commands(history.summary, command)
     report = WatchReport(watched(history, globs))
+    if any(alert.fix.endswith(ARGUMENTS) for alert in history.summary.alerts):
+        report.remarks.append(WITHOUT_ARGUMENTS)
     if path is not None:
-        save_history(history, path)
+        HistoryFile(path, request.process.note).save(history)
     if board is not None:
         try:
             TensorBoardLog(board).close(history, history)
@@ -90,15 +98,9 @@ def _variable(name: str) -> Variable:
     return variable
 
 
-def _let_the_script_end_by_itself(process: Process) -> None:
-    """It may save a checkpoint on Ctrl-C, and leave threads and files for Python's own exit to finish."""
-    if process.owned:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-    if process.spawned is None:  # a spawned rank has no other way to give its exit code
-        process.ran_user_code = False
-
-
-def _look_at(run: str, words: Sequence[str], _: Step) -> str:
+def _look_at(summary: Summary, words: Sequence[str], _: Step) -> str:
     ranks = os.environ.get("LOCAL_WORLD_SIZE") if "TORCHELASTIC_RUN_ID" in os.environ else None
     program = f"torchrun --nproc-per-node {ranks} -m gradtrace_cli" if ranks else "gradtrace"
-    return f"To see that step in full:\n  {program} {shlex.join(on_the_run(words, run))}"
+    seeds = summary.seeds if len(set(summary.seeds)) > 1 else summary.seeds[:1]
+    seeded = [*words, "--seed", ",".join(map(str, seeds))] if any(seeds) else words
+    return f"To see that step in full:\n  {program} {shlex.join(on_the_run(seeded, summary.command))}"

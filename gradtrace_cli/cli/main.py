@@ -1,9 +1,11 @@
 """The `gradtrace` program. Commands import what they need only when they run, so that --help is quick."""
 
 import functools
+import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,8 +15,12 @@ from gradtrace_cli.cli.commands.questions import question_command
 from gradtrace_cli.cli.execution import execute
 from gradtrace_cli.cli.help import GroupedCommands
 from gradtrace_cli.cli.process import Process
+from gradtrace_cli.model.errors import Unwinding
 from gradtrace_cli.report.questions import QUESTIONS
-from gradtrace_cli.targets.options import SpawnedRank
+from gradtrace_cli.run import CHILD_VARIABLE
+
+if TYPE_CHECKING:
+    from gradtrace_cli.run.child import Child
 
 
 def _print_version(asked: bool) -> None:
@@ -51,16 +57,32 @@ def _program_command() -> Callable[..., object]:
     return typer.main.get_command(app)
 
 
-def run(arguments: Sequence[str], owned: bool = False, spawned: SpawnedRank | None = None) -> int:
-    """Runs one command and gives its exit code."""
-    process = Process(owned, arguments, functools.partial(run, list(arguments), True))
-    if spawned is not None:
-        process.become(spawned)
-    execute(_program_command(), process)
-    if owned and process.ran_user_code:
-        process.leave(process.outcome)
-    return process.exit_code(process.outcome)
+def run(words: Sequence[str], child: "Child | None" = None) -> int:
+    """Carries out one command line and gives its exit code, or below 0 the signal that ended it."""
+    process = Process(words, run_in)
+    if child is not None:
+        process.become(child)
+    try:
+        execute(_program_command(), process)
+    except Unwinding as fork:
+        raise SystemExit(fork.code) from None
+    return process.finish().code
+
+
+def run_in(child: "Child") -> int:
+    """For a child that is no fork of its parent, and so must come to the target by itself."""
+    return run(child.assignment.words, child)
 
 
 def main() -> None:
-    sys.exit(run(sys.argv[1:], owned=True))
+    if sys.path[0] == os.path.dirname(os.path.realpath(sys.argv[0])):  # where Python would put the script's folder
+        del sys.path[0]
+    if CHILD_VARIABLE in os.environ:
+        from gradtrace_cli.run.child import Child
+
+        sys.exit(run_in(Child.from_environment()))
+    code = run(sys.argv[1:])
+    if code < 0:  # whoever started gradtrace sees the signal that ended the script
+        signal.signal(-code, signal.SIG_DFL)
+        signal.raise_signal(-code)
+    sys.exit(code)

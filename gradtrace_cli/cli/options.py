@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from gradtrace_cli.cli.process import Process
+from gradtrace_cli.model.errors import Outcome
 
 
 class Reduce(str, Enum):
@@ -26,6 +27,7 @@ def option(flag: str, metavar: str | None, text: str, **settings: Any) -> Any:
 Ignore = Annotated[
     list[str] | None, option("--ignore", "KIND[:NAME]", "Accept findings of a kind, or only for some tensors (a glob).")
 ]
+Force = Annotated[bool, option("--force", None, "Let the output replace a file of another kind.")]
 Steps = Annotated[
     int | None,
     option("--steps", "N", "Watch exactly N backward calls. Default: 10, or enough for three optimizer steps.", min=1),
@@ -63,7 +65,12 @@ class Running:
         ),
     ] = None
     device: Annotated[str | None, option("--device", "DEVICE", "cpu, cuda, cuda:N, mps or auto.")] = None
-    seed: Annotated[int, option("--seed", "N", "Set before the target runs.", min=0, max=2**62)] = 0
+    seed: Annotated[
+        str | None,
+        option(
+            "--seed", "N", "Set before the target runs; N,N gives each rank one. Default: 0, or in watch a new one."
+        ),
+    ] = None
     train: Annotated[bool | None, option("--train/--eval", None, "Put the model in this mode.", show_default=False)] = (
         None
     )
@@ -77,6 +84,13 @@ class Running:
     max_nodes: Annotated[int | None, option("--max-nodes", "N", "Refuse larger graphs. Default: 2000000.", min=1)] = (
         None
     )
+    write_to: Annotated[
+        list[str] | None, option("--write-to", "DIR", "Let the script write in this folder, and divert the rest.")
+    ] = None
+    write: Annotated[bool, option("--write", None, "Let the script write anywhere. Nothing is diverted.")] = False
+    allow_programs: Annotated[
+        bool, option("--allow-programs", None, "Let the script start programs where the system cannot guard them.")
+    ] = False
 
 
 @dataclass
@@ -87,10 +101,10 @@ class Shared:
     program: Any  # typer's group of all the commands
 
 
-def command(*groups: type, without: tuple[str, ...] = ()) -> Callable[[Callable[..., int]], Callable[..., None]]:
+def command(*groups: type, without: tuple[str, ...] = ()) -> Callable[[Callable[..., Outcome]], Callable[..., None]]:
     """Gives a command the options of some groups, gathered into its first parameter."""
 
-    def decorate(function: Callable[..., int]) -> Callable[..., None]:
+    def decorate(function: Callable[..., Outcome]) -> Callable[..., None]:
         def parameters(source: Any) -> list[inspect.Parameter]:
             found = inspect.signature(source, eval_str=True).parameters.values()
             return [p.replace(kind=p.KEYWORD_ONLY) for p in found if p.name not in without]

@@ -65,18 +65,16 @@ class Output:
         if self.everything:
             report.limit = None
         if self.format == "table":
-            process.write(self._table(report))
+            process.out.write(self._table(report))
         elif self.format == "json":
-            process.write(report.to_json())
+            process.out.write(report.to_json())
         else:
-            if isinstance(process.out, io.TextIOWrapper):
-                process.out.reconfigure(encoding="utf-8")
-            process.write(report.to_csv())
+            process.out.write(report.to_csv(), "utf-8")
         return report.exit_code
 
     def _table(self, report: Report[Any]) -> str:
         out = self.process.out
-        terminal = out.isatty()
+        terminal = out.is_terminal
         width = shutil.get_terminal_size().columns if terminal or "COLUMNS" in os.environ else 80
         colour = terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         text = io.StringIO()
@@ -92,7 +90,7 @@ class Output:
         )
         console.print(*report.lines(console.width, self.process.suggestions.completed), sep="\n", soft_wrap=True)
         table = "".join(line.rstrip() + "\n" for line in text.getvalue().splitlines())
-        return table if (out.encoding or "utf").lower().startswith("utf") else table.translate(_ASCII)
+        return table if out.encoding.lower().startswith("utf") else table.translate(_ASCII)
 
 
 _ASCII = {

@@ -1,95 +1,73 @@
-"""Standard output, standard error, Ctrl-C and the way out."""
+"""One command line as it is carried out: its words, its streams and how it ends."""
 
 from __future__ import annotations
 
-import atexit
-import gc
-import io
 import os
 import shutil
-import signal
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from os import _exit  # the real one: a script's own call is watched
 from typing import TYPE_CHECKING, NoReturn, TextIO
 
 from rich.text import Text
 
+from gradtrace_cli.cli.streams import OneJsonObject, RealStdout
 from gradtrace_cli.cli.suggestions import Suggestions
-from gradtrace_cli.model.errors import GradtraceError, NeedsOwnRunError, UnknownNameError
-from gradtrace_cli.targets.options import SpawnedRank
+from gradtrace_cli.model.errors import (
+    INTERNAL_ERROR,
+    INTERRUPTED,
+    Ending,
+    Failure,
+    GradtraceError,
+    Outcome,
+    UnknownNameError,
+)
+from gradtrace_cli.model.reporting import Stdout
 
 if TYPE_CHECKING:
+    from gradtrace_cli.run.child import Child
     from gradtrace_cli.run.standstill import Standstill
-
-INTERRUPTED = 130
-INTERNAL_ERROR = 70
-
-_SECONDS_AFTER_INTERRUPT = 2.0
-_TRACEBACKS = ("Traceback", "  File")
 
 
 class Process:
-    def __init__(self, owned: bool, words: Sequence[str], rerun: Callable[[SpawnedRank], int]) -> None:
-        """A process is `owned` if gradtrace is all that it runs, and not, say, one test among many."""
-        self.owned = owned
+    """The parent and its child each have one for the same command. So has each line of the shell."""
+
+    def __init__(self, words: Sequence[str], run_in: Callable[[Child], int], stdout: Stdout | None = None) -> None:
+        """`run_in` carries out a child's command line."""
+        self.words, self.run_in = list(words), run_in
         split = words.index("--") if "--" in words else len(words)
         self.arguments, self.script_arguments = list(words[:split]), list(words[split + 1 :])
+        self.child: Child | None = None  # if this process is one
         self.is_in_shell = False  # this stands for one of its lines
         self.standstill: Standstill | None = None  # the shell's script, which may be able to answer
-        self.outcome: int | BaseException = 0
-        self.out: TextIO = sys.stdout
+        self.outcome: Outcome = 0
+        self.late_remarks: list[str] = []  # those that are known only once the script has ended
         self.err: TextIO = sys.stderr
-        self.rerun = rerun  # the same command, as a rank that the script has spawned
-        self.spawned: SpawnedRank | None = None
         self.suggestions = Suggestions()
-        self.ran_user_code = False
-        self.stop_script: Callable[[], None] | None = None  # after this, it can neither train nor save
-        self._leaving_with: int | None = None
         # Under torchrun every rank runs the same command, and one of them is enough to talk.
         self.rank = int(os.environ.get("RANK", "0")) if "TORCHELASTIC_RUN_ID" in os.environ else 0
-        if isinstance(self.out, io.TextIOWrapper) and owned:
-            self.out.reconfigure(errors="replace")
+        self.out = stdout or RealStdout(sys.stdout)
+        if "--json" in self.arguments:
+            self.out = OneJsonObject(self.out)
 
-    def become(self, spawned: SpawnedRank) -> None:
-        self.spawned, self.rank = spawned, spawned.number
-        self.out = spawned.result.open("w", encoding="utf-8")
+    def become(self, child: Child) -> None:
+        self.child = self.out = child
+        self.rank = self.rank if child.rank is None else child.rank.number
 
-    def for_question(self, words: Sequence[str], standstill: Standstill | None) -> Process:
-        question = Process(False, words, self.rerun)
-        question.out, question.err = self.out, self.err
-        question.is_in_shell, question.standstill = True, standstill
+    def runs_target(self) -> bool:
+        return self.child is not None
+
+    def for_question(self, words: Sequence[str], standstill: Standstill | None, stdout: Stdout) -> Process:
+        question = Process(words, self.run_in, stdout)
+        question.err, question.is_in_shell, question.standstill = self.err, True, standstill
         return question
 
-    def before_user_code(self) -> None:
-        """Whatever the script prints, also from C or a child process, goes to standard error."""
-        if self.is_in_shell:
-            raise NeedsOwnRunError("This needs a run from the start")
-        self.ran_user_code = True
-        if self.owned and self.spawned is None:
-            self.out.flush()
-            self.out = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="replace")
-        if self.owned:
-            os.dup2(2, 1)
-            signal.signal(signal.SIGINT, self._interrupt)
-
-    def write(self, text: str) -> None:
-        try:
-            self.out.write(text)
-            self.out.flush()
-        except OSError as error:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), self.out.fileno())  # or Python tries again as it exits
-            if not isinstance(error, BrokenPipeError):  # as under `| head`, where the exit code is still the answer
-                raise GradtraceError(f"Cannot write the result: {error.strerror}.") from error
-
-    def say(self, text: str) -> None:
+    def say(self, text: str, as_it_is: bool = False) -> None:
         from gradtrace_cli.report.text import printable
         from gradtrace_cli.report.wrapping import wrapped
 
         lines = [self.suggestions.completed(Text(printable(text)))]
-        if self.err.isatty() and not text.startswith(_TRACEBACKS):  # a terminal would cut a word at its edge
+        if self.err.isatty() and not as_it_is:  # a terminal would cut a word at its edge
             lines = wrapped(lines[0], shutil.get_terminal_size().columns)
         with suppress(BrokenPipeError):
             print(*(line.plain for line in lines), sep="\n", file=self.err, flush=True)
@@ -98,44 +76,48 @@ class Process:
         if not self.rank:
             self.say(f"note: {text}")
 
-    def exit_code(self, outcome: int | BaseException) -> int:
-        """Every error is reported here, once."""
-        if isinstance(outcome, int):
-            return outcome
-        if isinstance(outcome, KeyboardInterrupt):
+    def show_error(self, error: BaseException) -> Ending:
+        """Every error is shown here, once."""
+        if isinstance(error, KeyboardInterrupt):
             self.say("Interrupted.")
-            return INTERRUPTED
-        if isinstance(outcome, GradtraceError):
-            text = str(outcome)
-            if isinstance(outcome, UnknownNameError):
-                self.suggestions.drop_options_blamed_in(text)
-            self.say(text if text.startswith(_TRACEBACKS) else f"error: {text}")
-            return outcome.exit_code
+            return Ending(INTERRUPTED, Failure.of(error))
+        if isinstance(error, GradtraceError):
+            if isinstance(error, UnknownNameError):
+                self.suggestions.drop_options_blamed_in(str(error))
+            self.say(error.traceback or f"error: {error}", as_it_is=bool(error.traceback))
+            failure = Failure.of(error)
+            return Ending(
+                error.exit_code, failure._replace(message=self.suggestions.completed(Text(failure.message)).plain)
+            )
         import traceback
 
-        self.say("".join(traceback.format_exception(outcome)))
+        self.say("".join(traceback.format_exception(error)), as_it_is=True)
         self.say("error: This is a fault in gradtrace, and not in your code. Please report it with the lines above.")
-        return INTERNAL_ERROR
+        return Ending(INTERNAL_ERROR, Failure.of(error))
 
-    def leave(self, outcome: int | BaseException) -> NoReturn:
-        """End now. The script's threads may be running, and freeing a large graph one node at a time is slow."""
-        if self._leaving_with is None:  # an exit handler that tries to save comes back here
-            self._leaving_with = self.exit_code(outcome)
-            with suppress(BaseException):
-                if self.stop_script is not None:
-                    self.stop_script()
-                atexit._run_exitfuncs()
-        for file in gc.get_objects():  # the script's log files
-            if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
-                with suppress(OSError, ValueError, RuntimeError):
-                    file.flush()
-        _exit(self._leaving_with)
+    def ending_of(self, outcome: Outcome) -> Ending:
+        if isinstance(outcome, BaseException):
+            return self.show_error(outcome)
+        return Ending(outcome) if isinstance(outcome, int) else outcome
 
-    def _interrupt(self, *_: object) -> NoReturn:
-        # The script may catch the interrupt, and then train on or save.
-        timer = threading.Timer(_SECONDS_AFTER_INTERRUPT, _exit, [INTERRUPTED])
-        timer.daemon = True
-        timer.start()
-        if self.stop_script is not None:
-            self.stop_script()
-        raise KeyboardInterrupt
+    def leave(self, outcome: Outcome) -> NoReturn:
+        """Ends the child now, with the script where it is."""
+        assert self.child is not None
+        self.child.leave(self.ending_of(outcome))
+
+    def finish(self) -> Ending:
+        """Says what is left to say of the `outcome`."""
+        ending = self.ending_of(self.outcome)
+        if self.child is not None:
+            self.child.announce(ending)
+            return ending
+        said = ending.failure.message if ending.failure else ""
+        remarks = [remark for remark in self.late_remarks if remark not in said]
+        for remark in remarks:
+            self.note(remark)
+        if isinstance(self.out, OneJsonObject) and not self.rank:
+            try:
+                self.out.release(ending.failure, remarks)
+            except GradtraceError as error:
+                return self.show_error(error)
+        return ending

@@ -5,15 +5,17 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gradtrace_cli.cli.options import Shared
 from gradtrace_cli.cli.output import Output, ProgressBar
 from gradtrace_cli.findings.checker import Checker
 from gradtrace_cli.model.edits import parse_edit
-from gradtrace_cli.model.errors import GradtraceError
-from gradtrace_cli.model.files import check_writable
+from gradtrace_cli.model.errors import GradtraceError, Outcome
+from gradtrace_cli.model.files import check_writable, on_real_disk
 from gradtrace_cli.model.indexing import INDEXED_ROOTS, Selection
+from gradtrace_cli.model.replacing import FileKind, check_replaceable, keep_if_history
+from gradtrace_cli.model.sharing import ARGUMENTS
 from gradtrace_cli.model.spelling import parse_name
 from gradtrace_cli.model.storage import load_trace
 from gradtrace_cli.model.trace import MOST_NODES
@@ -23,9 +25,12 @@ from gradtrace_cli.run.plan import Plan
 from gradtrace_cli.targets import remembered
 from gradtrace_cli.targets.input_specs import parse_input
 from gradtrace_cli.targets.kinds import Kind, identify
-from gradtrace_cli.targets.options import Host, Invocation, RunOptions
+from gradtrace_cli.targets.options import Invocation, RunOptions, parse_seeds
+from gradtrace_cli.targets.own_commands import WITHOUT_ARGUMENTS, own_command
+from gradtrace_cli.targets.watched_runs import find_watched
 
 if TYPE_CHECKING:
+    from gradtrace_cli.run.child import Host
     from gradtrace_cli.run.target_run import TargetRun
 
 
@@ -44,10 +49,26 @@ def _are_the_roots(inquiry: Inquiry, names: Sequence[str]) -> bool:
     return asked == list(map(Selection, inquiry.trace.roots))
 
 
+class OutputFile(NamedTuple):
+    """A file that the user has asked for."""
+
+    path: Path
+    replaces: FileKind | None = None  # the only kind of file that may be there already; None for any
+
+
+def _check_output(output: OutputFile, read: Sequence[str]) -> None:
+    path = output.path
+    if path.exists() and any(os.path.exists(file) and path.samefile(file) for file in read):
+        raise GradtraceError(f"Writing to {path} would overwrite the target or its data. Use another name.")
+    if output.replaces is not None:
+        check_replaceable(path, output.replaces, "--force")
+    check_writable(path)
+
+
 class Request:
     """Everything that can be found wrong without running the target is found when this is made."""
 
-    def __init__(self, shared: Shared, writes: Path | None = None) -> None:
+    def __init__(self, shared: Shared, writes: OutputFile | None = None) -> None:
         self.process = process = shared.process
         self.output = output_for(shared)
         running = shared.running
@@ -61,7 +82,8 @@ class Request:
         )
         if not named:
             invocation, which = remembered.default_target(invocation)
-            process.note(which)
+            if process.child is None:  # the parent has said it
+                process.note(which)
         files = (*(parse_input(spec).file for spec in invocation.inputs), invocation.weights)
         self._data_files = [file for file in files if file]
         if invocation.weights and not os.path.isfile(invocation.weights):
@@ -72,26 +94,32 @@ class Request:
             invocation,
             running.to or [],
             running.step,
-            running.seed,
+            parse_seeds(running.seed),
             running.device and running.device.lower(),
             running.train,
             running.reduce.value if running.reduce else None,
             [parse_edit(text) for text in running.edit or ()],
             running.max_nodes or MOST_NODES,
             running.unpickle,
+            running.write,
+            running.write_to or [],
+            running.allow_programs,
         )
         process.suggestions.run = remembered.command_line(invocation, self.options.flags)
         self.target = identify(invocation, running.unpickle)
-        if writes is not None:
+        if writes is not None and process.child is None:
             self.check_output(writes)
-        if named:
+        if named and process.child is None:
             remembered.remember(invocation)
 
-    def check_output(self, path: Path) -> None:
-        read = (self.target.where, *self._data_files)
-        if path.exists() and any(os.path.exists(file) and path.samefile(file) for file in read):
-            raise GradtraceError(f"Writing to {path} would overwrite the target or its data. Use another name.")
-        check_writable(path)
+    def check_output(self, output: OutputFile) -> None:
+        on_real_disk(_check_output, output, [self.target.where, *self._data_files])
+
+    def make_way_for(self, output: OutputFile) -> None:
+        """Call just before it is written: another program may have made a file of that name meanwhile."""
+        self.check_output(output)
+        if (kept := on_real_disk(keep_if_history, output.path)) is not None:
+            self.process.say(f"note: {kept}")
 
     @property
     def is_saved(self) -> bool:
@@ -108,7 +136,7 @@ class Request:
         one_pass: bool = False,
         judged: bool = False,
         detailed: bool = False,
-    ) -> int:
+    ) -> Outcome:
         """Gives the exit code of `answer`. With `judged`, the trace has its gradients and its findings."""
         for name in sources:
             parse_name(name)
@@ -123,28 +151,32 @@ class Request:
             return code
 
         checker = Checker() if judged else None
-        return self.run(Plan(self.options, sources, checker, stops_before_backward=True, detailed=detailed), respond)
+        plan = Plan(self.options, sources, checker, stops_before_backward=True, detailed=detailed)
+        return self.run(plan, respond, self.options.step)
 
-    def run(self, plan: Plan, respond: Callable[[TargetRun], int]) -> int:
-        process, progress = self.process, self.output.progress
-        try:
-            if process.standstill is not None:
-                return process.standstill.answer(plan, respond, progress)
+    def run(self, plan: Plan, respond: Callable[[TargetRun], int], last_call: int | None = None) -> Outcome:
+        """`last_call` is the backward call that the user has asked to see, if any."""
+        from gradtrace_cli.cli.launching import diagnostic_job, in_child
+
+        process, progress, options = self.process, self.output.progress, self.options
+
+        def work(host: Host) -> Outcome:
             progress("Loading torch", 0, 0)
-            process.before_user_code()
-
-            def leave(outcome: int | BaseException) -> None:
-                progress.close()
-                process.leave(outcome)
 
             from gradtrace_cli.run.target_run import TargetRun
 
-            leaving = leave if process.owned else None
-            host = Host(progress, process.say, leaving, process.write, process.rerun, process.spawned)
             run = TargetRun(self.target, plan, host, respond)
-            process.stop_script = run.prepare_to_stop
             progress.close()  # the script may have bars of its own
             return run.run()
+
+        try:
+            if process.standstill is not None:
+                return process.standstill.answer(plan, respond, progress)
+            watched = on_real_disk(find_watched, options, last_call) if last_call else None
+            if not (process.rank or options.to or options.edits):  # those change the loss
+                plan.watched = watched
+            hidden = watched.files.new() if watched and not options.write else []
+            return in_child(process, progress, diagnostic_job(process, self.target, options, hidden), work)
         finally:
             progress.close()
 
@@ -152,8 +184,11 @@ class Request:
         trace, options = load_trace(Path(self.target.where)), self.options
         suggestions = self.process.suggestions
         suggestions.saved, suggestions.run = self.target.where, trace.about.get("command", "TARGET")
+        if (own := own_command(trace.about.get("run_key", ""))) is not None:
+            suggestions.run = own
         again = suggestions.command([word for word in self.process.arguments if word != self.target.where], live=True)
-        inquiry = Inquiry(trace, how_to_run=f"Run this where the model is:\n  {again}")
+        caveat = f"{WITHOUT_ARGUMENTS} " if again.endswith(ARGUMENTS) else ""
+        inquiry = Inquiry(trace, how_to_run=f"{caveat}Run this where the model is:\n  {again}")
         invocation = options.invocation
         changes = {
             "--edit": options.edits,
@@ -163,7 +198,7 @@ class Request:
             "--input": invocation.inputs,
             "--weights": invocation.weights,
             "--reduce": options.reduce,
-            "--seed": options.seed,
+            "--seed": any(options.seeds),
             "Another --to": options.to and not _are_the_roots(inquiry, options.to),
         }
         for flag, given in changes.items():

@@ -19,7 +19,9 @@ from gradtrace_cli.model.spelling import parse_name
 _SUGGESTION = re.compile(
     r"(?<=`)gradtrace [a-z]+(?: --[^`\n]*)?(?=`)|(?<=^  )gradtrace [a-z]+(?: --.*)?$", re.MULTILINE
 )
-_SWITCHES = {"--train": "--eval", "--eval": "--train", "--unpickle": "--unpickle"}  # each with the one it overrides
+_SWITCHES = ("--train", "--eval", "--unpickle", "--write", "--allow-programs")
+_OPPOSITES = {"--train": "--eval", "--eval": "--train"}
+_ABOUT_DIVERTING = ("--write", "--write-to", "--allow-programs")  # which watch does not do
 _TAKE_NO_RUN = ("record", "diff")  # advice names these, and leaves the files to the user
 _WATCH_MANY_CALLS = ("check", "why", "watch")
 _NEED_THE_GRAPH = ("paths", "flow", "split", "memory", "shell")
@@ -36,11 +38,13 @@ def on_the_run(words: Sequence[str], run: str) -> list[str]:
             target.append(word)
             continue
         value = [] if word in _SWITCHES else [rest.pop(0)]
+        if word in _ABOUT_DIVERTING and command == "watch":
+            continue
         if word == "--step" and command in _WATCH_MANY_CALLS:
             if command == "watch" or int(value[0]) <= USUAL_CALLS or "--until-nonfinite" in given:
                 continue
             word = "--steps"
-        if word not in given and _SWITCHES.get(word) not in given:
+        if word not in given and _OPPOSITES.get(word) not in given:
             options += [word, *value]
     return [command, *target, *own, *options, *rest]
 

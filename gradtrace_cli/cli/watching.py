@@ -12,7 +12,7 @@ from gradtrace_cli.findings.checker import Checker, recorded_unchecked
 from gradtrace_cli.findings.ignoring import apply_ignores, parse_ignore
 from gradtrace_cli.findings.timeline import USUAL_CALLS, Timeline
 from gradtrace_cli.findings.why import Why, explain_recorded
-from gradtrace_cli.model.errors import NeedsOwnRunError
+from gradtrace_cli.model.errors import NeedsOwnRunError, Outcome
 from gradtrace_cli.model.spelling import parse_name
 from gradtrace_cli.report.findings import FindingsReport, Verdict
 from gradtrace_cli.run.plan import Plan
@@ -39,16 +39,19 @@ def _has_seen_some_steps(timeline: Timeline) -> bool:
 
 def watch(
     shared: Shared, name: str | None, calls: int | None, ignore: Sequence[str], until_nonfinite: bool = False
-) -> int:
+) -> Outcome:
     ignores = [parse_ignore(text) for text in ignore]
     why = None if name is None else Why(parse_name(name).text)
     request, checker = Request(shared), Checker()
 
-    def show(verdict: Verdict) -> int:
+    def concluded(verdict: Verdict) -> Verdict:
         if why is not None and all(finding.severity == "note" for finding in verdict.judged):
             verdict.fine, verdict.comparisons = why.descent, why.comparisons
         verdict.judged = apply_ignores(verdict.judged, ignores)
-        return request.show(FindingsReport(verdict))
+        return verdict
+
+    def show(verdict: Verdict) -> int:
+        return request.show(FindingsReport(concluded(verdict)))
 
     if request.is_saved:
         inquiry = request.saved_inquiry()
@@ -90,17 +93,13 @@ def watch(
             return checker.saw_nonfinite
         return checker.timeline.calls == calls if calls else _has_seen_some_steps(checker.timeline)
 
-    def is_in_overtime(checker: Checker) -> bool:
-        return not (calls or until_nonfinite) and checker.timeline.calls >= USUAL_CALLS
-
     def respond(run: TargetRun) -> int:
-        from gradtrace_cli.run.answers import verdict_of
+        from gradtrace_cli.run.answers import account_for_failure, verdict_of
 
-        verdict = verdict_of(run)
+        verdict = concluded(verdict_of(run))
+        account_for_failure(run, verdict, needs_all_calls=bool(calls or until_nonfinite))
         if until_nonfinite and not checker.saw_nonfinite:
             verdict.remarks.append("The script stopped before anything became NaN or inf.")
-        return show(verdict)
+        return request.show(FindingsReport(verdict))
 
-    return request.run(
-        Plan(request.options, (), checker, why, has_seen_enough=has_seen_enough, is_in_overtime=is_in_overtime), respond
-    )
+    return request.run(Plan(request.options, (), checker, why, has_seen_enough=has_seen_enough), respond, calls)

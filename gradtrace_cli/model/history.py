@@ -48,6 +48,7 @@ class Step(Struct, array_like=True, gc=False):
     skipped: bool = False  # by GradScaler
     is_first: bool = False  # of a new optimizer, as in the next fold of a cross-validation
     batch_size: int | None = None
+    call_loss: float | None = None  # of `call` alone, on the first rank. A rerun tells by it that it is the same run.
 
     @property
     def lr(self) -> float | None:
@@ -81,6 +82,8 @@ class Summary(Struct):
     remarks: list[str] = []
     command: str = ""  # the target with its options, as a shell would take them
     ending: str = ""  # how the run ended; empty while it goes on
+    seeds: list[int] = []  # by rank; empty if the run was not seeded by gradtrace
+    run_key: str = ""  # under which the user's machine keeps the parts of the command that no file holds
 
 
 class History(Struct):

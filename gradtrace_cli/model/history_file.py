@@ -1,7 +1,8 @@
-"""Format 2 of the .gtrace file: a history, as frames that can be added one by one. docs/traces.md describes it."""
+"""Format 3 of the .gtrace file: a history, as frames that can be added one by one. docs/traces.md describes it."""
 
 from __future__ import annotations
 
+import shlex
 import struct
 import zlib
 from array import array
@@ -12,8 +13,9 @@ import msgspec
 
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.files import written_whole
+from gradtrace_cli.model.header import HISTORY_FORMAT, format_of_file, header_of, is_history
 from gradtrace_cli.model.history import History
-from gradtrace_cli.model.storage import HISTORY_FORMAT, format_of_file, header_of
+from gradtrace_cli.model.sharing import shareable_history
 
 _FRAME = struct.Struct("<II")  # the size of what follows, and its CRC-32
 _STEPS_IN_A_FRAME = 256  # so that damage in one place loses little
@@ -23,7 +25,7 @@ _DECODER = msgspec.msgpack.Decoder(History, dec_hook=lambda _, stored: array("d"
 
 def frame_of(part: History) -> bytes:
     """When it is read, its lists are added to those of the frames before it, and its summary replaces theirs."""
-    body = _ENCODER.encode(part)
+    body = _ENCODER.encode(shareable_history(part))
     return _FRAME.pack(len(body), zlib.crc32(body)) + body
 
 
@@ -34,10 +36,6 @@ def save_history(history: History, path: Path) -> None:
         for start in range(0, len(history.steps), _STEPS_IN_A_FRAME):
             steps = history.steps[start : start + _STEPS_IN_A_FRAME]
             file.write(frame_of(History(steps=steps, summary=history.summary)))
-
-
-def is_history(path: Path) -> bool:
-    return format_of_file(path) == HISTORY_FORMAT
 
 
 def load_history(path: Path) -> History:
@@ -58,11 +56,21 @@ def load_history(path: Path) -> History:
         _check(history)
     except (msgspec.DecodeError, ValueError) as error:
         raise GradtraceError(f"{path} is damaged: {error}. Copy it again.") from error
+    if format_of_file(path) == 2:
+        _migrate_from_format_2(history)
     summary, last = history.summary, history.steps[-1].number
     if unread or last < summary.steps:
         summary.remarks.append(f"{path} is cut short or damaged, so what came after step {last:,} could not be read.")
         summary.steps = last
     return history
+
+
+def _migrate_from_format_2(history: History) -> None:
+    """It had a seed only in its command. Without one there, it does not say whether the run was seeded."""
+    words = shlex.split(history.summary.command)
+    options = words[: words.index("--")] if "--" in words else words
+    if "--seed" in options[:-1] and (seed := options[options.index("--seed") + 1]).isdecimal():
+        history.summary.seeds = [int(seed)]
 
 
 def _intact_frames(stored: memoryview) -> Iterator[memoryview]:

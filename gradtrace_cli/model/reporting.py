@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Protocol
 
 # What is being done, how much of it is done, and out of how much.
 Progress = Callable[[str, int, int], None]
@@ -10,6 +11,15 @@ Progress = Callable[[str, int, int], None]
 
 def no_progress(task: str, done: int, total: int) -> None:
     """For callers that show none."""
+
+
+class Stdout(Protocol):
+    """Where results go."""
+
+    is_terminal: bool
+    encoding: str
+
+    def write(self, text: str, encoding: str | None = None) -> None: ...
 
 
 class Remarks(list[str]):

@@ -1,10 +1,9 @@
-"""The .gtrace file's header, and format 1: a trace as one compressed JSON document. docs/traces.md describes it."""
+"""Format 1 of the .gtrace file: a trace as one compressed JSON document. docs/traces.md describes it."""
 
 from __future__ import annotations
 
 import json
 import math
-import struct
 import zlib
 from array import array
 from collections.abc import Sequence
@@ -17,61 +16,35 @@ from gradtrace_cli.model.collector import collector_paused
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.files import written_whole
 from gradtrace_cli.model.format1 import Document, GradAt, LocationAt, SiteAt, Tables
+from gradtrace_cli.model.header import HEADER, TRACE_FORMAT, header_of, is_history
+from gradtrace_cli.model.sharing import shareable_trace
 from gradtrace_cli.model.trace import Grad, Location, Site, Trace
 from gradtrace_cli.model.validation import check_trace
 
-FORMAT = 1
-HISTORY_FORMAT = 2
 MOST_BYTES = 2 << 30  # of JSON, once it is uncompressed
 
-_MAGIC = b"\x89GTRACE\n"
-_HEADER = struct.Struct("<8sIQ")  # magic, format, uncompressed size
 _BEST_RATIO = 1100  # deflate cannot do better
 
 
-def looks_like_trace(head: bytes) -> bool:
-    return head.startswith(_MAGIC)
-
-
-def header_of(version: int, size: int = 0) -> bytes:
-    return _HEADER.pack(_MAGIC, version, size)
-
-
-def format_of_file(path: Path) -> int:
-    try:
-        with path.open("rb") as file:
-            head = file.read(_HEADER.size)
-    except OSError as error:
-        raise GradtraceError(f"Cannot read {path}: {error.strerror}.") from error
-    if not looks_like_trace(head) or len(head) < _HEADER.size:
-        raise GradtraceError(f"{path} is not a gradtrace file. `gradtrace record` makes one.")
-    version: int = _HEADER.unpack(head)[1]
-    if version > HISTORY_FORMAT:
-        raise GradtraceError(
-            f"{path} has format {version}, and this gradtrace reads up to {HISTORY_FORMAT}. Upgrade it."
-        )
-    return version
-
-
 def save_trace(trace: Trace, path: Path) -> None:
-    text = json.dumps(_document_of(trace), separators=(",", ":"), allow_nan=False).encode()
+    text = json.dumps(_document_of(shareable_trace(trace)), separators=(",", ":"), allow_nan=False).encode()
     if len(text) > MOST_BYTES:
         raise GradtraceError(f"The trace takes {len(text) / 1e9:.1f} GB, which is more than a .gtrace file can hold.")
     with written_whole(path) as partial:
-        partial.write_bytes(header_of(FORMAT, len(text)) + zlib.compress(text, 3))
+        partial.write_bytes(header_of(TRACE_FORMAT, len(text)) + zlib.compress(text, 3))
 
 
 def load_trace(path: Path) -> Trace:
     def damaged(how: str) -> GradtraceError:
         return GradtraceError(f"{path} is damaged: {how}. Record or copy it again.")
 
-    if format_of_file(path) == HISTORY_FORMAT:
+    if is_history(path):
         raise GradtraceError(
             f"{path} is the history of a run, and holds no graph. `watch`, `render` and `diff` can read it."
         )
     try:
         with path.open("rb") as file:
-            _, version, size = _HEADER.unpack(file.read(_HEADER.size))
+            _, version, size = HEADER.unpack(file.read(HEADER.size))
             stored = path.stat().st_size
             if max(size, stored) > MOST_BYTES:
                 raise GradtraceError(f"{path} is too large: {max(size, stored) / 1e9:,.1f} GB, and the limit is 2 GiB.")

@@ -40,11 +40,15 @@ class Part(msgspec.Struct, array_like=True):
 class Letter(msgspec.Struct, array_like=True):
     parts: list[Part]
     is_last: bool
+    seed: int | None
 
 
 class Exchange:
-    def __init__(self, store: Any, rank: int, count: int, remarks: Remarks) -> None:
+    def __init__(self, store: Any, rank: int, count: int, remarks: Remarks, seeds: list[int]) -> None:
+        """`seeds` has this rank's, if it has one. The first rank fills it with all of theirs."""
         self.rank = rank
+        self._seed, self._seeds = next(iter(seeds), None), seeds
+        seeds *= count
         self.was_stop_seen = False
         self._store, self._remarks = store, remarks
         self._own: deque[tuple[Part, float]] = deque()  # with the time at which each was made
@@ -55,10 +59,12 @@ class Exchange:
         self._began_alike: dict[int, bool] = {}  # by track
 
     @classmethod
-    def join(cls, remarks: Remarks) -> Exchange | None:
+    def join(cls, remarks: Remarks, seeds: list[int]) -> Exchange | None:
         if not is_distributed() or torch.distributed.get_world_size() == 1:
             return None
-        return cls(process_group_store(), torch.distributed.get_rank(), torch.distributed.get_world_size(), remarks)
+        return cls(
+            process_group_store(), torch.distributed.get_rank(), torch.distributed.get_world_size(), remarks, seeds
+        )
 
     def add(self, measured: Measured, track: Track, shards: Shards) -> None:
         self._steps += 1
@@ -95,7 +101,7 @@ class Exchange:
     def _send(self, is_last: bool) -> None:
         parts = [self._own.popleft()[0] for _ in range(len(self._own))]
         if parts or is_last:
-            self._store.set(self._key(self.rank), msgspec.msgpack.encode(Letter(parts, is_last)))
+            self._store.set(self._key(self.rank), msgspec.msgpack.encode(Letter(parts, is_last, self._seed)))
             self._letters[self.rank] += 1
         self.is_stop_asked()
 
@@ -108,6 +114,8 @@ class Exchange:
                         self._store.delete_key(key)
                     self._letters[rank] += 1
                     self._arrived[rank] += letter.parts
+                    if self._seeds and letter.seed is not None:
+                        self._seeds[rank] = letter.seed
                     if letter.is_last:
                         self._unfinished.remove(rank)
             if not self._unfinished or time.monotonic() >= deadline:

@@ -73,6 +73,7 @@ class Measured(Struct, array_like=True, gc=False):
     is_scaled: bool
     is_first: bool
     batch_size: int | None
+    call_loss: float | None
 
 
 def measured_from(reading: Reading, track: int) -> Measured:
@@ -91,6 +92,7 @@ def measured_from(reading: Reading, track: int) -> Measured:
         is_scaled=reading.gradient.scale is not None,
         is_first=reading.is_first,
         batch_size=worst.batch_size if worst else None,
+        call_loss=worst.value if worst else None,
     )
 
 
@@ -113,6 +115,7 @@ def step_from(measured: Measured, number: int) -> Step:
         skipped=measured.is_scaled and grad_norm is not None and not math.isfinite(grad_norm),
         is_first=measured.is_first,
         batch_size=measured.batch_size,
+        call_loss=measured.call_loss,
     )
 
 

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 
 from gradtrace_cli.findings.alerts.monitor import Monitor
 from gradtrace_cli.model.errors import GradtraceError
-from gradtrace_cli.model.history import History, Track
+from gradtrace_cli.model.history import Alert, History, Track
 from gradtrace_cli.model.reporting import Remarks
 from gradtrace_cli.model.thinning import MOST_STEPS, thin
 from gradtrace_cli.monitoring.activations import ActivityReading
@@ -46,6 +46,7 @@ class Recorder:
         self.steps = 0  # made so far. The history may be some steps behind.
         self.has_failed = False  # something was not watched, or not written
         self.exchange: Exchange | None = None  # with the other ranks
+        self.last_word: Callable[[list[Alert]], list[Alert]] = list  # may revise the alerts once the run has ended
         self._outlets, self._say = list(outlets), say
         self._is_on, self._is_paused = True, False
         self._lock, self._writing = threading.RLock(), threading.Lock()
@@ -89,8 +90,9 @@ class Recorder:
             self._say(f"gradtrace: {text}")
 
     def add(self, reading: Reading) -> None:
-        if self.exchange is None and not self.steps and (exchange := Exchange.join(self.remarks)) is not None:
-            self.exchange, self.pace.is_fixed = exchange, True
+        if self.exchange is None and not self.steps:
+            self.exchange = Exchange.join(self.remarks, self.history.summary.seeds)
+            self.pace.is_fixed = self.exchange is not None
         if not self._waiting:
             self._waiting_since = time.monotonic()
         self._waiting.append(reading)
@@ -199,7 +201,8 @@ class Recorder:
                 f"Steps this short would be slowed by it, so after step {WHOLE_STEPS} the weights and their updates "
                 f"were measured only at some steps, at most {MOST_APART} apart."
             )
-        history.summary.alerts = self.monitor.alerts()
+        alerts = self.monitor.alerts()
+        history.summary.alerts = self.last_word(alerts) if history.summary.ending else alerts
         summary = replace(history.summary, remarks=[*self.remarks, *self.monitor.remarks])
         return History(list(history.tracks), list(history.steps), list(history.activity), summary)
 

@@ -1,96 +1,90 @@
-"""Runs a script to its end under a watcher, as `python` would run it."""
+"""Runs a script to its end under a watcher. It is the user's own run, so nothing is diverted or switched off."""
 
 from __future__ import annotations
 
 import os
-import sys
-import threading
+import secrets
 from collections.abc import Callable
-from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import NoReturn
 
-import torch
+from msgspec.structs import replace
 
-from gradtrace_cli.model.errors import GradtraceError, TargetError
-from gradtrace_cli.model.history import History
+from gradtrace_cli.model.errors import Ending, GradtraceError, Outcome, ScriptExitError
+from gradtrace_cli.model.history import Alert, History
+from gradtrace_cli.monitoring.rerun_notes import RerunNotes
+from gradtrace_cli.monitoring.starting_files import StartWatcher
 from gradtrace_cli.monitoring.watcher import Setup, Watcher
 from gradtrace_cli.report.text import plural
-from gradtrace_cli.run.spawning import Spawning
-from gradtrace_cli.run.stopping import Stop, Stopper
-from gradtrace_cli.source.positions import run_user_code
-from gradtrace_cli.targets import script
-from gradtrace_cli.targets.kinds import Kind, Target
-from gradtrace_cli.targets.options import Host, Outcome, RunOptions
-from gradtrace_cli.targets.tracebacks import users_traceback
+from gradtrace_cli.run.child import Host
+from gradtrace_cli.run.program import End, Program, launchers_rank
+from gradtrace_cli.targets.kinds import Target
+from gradtrace_cli.targets.options import RunOptions
+from gradtrace_cli.targets.tracebacks import crash_of, describe_exit, place_of
 from gradtrace_cli.torch_compat.patches import Patches
 
 _SECONDS_FOR_OTHER_RANKS = 600.0  # torchrun ends them all when the first exits with alerts, and they may be saving
 _STEPS_BETWEEN_LOOKS = 4  # for an alert to stop at
+_SEED_BITS = 32  # all that NumPy and torch's CPU generator use
 
 
 @dataclass
 class Limits:
+    """When to stop the script before its end."""
+
     steps: int | None = None
     until_alert: bool = False
 
 
 class ScriptRun:
+    """`watch`, inside the child."""
+
     def __init__(
         self, target: Target, options: RunOptions, limits: Limits, host: Host, report: Callable[[History], int]
     ) -> None:
         self._target, self._options, self._limits, self._host, self._report = target, options, limits, host, report
-        self._process, self._first_folder = os.getpid(), os.getcwd()
-        self._outcome: Outcome | None = None
-        self._ranks_code: int | None = None  # of the ranks that the script has spawned, which report by themselves
+        self._seeds: dict[int, int] = {}  # by rank, those that were drawn here
+        self._ranks_ending: Ending | None = None  # of the ranks that the script has spawned, which report by themselves
         self._looked_at = 0
-        leave = host.leave
-        self._stopper = Stopper(None if leave is None else lambda: leave(self._outcome or 0))
 
-    def run(self, setup: Setup) -> int:
-        target, seed = self._target, self._options.seed
-        # Ranks that share a seed would draw the same data, which they do not when the script runs alone.
-        has_other_ranks = int(os.environ.get("WORLD_SIZE", "1")) > 1 or self._host.spawned is not None
-        if seed or not has_other_ranks:
-            script.seed_generators(seed)
-        folder = script.folder_of(target.where) if target.kind is Kind.SCRIPT else os.getcwd()
-        program = script.as_program(target.where, self._options.invocation.arguments, folder)
-        with program, redirect_stdout(sys.stderr), torch.enable_grad(), Patches() as patches:
-            self._watcher = Watcher(setup, self._stop_if_due if self._limits != Limits() else lambda: None)
+    def run(self, setup: Setup) -> Outcome:
+        """When this returns, Python ends as it would alone: exit handlers run, and open files are closed."""
+        spawned = self._host.child.rank
+        self._positions, self._program = setup.positions, Program(self._target, self._host, setup.positions)
+        setup.summary.seeds = [self.seed_of(launchers_rank()) if spawned is None else spawned.seed]
+        with Patches() as patches:
+            self._start = StartWatcher()
+            patches.callback(self._start.finish)
+            if not (launchers_rank() or (spawned and spawned.number)):
+                setup.outlets = [*setup.outlets, RerunNotes(self._options, self._start.files)]
+            self._watcher = Watcher(setup, self._between_steps)
+            self._watcher.recorder.last_word = self._without_hopeless_rerun
             patches.callback(self._watcher.remove_hooks)
-            patches.callback(self._stopper.disarm)
-            patches.wrap(os, "_exit", self._exit_at_once)
-            Spawning(self._host, None, self._ranks_ended).install(patches)
-            error = self._run_script(setup)
-            if os.getpid() != self._process:  # a child that the script has forked ends as it would alone
-                raise SystemExit(0) if error is None else error
-            if self._outcome is None:
-                self._conclude(error)
-        if isinstance(self._outcome, BaseException):
-            raise self._outcome
-        return self._outcome or 0
+            self._program.prepare(self._options.invocation.arguments, self, patches)
+            return self._conclude(self._program.run().error)
 
-    def _run_script(self, setup: Setup) -> BaseException | None:
-        """Gives what ended it, unless it ended well."""
-        older_threads = threading.enumerate()
-        try:
-            try:
-                if self._host.spawned is not None:
-                    run_user_code(self._host.spawned.work)
-                else:
-                    script.run_main(self._target, setup.positions)
-            except SystemExit as ended:
-                if ended.code:
-                    raise
-            script.wait_for_threads(older_threads)
-        except BaseException as error:
-            return error
-        return None
+    def seed_of(self, rank: int) -> int:
+        """Two runs with no seed differ, as they do under `python`, and so do their ranks."""
+        if self._options.seeds:
+            return self._options.seed_of(rank)
+        if rank not in self._seeds:
+            self._seeds[rank] = secrets.randbits(_SEED_BITS)
+            whose = f"Rank {rank} is" if rank or int(os.environ.get("WORLD_SIZE", "1")) > 1 else "This run is"
+            self._host.say(f"note: {whose} seeded with {self._seeds[rank]}. `--seed` repeats a run.")
+        return self._seeds[rank]
 
-    def _stop_if_due(self) -> None:
-        if os.getpid() != self._process:
+    def at_hard_exit(self, end: End) -> NoReturn:
+        self._host.leave(self._conclude(end.error))
+
+    def after_ranks(self, ending: Ending) -> None:
+        if ending.failure is not None or ending.was_stopped:
+            self._host.leave(ending)
+        self._ranks_ending = max(ending, self._ranks_ending or ending, key=lambda one: one.code)
+
+    def _between_steps(self) -> None:
+        if not self._host.child.is_this_process:
             return
-        self._stopper.check()
+        self._start.finish()
         recorder, limits = self._watcher.recorder, self._limits
         if limits.steps is not None:
             recorder.safely(recorder.count_steps_by_hand)
@@ -102,26 +96,10 @@ class ScriptRun:
                 self._stop("stopped by --until-alert")
 
     def _stop(self, ending: str) -> NoReturn:
-        """The report comes first, since a script that is being stopped is not allowed to write."""
-        self._conclude(None, ending)
-        self._stopper.stop()
+        outcome = self._conclude(None, ending)
+        self._host.leave(Ending(outcome, was_stopped=True) if isinstance(outcome, int) else outcome)
 
-    def _exit_at_once(self, original: Callable[[int], NoReturn], code: int) -> NoReturn:
-        """os._exit would take the report with it."""
-        if os.getpid() != self._process:
-            original(code)
-        if self._outcome is None:
-            self._conclude(SystemExit(code) if code else None)
-        if self._host.leave is not None:
-            self._host.leave(self._outcome or 0)
-        raise Stop
-
-    def _ranks_ended(self, code: int) -> None:
-        self._ranks_code = max(code, self._ranks_code or 0)
-        if code >= TargetError.exit_code:
-            raise SystemExit(code)
-
-    def _conclude(self, error: BaseException | None, stopped: str = "") -> None:
+    def _conclude(self, error: BaseException | None, stopped: str = "") -> Outcome:
         recorder = self._watcher.recorder
         if recorder.exchange is not None and recorder.exchange.is_stop_asked():
             error = None  # the first rank has left a collective unanswered
@@ -129,37 +107,47 @@ class ScriptRun:
         ending = stopped or ("finished" if error is None else "interrupted" if failure is error else "crashed")
         history = self._watcher.stop(ending, _SECONDS_FOR_OTHER_RANKS if ending == "finished" else 5.0)
         try:
-            with script.working_in(self._first_folder):
-                if history.steps:
-                    code = self._report(history)
-                    self._outcome = failure or code or (GradtraceError.exit_code if recorder.has_failed else 0)
-                elif self._ranks_code is not None:
-                    self._outcome = self._ranks_code or failure or 0
-                elif recorder.steps and not recorder.has_failed:  # the first rank has them
-                    self._outcome = failure or 0
-                else:
-                    self._outcome = failure or self._saw_no_step()
+            with self._program.aside():
+                code = self._report(history) if history.steps else 0
         except Exception as ours:  # the script's own `except Exception` must not get it
-            self._outcome = ours
+            return ours
+        return failure or code or self._outcome_without_alerts(history)
 
-    def _failure_of(self, error: BaseException) -> BaseException:
-        if isinstance(error, (KeyboardInterrupt, GradtraceError)):
-            return error
-        if not isinstance(error, SystemExit):
-            return TargetError(users_traceback(error))
-        how = f"with status {error.code}" if isinstance(error.code, int) else f'saying "{error.code}"'
-        return TargetError(f"{self._options.invocation} exited {how}.")
-
-    def _saw_no_step(self) -> GradtraceError:
-        calls, name = self._watcher.observer.calls, self._options.invocation
-        if self._watcher.recorder.has_failed:
-            return GradtraceError("No step was watched.")
+    def _outcome_without_alerts(self, history: History) -> Outcome:
+        recorder, calls, name = self._watcher.recorder, self._watcher.observer.calls, self._options.invocation
+        if recorder.has_failed:
+            return GradtraceError(
+                "Not all of the run was watched and written." if history.steps else "No step was watched."
+            )
+        if self._ranks_ending is not None and not history.steps:
+            return self._ranks_ending
+        if recorder.steps:  # if the history has none, the first rank has them
+            return 0
         if calls:
             return GradtraceError(
                 f"{name} made {plural(calls, 'backward call')}, but no optimizer stepped and no weight was changed in "
                 "place. `gradtrace check` looks for the reason."
             )
+        if self._host.child.rank is not None:  # it was spawned for other work than training
+            return 0
         return GradtraceError(
             f"{name} made no backward call and no optimizer step in this process, so there was nothing to watch. If it "
             "trains in others, start them with torch.multiprocessing.spawn or `torchrun -m gradtrace_cli watch`."
         )
+
+    def _failure_of(self, error: BaseException) -> BaseException:
+        if isinstance(error, (KeyboardInterrupt, GradtraceError)):
+            return error
+        if not isinstance(error, SystemExit):
+            return crash_of(error, self._positions)
+        code = error.code % 256 if isinstance(error.code, int) else 1  # as Python and the system make it
+        message = f"{self._options.invocation} {describe_exit(error)}."
+        return ScriptExitError(message, *place_of(error, self._positions), code=code or 1)
+
+    def _without_hopeless_rerun(self, alerts: list[Alert]) -> list[Alert]:
+        """A command that would show another step is worse than none."""
+        reason = self._start.files.why_gone() if alerts else None
+        if reason is None:
+            return alerts
+        instead = f"No command can show that step again, as the script would not start as it did: {reason}."
+        return [replace(alert, fix=f"{alert.fix.partition('To see that step')[0]}{instead}") for alert in alerts]

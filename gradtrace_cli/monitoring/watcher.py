@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from torch import nn
 from torch.optim import Optimizer
 
-from gradtrace_cli.findings.alerts.detector import LookAt
 from gradtrace_cli.findings.alerts.monitor import Monitor
-from gradtrace_cli.model.history import History
+from gradtrace_cli.model.history import History, Step, Summary
 from gradtrace_cli.model.spelling import Variable
 from gradtrace_cli.monitoring.hooks import Hooks
 from gradtrace_cli.monitoring.naming import Naming
@@ -23,10 +23,10 @@ from gradtrace_cli.torch_compat.patches import Patches
 
 @dataclass
 class Setup:
-    look_at: LookAt
+    look_at: Callable[[Summary, Sequence[str], Step], str]  # a `LookAt` that is also told of the run
     say: Callable[[str], None]
     outlets: Sequence[Outlet] = ()
-    command: str = ""  # the target with its options
+    summary: Summary = field(default_factory=Summary)  # with what is known before the first step
     losses: Sequence[Variable] = ()
     models: Sequence[nn.Module] = ()  # by default, those that the program's variables hold
     optimizers: Sequence[Optimizer] = ()  # by default, all
@@ -36,9 +36,8 @@ class Setup:
 class Watcher:
     def __init__(self, setup: Setup, between_steps: Callable[[], None] = lambda: None) -> None:
         """Watches from now until `stop`."""
-        history = History()
-        history.summary.command = setup.command
-        self.recorder = Recorder(Monitor(history, setup.look_at), setup.outlets, setup.say)
+        monitor = Monitor(History(summary=setup.summary), partial(setup.look_at, setup.summary))
+        self.recorder = Recorder(monitor, setup.outlets, setup.say)
         self.observer = Observer(self.recorder, Naming(setup.positions, setup.models), setup.losses)
         self._patches = Patches()
         Hooks(self.observer, setup.optimizers, between_steps).install(self._patches)

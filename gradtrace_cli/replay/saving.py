@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from gradtrace_cli.model.files import written_whole
+from gradtrace_cli.model.replacing import GRADIENTS_MARK
 from gradtrace_cli.model.reporting import Remarks
 from gradtrace_cli.torch_compat.tensors import wrapped_tensors
 
@@ -29,7 +30,7 @@ def save_gradients(path: Path, gradients: dict[str, Tensor], remarks: Remarks) -
         stored[name] = gradient.clone() if gradient.data_ptr() in storages else gradient
         storages.add(gradient.data_ptr())
     with written_whole(path) as partial:
-        save_file(stored, partial)
+        save_file(stored, partial, GRADIENTS_MARK)
     remarks.add(f"Saved {len(stored):,} gradient{'s' * (len(stored) != 1)} to {path}.")
 
 

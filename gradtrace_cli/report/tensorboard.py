@@ -10,6 +10,7 @@ from typing import Any
 
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.history import MISSING, History, Step
+from gradtrace_cli.model.sharing import shareable_history
 from gradtrace_cli.report.watch import RUN_SERIES
 
 
@@ -41,7 +42,7 @@ class TensorBoardLog:
     def close(self, history: History, news: History) -> None:
         self.write(history, news)
         events = []
-        for alert in history.summary.alerts:
+        for alert in shareable_history(history).summary.alerts:
             events.append(event := self._event(wall_time=time.time(), step=alert.step))
             value = event.summary.value.add(tag=f"alerts/{alert.kind}")
             value.metadata.plugin_data.plugin_name = "text"

@@ -45,6 +45,7 @@ class WatchReport(Report[Watched]):
         return {
             "steps": history.summary.steps,
             "ending": history.summary.ending or None,
+            "seeds": history.summary.seeds,
             "alerts": [{key: getattr(alert, key) for key in Alert.__struct_fields__} for alert in self.alerts],
             "optimizers": [track.label for track in history.tracks],
             "history": _for_json(self.series()),

@@ -6,7 +6,7 @@ import msgspec
 
 from gradtrace_cli.findings.checker import describe_coverage
 from gradtrace_cli.findings.common import merged
-from gradtrace_cli.model.errors import GradtraceError, TargetError, UnknownNameError
+from gradtrace_cli.model.errors import GradtraceError, RefusedWriteError, TargetError, UnknownNameError
 from gradtrace_cli.model.reporting import Remarks
 from gradtrace_cli.model.trace import Finding, Trace
 from gradtrace_cli.queries.common.absence import describe_absence
@@ -44,21 +44,34 @@ def verdict_of(run: TargetRun) -> Verdict:
     checker, why, remarks = controller.plan.checker, controller.plan.why, controller.remarks
     assert checker is not None
     findings = _with_other_ranks(run.ranks, checker.findings(run.ended), remarks)
-    if run.failure is not None:
-        if all(finding.severity == "note" for finding in findings):
-            raise run.failure
-        run.host.say(str(run.failure))
-        remarks.add("The script died of the error above. The findings are from what it did until then.")
     if controller.unmatched is not None and controller.edited is None:
-        raise controller.unmatched
+        raise run.failure or controller.unmatched
     if why is not None:
         if not why.was_found and not checker.crash_explained:
-            raise why.unresolved or UnknownNameError(f"Nothing is called '{why.name}'.")
+            raise run.failure or why.unresolved or UnknownNameError(f"Nothing is called '{why.name}'.")
         findings = why.conclude(findings, checker.timeline)
     watched = describe_watch(checker.timeline.calls, checker.timeline.steps)
     verdict = Verdict(controller.edited or Trace(), remarks, findings, watched, unchecked=checker.unchecked())
     verdict.was_stopped = not (run.ended or run.is_model)
     return verdict
+
+
+def account_for_failure(run: TargetRun, verdict: Verdict, needs_all_calls: bool) -> None:
+    """Raises what the script died of, unless the verdict is worth giving all the same. It is never an all-clear."""
+    failure, checker = run.failure, run.controller.plan.checker
+    assert checker is not None
+    has_findings = any(finding.severity != "note" for finding in verdict.judged)
+    if isinstance(failure, RefusedWriteError):
+        has_seen_a_step = checker.timeline.steps > 0 or (checker.timeline.calls > 1 and not checker.timeline.optimizers)
+        if not has_findings and not (has_seen_a_step and failure.is_certain and not needs_all_calls):
+            raise failure
+        verdict.remarks.append("The script could not go on after a refused write. This is from what it did until then.")
+    elif failure is not None:
+        if not has_findings:
+            raise failure
+        if not checker.crash_explained:
+            run.host.show_error(failure)
+            verdict.remarks.append("The script died of the error above. The findings are from what it did until then.")
 
 
 def _with_other_ranks(ranks: Ranks, findings: list[Finding], remarks: Remarks) -> list[Finding]:

@@ -33,7 +33,7 @@ from gradtrace_cli.run.roots import hold_graph
 from gradtrace_cli.source.positions import CodePosition
 from gradtrace_cli.source.scope import Scope
 from gradtrace_cli.source.spellings import may_yet_be_bound
-from gradtrace_cli.targets.tracebacks import is_from_our_hook
+from gradtrace_cli.targets.tracebacks import is_from_our_hook, last_words
 from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.errors import describe_error
 from gradtrace_cli.torch_compat.wrappers import is_distributed
@@ -75,6 +75,7 @@ class Controller:
         self.calls = 0  # those that count
         self.unbound: GradtraceError | None = None  # why the latest call did not count
         self.unmatched: GradtraceError | None = None  # why --edit has matched no call so far
+        self.crash: TargetError | None = None  # of a backward call, if the rules have explained it
         self.remarks = Remarks()  # of all the calls
         self.edited: Trace | None = None  # the latest trace with edits
         self.skipped = 0  # calls passed over because GradScaler skips their step
@@ -92,6 +93,8 @@ class Controller:
 
     def at_backward(self, paused: PausedProgram) -> Any:
         plan, options = self.plan, self.plan.options
+        if plan.watched is not None and (doubt := plan.watched.doubt(self.calls + self.skipped + 1, paused.loss)):
+            self.remarks.add(doubt)
         is_due = self.calls + 1 >= options.step
         names = [*options.to, *(() if paused.call.accumulate_grad or plan.in_users_program else plan.sources)]
         graph = self._graph_if_it_counts(paused, names) if is_due or names else None
@@ -265,6 +268,8 @@ class Controller:
             held.trace.remarks.append(f"{str(error).splitlines()[0]} The gradients past that point are missing.")
             return
         if is_explained and not self.plan.stays:
+            at = checked.where.site.location
+            self.crash = TargetError(last_words(error), at.file if at else None, at.line if at else None)
             self._finish()
         if checked.is_users:
             raise UsersError from error

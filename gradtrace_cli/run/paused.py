@@ -54,6 +54,12 @@ class PausedProgram:
             seeds = BackwardCall.for_gradients(self.call.roots, self.call.seeds, [loss]).run()
             self.call = replace(self.call, roots=(loss,), seeds=seeds)
 
+    def loss(self) -> float:
+        """The sum of the scalar roots, as `watch` takes it."""
+        pairs = zip(self.user_call.roots, self.user_call.seeds, strict=True)
+        scalars = [(root, seed) for root, seed in pairs if isinstance(root, torch.Tensor) and root.numel() == 1]
+        return sum(root.item().real * (1 if seed is None else seed.item().real) for root, seed in scalars) / self.scale
+
     def build(self, roots: Sequence[Root], graph: LiveGraph) -> TraceBuilder:
         graph.extend(roots)
         built = TraceBuilder(self.session.forward, graph, roots, self.scope.frozen(), self.frames)

@@ -9,6 +9,7 @@ from gradtrace_cli.findings.checker import Checker
 from gradtrace_cli.findings.why import Why
 from gradtrace_cli.model.spelling import Purpose
 from gradtrace_cli.targets.options import RunOptions
+from gradtrace_cli.targets.watched_runs import WatchedRun
 
 
 @dataclass
@@ -19,7 +20,7 @@ class Plan:
     why: Why | None = None
     stops_before_backward: bool = False  # at call number `options.step`, to answer a question
     has_seen_enough: Callable[[Checker], bool] = lambda checker: False  # asked after each call
-    is_in_overtime: Callable[[Checker], bool] = lambda checker: False  # then it stops rather than let the script save
+    watched: WatchedRun | None = None  # the run of `watch` whose alert this one is meant to show
     in_users_program: bool = False  # the API: there is no --to, and nothing can be stopped
     stays: bool = False  # the shell: many questions follow the stop, and the program may then go on
     keep_graph: bool = False

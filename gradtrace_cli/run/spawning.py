@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from gradtrace_cli.run.children import RunOnArrival, send_to_new_children
-from gradtrace_cli.targets import script
-from gradtrace_cli.targets.options import Host, SpawnedRank
+from gradtrace_cli.model.errors import Ending, TargetError
+from gradtrace_cli.run.arrival import run_in_new_children
+from gradtrace_cli.run.child import Assignment, Child, Host, SpawnedRank
+from gradtrace_cli.targets import module_path, script
 from gradtrace_cli.torch_compat.patches import Patches
 
 _SECONDS_TO_LINGER = 10.0
 
 
 class Spawning:
-    def __init__(self, host: Host, seed: int | None, finish: Callable[[int], None]) -> None:
-        """`finish` gets the exit code, once the ranks have answered. If it returns, the script goes on."""
-        self._host, self._seed, self._finish = host, seed, finish
+    """Stands in for `torch.multiprocessing.start_processes`."""
+
+    def __init__(
+        self, host: Host, folder: str, seed_of: Callable[[int], int], finish: Callable[[Ending], None]
+    ) -> None:
+        """`folder` is the script's. `finish` gets the ranks' ending. If it returns, the script goes on."""
+        self._host, self._folder, self._seed_of, self._finish = host, folder, seed_of, finish
         self._first_folder = os.getcwd()
 
     def install(self, patches: Patches) -> None:
@@ -43,34 +47,59 @@ class Spawning:
     ) -> Any:
         if not join or start_method == "fork":  # these are refused if they train
             return original(fn, args, nprocs, join, daemon, start_method, **others)
-        with tempfile.TemporaryDirectory() as folder, Patches() as patches:
-            if self._seed is not None:
-                send_to_new_children(patches, RunOnArrival(script.seed_generators, (self._seed,)))
-            rank = partial(_run_rank, self._host.run_as_rank, self._first_folder, Path(folder), fn)
+        host, seeds = self._host, [self._seed_of(rank) for rank in range(nprocs)]
+        rank = partial(_run_rank, host.run_as_rank, host.child.assignment, self._first_folder, seeds, fn)
+        with Patches() as patches:
+            in_turn = itertools.cycle(seeds)
+            run_in_new_children(patches, self._folder, lambda: partial(_prepare_rank, next(in_turn), host.run_as_rank))
             processes = original(rank, args, nprocs, False, daemon, start_method, **others).processes
-            codes = _exit_codes(processes)
-            result = Path(folder, "0").read_text(encoding="utf-8") if Path(folder, "0").exists() else ""
-        if result or any(codes):
-            self._host.write(result)
-            self._finish(max(code if code >= 0 else 3 for code in codes))
+        statuses = _statuses(processes)
+        endings: dict[int, Ending] = host.child.call("take_ranks_endings")
+        for number, status in statuses.items():
+            if number not in endings and status:
+                endings[number] = host.show_error(TargetError(f"Rank {number} died, with status {status}."))
+        self._finish(_worst([ending for _, ending in sorted(endings.items())]))
         return None
 
 
-def _exit_codes(processes: Sequence[Any]) -> list[int]:
+def _worst(endings: Sequence[Ending]) -> Ending:
+    failure = next((ending.failure for ending in endings if ending.failure), None)
+    code = max((ending.code for ending in endings), default=0)
+    return Ending(code, failure, any(ending.was_stopped for ending in endings))
+
+
+def _statuses(processes: Sequence[Any]) -> dict[int, int]:
     """The first rank talks. Once it has failed or answered, another may be stuck in a collective."""
     try:
         processes[0].join()
         for process in processes[1:]:
             process.join(_SECONDS_TO_LINGER if processes[0].exitcode else None)
-        return [process.exitcode for process in processes if process.exitcode is not None]
+        return {rank: process.exitcode for rank, process in enumerate(processes) if process.exitcode is not None}
     finally:
         for process in processes:
             process.kill()
 
 
+def _prepare_rank(seed: int, run: object) -> None:
+    """`run` is only sent along: unpickling it imports gradtrace, which must come before the script does."""
+    script.seed_generators(seed)
+
+
 def _run_rank(
-    run: Callable[[SpawnedRank], object], start: str, results: Path, fn: Callable[..., object], rank: int, *args: object
+    run: Callable[[Child], int],
+    assignment: Assignment,
+    first_folder: str,
+    seeds: list[int],
+    fn: Callable[..., object],
+    rank: int,
+    *args: object,
 ) -> None:
-    work = script.working_in(os.getcwd())(partial(fn, rank, *args))
-    os.chdir(start)
-    run(SpawnedRank(rank, work, results / str(rank)))
+    work = partial(_in_folder, os.getcwd(), partial(fn, rank, *args))
+    os.chdir(first_folder)
+    module_path.take_back()
+    sys.exit(run(Child(assignment, SpawnedRank(rank, work, seeds[rank]))))
+
+
+def _in_folder(folder: str, work: Callable[[], object]) -> None:
+    os.chdir(folder)
+    work()

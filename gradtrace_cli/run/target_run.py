@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import importlib
 import os
-import sys
-import threading
 from collections.abc import Callable, Mapping
-from contextlib import redirect_stdout, suppress
 from functools import partial
-from types import FrameType
 from typing import Any, NoReturn
 
 import torch
 
-from gradtrace_cli.model.errors import GradtraceError, TargetError, UnknownNameError
+from gradtrace_cli.model.errors import Ending, Failure, GradtraceError, Outcome, TargetError, UnknownNameError
 from gradtrace_cli.report.text import plural
-from gradtrace_cli.run.children import Children
+from gradtrace_cli.run.child import Host
+from gradtrace_cli.run.children import backward_in_other_process, watch_children
 from gradtrace_cli.run.controller import Controller, UsersError
 from gradtrace_cli.run.paused import PausedProgram
 from gradtrace_cli.run.plan import Plan
+from gradtrace_cli.run.program import End, Program
 from gradtrace_cli.run.ranks import Ranks
-from gradtrace_cli.run.spawning import Spawning
-from gradtrace_cli.run.stopping import Stop, Stopper
 from gradtrace_cli.source.positions import run_user_code
 from gradtrace_cli.source.scope import Scope
 from gradtrace_cli.targets import model_files, script
@@ -30,8 +26,8 @@ from gradtrace_cli.targets.devices import Steering, choose_device
 from gradtrace_cli.targets.kinds import Kind, Target
 from gradtrace_cli.targets.model_objects import build_model, only_model
 from gradtrace_cli.targets.model_run import run_model
-from gradtrace_cli.targets.options import Host, Outcome, RunOptions
-from gradtrace_cli.targets.tracebacks import failure_of, users_frames
+from gradtrace_cli.targets.options import RunOptions
+from gradtrace_cli.targets.tracebacks import crash_of, describe_exit, place_of, users_frames
 from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.patches import Patches
 
@@ -47,6 +43,8 @@ class _TrainsOnImport(BaseException):
 
 
 class TargetRun:
+    """A diagnostic run, inside the child. It never returns: the child leaves as soon as there is an answer."""
+
     def __init__(self, target: Target, plan: Plan, host: Host, answer: Callable[[TargetRun], int]) -> None:
         """`answer` is called while the program is still paused, and gives the exit code."""
         self.target, self.host, self._answer, options = target, host, answer, plan.options
@@ -58,152 +56,70 @@ class TargetRun:
         self.ranks = Ranks()
         self.is_model = False
         self.ended = False  # the script ran to its end
-        self.failure: TargetError | None = None  # it died of something that no rule explains
-        self._first_folder = os.getcwd()
+        self.failure: GradtraceError | None = None  # it died of a crash, or of a write that was refused
+        self._program = Program(target, host, self.session.forward.positions)
         self._unknown_root: GradtraceError | None = None  # what to say if the script has no model either
         self._importing = False
-        self._outcome: Outcome = KeyboardInterrupt()  # the one way to end without having set it
-        self._children = Children()
-        leave = host.leave
-        self._stopper = Stopper(None if leave is None else lambda: leave(self._children.refusal or self._outcome))
-        self.prepare_to_stop = self._stopper.arm
 
     @property
     def options(self) -> RunOptions:
         return self.controller.plan.options
 
-    def run(self) -> int:
-        if self.host.spawned is None:  # a rank was seeded before it imported the script
-            script.seed_generators(self.options.seed)
-        is_file = self.target.kind is Kind.SCRIPT or (
-            self.target.kind is Kind.OBJECT and os.path.isfile(self.target.where)
-        )
-        folder = script.folder_of(self.target.where) if is_file else os.getcwd()
-        program = script.as_program(self.target.where, self.options.invocation.arguments, folder)
-        # Grad mode is put back because a script may leave it off.
-        with program, redirect_stdout(sys.stderr), torch.enable_grad(), self.session, Patches() as patches:
+    def run(self) -> NoReturn:
+        with self.session, Patches() as patches:
             try:
-                with suppress(Stop, KeyboardInterrupt):
-                    self._run_target(patches)
-            except TargetError as error:
-                self._outcome = error
-            finally:
-                self._stopper.disarm()
-        outcome = self._children.refusal or self._outcome
-        promoted = ", ".join(dict.fromkeys(self.session.forward.promoted.values()))
-        if isinstance(outcome, TargetError) and promoted:
-            raise TargetError(f"{outcome}\nnote: gradtrace had made {promoted} require grad, which may be the cause.")
-        if isinstance(outcome, BaseException):
-            raise outcome
-        return outcome
+                watch_children(patches, self.host.child, self._program.folder)
+                self._program.prepare(self.options.invocation.arguments, self, patches)
+                self._run_model(self._model_of_target())
+            except Exception as error:
+                self._leave(error)
 
-    def _run_target(self, patches: Patches) -> None:
+    def seed_of(self, rank: int) -> int:
+        return self.options.seed_of(rank)
+
+    def at_hard_exit(self, end: End) -> NoReturn:
+        try:
+            self._at_end(end)
+        except Exception as error:  # the script's own `except Exception` must not get it
+            self._leave(error)
+        raise SystemExit  # there was no backward call, so its model is run
+
+    def after_ranks(self, ending: Ending) -> None:
+        if ending != Ending(0):  # they have answered
+            self._leave(ending)
+
+    def _model_of_target(self) -> model_files.Model:
+        """Returns only for a bare model, or for a script that has ended without making a graph."""
         target, remarks = self.target, self.session.forward.remarks
         if target.kind in _OPENERS:
             with self.session.own_work():
-                model = _OPENERS[target.kind](target.where, self._device)
-            return self._run_model(model)
-        self._children.watch(patches)
-        Spawning(self.host, self.options.seed, self._stop_with).install(patches)
-        patches.wrap(os, "_exit", self._exit_at_once)
-        self._stopper.before_saving(patches, self._before_saving)
+                return _OPENERS[target.kind](target.where, self._device)
         if target.kind is Kind.OBJECT:
-            namespace = self._guarded(self._import)
+            variables = self._must_succeed(self._import)
         else:
             if self.options.device is not None:
                 remarks.add(f"--device sent the script's models and tensors to {self._device}.")
-            namespace = self._guarded(self._run_script)
-            target = only_model(str(self.options.invocation.target), namespace) or self._nothing_to_inspect()
+            end = self._program.run()
+            self._at_end(end)
+            variables = end.variables
+            target = only_model(str(self.options.invocation.target), variables) or self._nothing_to_inspect()
             remarks.add(f"{target.where} never calls backward, so its model {target.name} was run.")
-        return self._run_model(model_files.Model(self._guarded(lambda: build_model(target, namespace))))
+        return model_files.Model(self._must_succeed(lambda: {"model": build_model(target, variables)})["model"])
 
-    def _run_model(self, model: model_files.Model) -> None:
+    def _run_model(self, model: model_files.Model) -> NoReturn:
         if self.options.step > 1:
             raise GradtraceError(f"--step is for a training script, and {self.options.invocation} is a bare model.")
         self.is_model, session = True, self.session
         if (steering := session.probe(Steering)) is not None:
             steering.prepares_models = False  # run_model does that
         session.start_afresh()
-        os.chdir(self._first_folder)
+        os.chdir(self._program.first_folder)
         with torch.enable_grad():  # a file that was written for inference may have switched it off
             loss, scope, remark = run_model(model, self.options, self._device, session)
         with session.own_work():
             call, top = BackwardCall((loss,), (torch.ones_like(loss),)), session.forward.positions.top
             self.controller.at_backward(PausedProgram(session, call, top, scope, is_model=True, root_remark=remark))
-
-    def _run_script(self) -> Mapping[str, Any]:
-        session, frames = self.session, []
-        namespace: Mapping[str, Any] = {}
-        older_threads = threading.enumerate()
-        try:
-            namespace = self._run_main()
-        except SystemExit as exit_:
-            if exit_.code:
-                raise
-            frames = users_frames(exit_, session.forward.positions)
-            namespace = frames[-1].f_globals if frames else {}
-        if not self._children.is_parent:
-            self._children.end_forked_child(None)
-        script.wait_for_threads(older_threads)
-        self._stopper.check()
-        session.forward.bindings.release()
-        with session.own_work():
-            self._at_end(self._without_call(frames, Scope.of_frames(frames) if frames else Scope(namespace)))
-        return namespace
-
-    def _run_main(self) -> Mapping[str, Any]:
-        if self.host.spawned is not None:
-            run_user_code(self.host.spawned.work)
-            return {}
-        return script.run_main(self.target, self.session.forward.positions)
-
-    def _exit_at_once(self, original: Callable[[int], NoReturn], code: int) -> NoReturn:
-        """os._exit would take the answer with it. As it does, this runs none of the script's `finally` blocks."""
-        if not self._children.is_parent:
-            original(code)
-        self._stopper.check()
-        frames = self.session.forward.positions.user_frames(sys._getframe())
-        paused = self._without_call(frames, Scope.of_frames(frames))
-        with suppress(Stop), self.session.own_work():
-            try:
-                self._at_error(paused, SystemExit(code)) if code else self._at_end(paused)
-            except Exception as error:
-                self._stop_with(error)
-        self._stopper.check()
-        raise SystemExit  # there was no backward call, so its model is run
-
-    def _at_end(self, paused: PausedProgram) -> None:
-        """Returns only if the script's model is to be run instead."""
-        controller, options = self.controller, self.options
-        if self.host.spawned is not None and not controller.calls and controller.unbound is None:
-            self._stop_with(0)
-        if controller.skipped and not controller.calls:
-            raise GradtraceError("GradScaler skipped every step of the script, since its scaled gradients overflow.")
-        if controller.calls and controller.plan.stops_before_backward:
-            ended = f"the script ended after {plural(controller.calls, 'backward call')}"
-            wanted = "Call" if controller.plan.stays else "--step"
-            raise GradtraceError(f"{wanted} {options.step} was never reached: {ended}.")
-        if controller.calls:
-            self.ended = True
-            controller.last_look(paused)
-            self._finish()
-        if controller.unbound is not None and not options.to:
-            raise controller.unbound
-        if options.invocation.inputs or options.invocation.weights:
-            return
-        if (batched := self.session.batched_backward) is not None:
-            raise GradtraceError(
-                f"The script's only backward calls run under vmap ({batched.site.location}), where gradients cannot "
-                "be measured. Try it with a plain loss.backward()."
-            )
-        try:
-            controller.at_end(paused)
-        except UnknownNameError as error:
-            if controller.held is not None:  # the root was found, and the error is about another name
-                raise
-            if controller.unbound is not None:
-                raise controller.unbound from None
-            self._unknown_root = error if options.to else None
+        raise AssertionError("A bare model's only backward call is always answered.")
 
     def _import(self) -> Mapping[str, Any]:
         where, positions = self.target.where, self.session.forward.positions
@@ -221,55 +137,93 @@ class TargetRun:
         finally:
             self._importing = False
 
-    def _guarded(self, work: Callable[[], Any]) -> Any:
-        try:
-            return work()
-        except GradtraceError:
-            raise
-        except (Exception, SystemExit) as error:
-            if not self._children.is_parent:
-                self._children.end_forked_child(error)
-            self._stopper.check()  # the script may have turned Stop into an error of its own
-            frames = users_frames(error, self.session.forward.positions)
-            with self.session.own_work():
-                self.session.forward.bindings.release()
-                self._at_error(self._without_call(frames, Scope.of_frames(frames)), error)
+    def _must_succeed(self, work: Callable[[], Mapping[str, Any]]) -> Mapping[str, Any]:
+        """For code that is not meant to end the program."""
+        end = self._program.attempt(work)
+        if end.error is not None or end.frames:
+            self._at_end(End(end.error or SystemExit(0), end.frames))
+        return end.variables
 
-    def _at_error(self, paused: PausedProgram, error: BaseException) -> NoReturn:
-        plan = self.controller.plan
+    def _at_end(self, end: End) -> None:
+        """Returns only if the script's model is to be run instead."""
+        if isinstance(end.error, (GradtraceError, KeyboardInterrupt)):
+            self._leave(end.error)
+        self.session.forward.bindings.release()
+        with self.session.own_work():
+            scope = Scope.of_frames(end.frames) if end.frames else Scope(end.variables)
+            top = self.session.forward.positions.top
+            paused = PausedProgram(self.session, BackwardCall((), ()), top, scope, end.frames)
+            if end.error is not None:
+                self._at_death(paused, end.error)
+            self._at_last_line(paused)
+
+    def _at_death(self, paused: PausedProgram, error: BaseException) -> NoReturn:
+        plan, refusal = self.controller.plan, self.host.child.refusal_behind(error)
+        self.failure = refusal or self._crash_of(error)
         if plan.checker is None or plan.stops_before_backward:
-            raise failure_of(error, self.options)
-        self.controller.last_look(paused, error)
-        if not plan.checker.crash_explained:
-            self.failure = failure_of(error, self.options)
+            raise self.failure
+        self.controller.last_look(paused, None if refusal else error)
         self._finish()
 
-    def _before_saving(self) -> None:
-        """A script that runs on only because gradtrace is waiting for something must not save what it has trained."""
-        controller, checker = self.controller, self.controller.plan.checker
-        if self.session.thread.in_own_work or not self._children.is_parent:
-            return
-        if controller.unbound is not None and not controller.calls:
-            self._stop_with(UnknownNameError(f"{controller.unbound} The script was stopped as it was about to save."))
-        if checker is not None and controller.plan.is_in_overtime(checker):
-            controller.remarks.add("The script was stopped as it was about to save. --steps N lets it go on.")
-            with self.session.own_work():
-                self._finish()
+    def _crash_of(self, error: BaseException) -> TargetError:
+        positions = self.session.forward.positions
+        if not isinstance(error, SystemExit):
+            return crash_of(error, positions)
+        when = "" if self.controller.calls else " before the backward call. Its own arguments go after --"
+        return TargetError(f"{self.options.invocation} {describe_exit(error)}{when}.", *place_of(error, positions))
 
-    def _without_call(self, frames: list[FrameType], scope: Scope) -> PausedProgram:
-        return PausedProgram(self.session, BackwardCall((), ()), self.session.forward.positions.top, scope, frames)
+    def _at_last_line(self, paused: PausedProgram) -> None:
+        controller, options = self.controller, self.options
+        if self.host.child.rank is not None and not controller.calls and controller.unbound is None:
+            self._leave(Ending(0))  # it was spawned for other work than training
+        if controller.skipped and not controller.calls:
+            raise GradtraceError("GradScaler skipped every step of the script, since its scaled gradients overflow.")
+        if controller.calls and controller.plan.stops_before_backward:
+            ended = f"the script ended after {plural(controller.calls, 'backward call')}"
+            wanted = "Call" if controller.plan.stays else "--step"
+            raise GradtraceError(f"{wanted} {options.step} was never reached: {ended}.")
+        if controller.calls:
+            self.ended = True
+            controller.last_look(paused)
+            self._finish()
+        if controller.unbound is not None and not options.to:
+            raise controller.unbound
+        if not (options.invocation.inputs or options.invocation.weights):
+            self._try_without_backward(paused)
+
+    def _try_without_backward(self, paused: PausedProgram) -> None:
+        controller = self.controller
+        if (batched := self.session.batched_backward) is not None:
+            raise GradtraceError(
+                f"The script's only backward calls run under vmap ({batched.site.location}), where gradients cannot "
+                "be measured. Try it with a plain loss.backward()."
+            )
+        try:
+            controller.at_end(paused)
+        except UnknownNameError as error:
+            if controller.held is not None:  # the root was found, and the error is about another name
+                raise
+            if controller.unbound is not None:
+                raise controller.unbound from None
+            self._unknown_root = error if self.options.to else None
 
     def _finish(self) -> NoReturn:
+        self.failure = self.failure or self.controller.crash
         try:
-            with script.working_in(self._first_folder):
-                self._outcome = self._answer(self)
+            with self._program.aside():
+                code = self._answer(self)
         except Exception as error:  # the script's own `except Exception` must not get it
-            self._outcome = error
-        self._stopper.stop()
+            self._leave(error)
+        crash = Failure.of(self.failure) if isinstance(self.failure, TargetError) else None
+        self._leave(Ending(code, crash, was_stopped=True))
 
-    def _stop_with(self, outcome: Outcome) -> NoReturn:
-        self._outcome = outcome
-        self._stopper.stop()
+    def _leave(self, outcome: Outcome) -> NoReturn:
+        promoted = ", ".join(dict.fromkeys(self.session.forward.promoted.values()))
+        if isinstance(outcome, TargetError) and promoted:
+            note = f"\nnote: gradtrace had made {promoted} require grad, which may be the cause."
+            outcome.args, outcome.traceback = (f"{outcome}{note}",), outcome.traceback and outcome.traceback + note
+        with self._program.aside():
+            self.host.leave(outcome)
 
     def _nothing_to_inspect(self) -> NoReturn:
         raise self._unknown_root or GradtraceError(
@@ -278,9 +232,8 @@ class TargetRun:
         )
 
     def _gate(self, call: BackwardCall, proceed: Callable[[], Any]) -> Any:
-        if not self._children.is_parent:
-            return self._children.at_backward(call)
-        self._stopper.check()
+        if not self.host.child.is_this_process:
+            return backward_in_other_process(self.host.child, call)
         self.ranks.notice()
         if self._importing:
             raise _TrainsOnImport
@@ -295,4 +248,4 @@ class TargetRun:
         except UsersError:
             raise
         except Exception as ours:  # the script's own `except Exception` must not get it
-            self._stop_with(ours)
+            self._leave(ours)

@@ -7,9 +7,7 @@ import dis
 import linecache
 import os
 import re
-import site
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator
 from functools import cache, cached_property
 from types import CodeType, FrameType, SimpleNamespace
@@ -18,6 +16,7 @@ from typing import Any, TypeVar
 import executing
 import torch
 
+from gradtrace_cli.model.folders import INSTALLED_FOLDERS, OUR_FOLDER, folder_prefix, is_in_a_package_folder
 from gradtrace_cli.model.trace import NOWHERE, Location, Site
 from gradtrace_cli.source.abbreviations import abbreviated
 
@@ -34,19 +33,7 @@ def run_user_code(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     return function(*args, **kwargs)
 
 
-def _folder(path: str) -> str:
-    return os.path.join(os.path.realpath(path), "")
-
-
-OUR_FOLDER = _folder(os.path.dirname(os.path.dirname(__file__)))
-_TORCH_FOLDER = _folder(os.path.dirname(torch.__file__))
-_INSTALLED = tuple(
-    _folder(path)
-    for path in (
-        *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")),
-        site.getusersitepackages(),
-    )
-)
+_TORCH_FOLDER = folder_prefix(os.path.dirname(torch.__file__))
 
 
 def shown_path(file: str) -> str:
@@ -236,9 +223,9 @@ class Positions:
             return TORCH
         if path.startswith(self._user_paths):
             return USER
-        if f"{os.sep}site-packages{os.sep}" in path or f"{os.sep}dist-packages{os.sep}" in path:
+        if is_in_a_package_folder(path):
             return LIBRARY
-        return TORCH if path.startswith(_INSTALLED) else USER
+        return TORCH if path.startswith(INSTALLED_FOLDERS) else USER
 
     def from_model_file(self, caller: CodePosition, frames: tuple[Location, ...]) -> CodePosition:
         """The where for a stack, innermost first, that a TorchScript file or an export remembers."""

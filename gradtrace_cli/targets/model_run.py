@@ -19,7 +19,7 @@ from gradtrace_cli.targets.inputs import InputMaker, Inputs
 from gradtrace_cli.targets.model_files import Model
 from gradtrace_cli.targets.options import RunOptions
 from gradtrace_cli.targets.reduction import loss_of
-from gradtrace_cli.targets.tracebacks import users_frames, users_traceback
+from gradtrace_cli.targets.tracebacks import crash_of, users_frames
 from gradtrace_cli.targets.weights import load_weights
 
 _BAD_INPUT_WORDS = ("shape", "size", "dim", "channel", "dtype", "index", "expected", "allocate", "guard failed")
@@ -87,7 +87,7 @@ def _failure(error: Exception, inputs: Inputs, session: Session) -> GradtraceErr
     reason = next((line.strip() for line in reversed(str(error).splitlines()) if line.strip()), type(error).__name__)
     about_tensors = isinstance(error, (RuntimeError, IndexError, AssertionError, ValueError))
     if not about_tensors or not any(word in reason.lower() for word in _BAD_INPUT_WORDS):
-        return TargetError(users_traceback(error))
+        return crash_of(error, session.forward.positions)
     frames = users_frames(error, session.forward.positions)
     place = f" at {session.forward.positions.code_of(frames[0]).location(frames[0].f_lineno)}" if frames else ""
     return TargetError(f"The model rejected the input {inputs}{place}: {reason}\nGive one that fits with --input.")

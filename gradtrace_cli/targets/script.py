@@ -11,8 +11,8 @@ import random
 import runpy
 import sys
 import threading
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -26,34 +26,24 @@ from gradtrace_cli.targets.kinds import Kind, Target, is_notebook
 
 
 def run_main(target: Target, positions: Positions) -> dict[str, Any]:
-    """Runs a file, a notebook or a module as the main program, inside `as_program`. Gives its variables."""
+    """Runs a file, a notebook or a module as the main program. Gives its variables."""
     if target.kind is Kind.MODULE:
         return run_module(target.where, positions)
     return run_file(new_module("__main__", target.where), positions)
 
 
 @contextmanager
-def as_program(name: str, arguments: Sequence[str], folder: str) -> Iterator[None]:
-    before = sys.argv, list(sys.path), sys.modules["__main__"]
-    sys.argv = [name, *arguments]
-    # The first entry is the folder of whatever started gradtrace, where python would put the script's.
-    sys.path[: int(sys.path[0] in ("", os.getcwd(), os.path.dirname(before[0][0])))] = [folder]
-    try:
-        with working_in(os.getcwd()):
-            yield
-    finally:
-        sys.argv, sys.path[:], sys.modules["__main__"] = before
-
-
-@contextmanager
 def working_in(folder: str) -> Iterator[None]:
     """A script may change folder, and the paths on the command line still start from where it was typed."""
-    before = os.getcwd()
+    before = folder
+    with suppress(OSError):  # the script may have removed the folder that it is in
+        before = os.getcwd()
     os.chdir(folder)
     try:
         yield
     finally:
-        os.chdir(before)
+        with suppress(OSError):
+            os.chdir(before)
 
 
 def seed_generators(seed: int) -> None:

@@ -9,8 +9,8 @@ import traceback
 from types import FrameType
 
 from gradtrace_cli.model.errors import TargetError
-from gradtrace_cli.source.positions import OUR_FOLDER, OURS, TORCH, USER, Positions
-from gradtrace_cli.targets.options import RunOptions
+from gradtrace_cli.model.folders import OUR_FOLDER
+from gradtrace_cli.source.positions import OURS, TORCH, USER, Positions, shown_path
 from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.frames import REDISPATCH
 
@@ -44,13 +44,26 @@ def users_frames(error: BaseException, positions: Positions) -> list[FrameType]:
     return [frame for frame in reversed(frames[ours[0] if ours else 0 :]) if positions.code_of(frame).kind == USER]
 
 
-def failure_of(error: BaseException, options: RunOptions) -> TargetError:
-    if isinstance(error, SystemExit):
-        how = f"with status {error.code}" if isinstance(error.code, int) else f'saying "{error.code}"'
-        return TargetError(
-            f"{options.invocation} exited {how} before the backward call. Its own arguments go after --."
-        )
-    return TargetError(users_traceback(error))
+def place_of(error: BaseException, positions: Positions) -> tuple[str | None, int | None]:
+    """The user's innermost file and line on the way to the error."""
+    if isinstance(error, SyntaxError) and error.filename and positions.kind_of_file(error.filename) == USER:
+        return shown_path(error.filename), error.lineno
+    lines = dict(traceback.walk_tb(error.__traceback__))  # a frame's own line has moved on if it had a `finally`
+    frames = users_frames(error, positions)
+    return (shown_path(frames[0].f_code.co_filename), lines[frames[0]]) if frames else (None, None)
+
+
+def last_words(error: BaseException) -> str:
+    """As a traceback ends, such as "KeyError: 'loss'"."""
+    return "".join(line for line in traceback.format_exception_only(error) if not line.startswith("  ")).strip()
+
+
+def crash_of(error: BaseException, positions: Positions) -> TargetError:
+    return TargetError(last_words(error), *place_of(error, positions), traceback=users_traceback(error))
+
+
+def describe_exit(ended: SystemExit) -> str:
+    return f"exited with status {ended.code}" if isinstance(ended.code, int) else f'exited saying "{ended.code}"'
 
 
 def is_from_our_hook(error: BaseException, positions: Positions) -> bool:

@@ -80,14 +80,6 @@ def gathered_parameters(module: torch.nn.Module) -> Iterator[tuple[Tensor, Tenso
                 yield parameter.sharded_param, getattr(parameter, "_unsharded_param", parameter.sharded_param)
 
 
-def native_writers() -> list[tuple[object, str]]:
-    """The functions that save a model from C++ or Rust, where Python's audit hooks do not see the file opened."""
-    safetensors = sys.modules.get("safetensors.torch")
-    writers = [(torch.serialization, "_open_zipfile_writer"), (safetensors, "serialize_file")]
-    writers += [(getattr(torch._C, kind, None), "save") for kind in ("ScriptModule", "ScriptFunction")]
-    return [(owner, name) for owner, name in writers if hasattr(owner, name)]
-
-
 def process_group_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 

@@ -1,6 +1,7 @@
 from typing import Annotated
 
 from gradtrace_cli.cli.options import Formats, Ignore, Running, Shared, Steps, command, option
+from gradtrace_cli.model.errors import Outcome
 
 
 @command(Running, Formats, without=("step",))
@@ -9,10 +10,10 @@ def check(
     steps: Steps = None,
     until_nonfinite: Annotated[bool, option("--until-nonfinite", None, "Go on until the first NaN or inf.")] = False,
     ignore: Ignore = None,
-) -> int:
+) -> Outcome:
     """Watch a training script and name the lines that break it.
 
-    The script really runs until then, so whatever it writes is written. Exits with 1 if there are findings.
+    The script trains for a few steps, with its writes diverted. Exits with 1 if there are findings.
     """
     from gradtrace_cli.cli.watching import watch
 

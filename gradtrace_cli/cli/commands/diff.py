@@ -21,7 +21,8 @@ def diff(
     """
     from gradtrace_cli.cli.request import output_for
     from gradtrace_cli.model.errors import GradtraceError
-    from gradtrace_cli.model.history_file import is_history, load_history
+    from gradtrace_cli.model.header import is_history
+    from gradtrace_cli.model.history_file import load_history
     from gradtrace_cli.model.storage import load_trace
     from gradtrace_cli.queries.diff import compare
     from gradtrace_cli.queries.history_diff import compare_histories

@@ -4,22 +4,27 @@ import inspect
 from collections.abc import Callable
 from typing import Annotated, Any, get_args, get_type_hints
 
-from gradtrace_cli.cli.options import Formats, Running, Shared, command, option
+from gradtrace_cli.cli.options import Force, Formats, Running, Shared, command, option
+from gradtrace_cli.model.errors import Outcome
+from gradtrace_cli.queries.inquiry import Inquiry
 from gradtrace_cli.queries.question import Question
 from gradtrace_cli.report.base import Report
 
 
 def question_command(kind: type[Question[Any]], report: Callable[[Any], Report[Any]]) -> Callable[..., None]:
-    def ask(shared: Shared, **flags: Any) -> int:
-        from gradtrace_cli.cli.request import Request
+    def ask(shared: Shared, force: bool = False, **flags: Any) -> Outcome:
+        from gradtrace_cli.cli.request import OutputFile, Request
+        from gradtrace_cli.model.replacing import FileKind
 
-        question, request = kind(**flags), Request(shared, flags.get("save"))
+        def answer(inquiry: Inquiry) -> int:
+            if saved is not None and inquiry.live:
+                request.make_way_for(saved)
+            return request.show(report(question.answer(inquiry)))
+
+        saved = flags.get("save") and OutputFile(flags["save"], None if force else FileKind.GRADIENTS)
+        question, request = kind(**flags), Request(shared, saved)
         return request.ask(
-            lambda inquiry: request.show(report(question.answer(inquiry))),
-            question.sources,
-            question.needs_graph,
-            question.one_pass,
-            detailed=question.detailed,
+            answer, question.sources, question.needs_graph, question.one_pass, detailed=question.detailed
         )
 
     hints = get_type_hints(kind, include_extras=True)
@@ -28,5 +33,7 @@ def question_command(kind: type[Question[Any]], report: Callable[[Any], Report[A
         value_type, flag = get_args(hints[field.name])
         annotation = Annotated[value_type, option(flag.name, flag.metavar, flag.help, min=flag.least)]  # type: ignore[valid-type]
         parameters.append(field.replace(annotation=annotation))
+    if "save" in hints:
+        parameters.append(inspect.Parameter("force", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Force))
     ask.__signature__, ask.__doc__ = inspect.Signature(parameters), kind.__doc__  # type: ignore[attr-defined]
     return command(Running, Formats)(ask)

@@ -2,7 +2,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
-from gradtrace_cli.cli.options import Formats, Running, Shared, command, option
+from gradtrace_cli.cli.options import Force, Formats, Running, Shared, command, option
+from gradtrace_cli.model.errors import GradtraceError, Outcome
 
 
 @command(Running, Formats)
@@ -14,13 +15,16 @@ def record(
     sources: Annotated[
         list[str] | None, option("--from", "NAME", "An input to record the gradient of, though it needs none.")
     ] = None,
-) -> int:
+    force: Force = False,
+) -> Outcome:
     """Save a trace that can be read later, without torch."""
-    from gradtrace_cli.cli.request import Request
-    from gradtrace_cli.model.errors import GradtraceError
+    from gradtrace_cli.cli.request import OutputFile, Request
+    from gradtrace_cli.model.files import on_real_disk
+    from gradtrace_cli.model.replacing import FileKind
     from gradtrace_cli.model.storage import save_trace
     from gradtrace_cli.queries.inquiry import Inquiry
     from gradtrace_cli.report.recorded import Recorded, RecordedReport
+    from gradtrace_cli.targets.own_commands import keep_command
 
     def answer(inquiry: Inquiry) -> int:
         trace = inquiry.trace
@@ -29,10 +33,15 @@ def record(
         inquiry.measure(all_cosines=True)
         ranks = range(int(trace.about.get("ranks", 0))) if inquiry.live else ()
         files = [path.with_name(f"{path.stem}.rank{rank}{path.suffix}") for rank in ranks] or [path]
-        save_trace(replace(trace, remarks=inquiry.remarks), files[int(trace.about["rank"]) if ranks else 0])
+        own = files[int(trace.about["rank"]) if ranks else 0]
+        if inquiry.live and (key := on_real_disk(keep_command, trace.about["command"])):
+            trace.about["run_key"] = key
+        request.make_way_for(OutputFile(own, replaces))
+        save_trace(replace(trace, remarks=inquiry.remarks), own)
         return request.show(RecordedReport(Recorded(trace, inquiry.remarks, files)))
 
     if path.suffix != ".gtrace":
         raise GradtraceError(f"-o {path} must end in .gtrace.")
-    request = Request(shared, path)
+    replaces = None if force else FileKind.TRACE
+    request = Request(shared, OutputFile(path, replaces))
     return request.ask(answer, sources or (), judged=True)

@@ -2,6 +2,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from gradtrace_cli.cli.options import Running, Shared, command, option
+from gradtrace_cli.model.errors import Outcome
 
 if TYPE_CHECKING:
     from gradtrace_cli.cli.request import Request
@@ -27,10 +28,10 @@ def render(
     full: Annotated[bool, option("--full", None, "Fold nothing; with --depth, only unroll repeats.")] = False,
     seconds: Annotated[float, option("--layout-seconds", "S", "Give up on the layout after this long.")] = 60.0,
     megabytes: Annotated[int, option("--layout-memory", "MB", "Give the layout this much memory.", min=1)] = 2048,
-) -> int:
+) -> Outcome:
     """Draw where the gradient goes, as a picture or an interactive page."""
-    from gradtrace_cli.cli.request import Request
-    from gradtrace_cli.model.history_file import is_history
+    from gradtrace_cli.cli.request import OutputFile, Request
+    from gradtrace_cli.model.header import is_history
     from gradtrace_cli.queries.inquiry import Inquiry
     from gradtrace_cli.report.pictures import PictureOptions, draw
     from gradtrace_cli.report.pictures.options import format_of
@@ -40,23 +41,22 @@ def render(
         if process.rank:
             return 0
         try:
-            if destination is not None:
+            if path is not None:
                 request.output.progress("Laying out", 0, 0)
-                picture.save(destination)
+                picture.save(path)
         finally:
             request.output.progress.close()
             for remark in picture.remarks:
                 process.note(remark)
-        if destination is None:
-            process.write(picture.dot())
+        if path is None:
+            process.out.write(picture.dot())
         else:
             process.say(f"Wrote {path}")
         return 0
 
     for_page = path is not None and format_of(path) == "html"  # a wrong suffix should not wait for the script
-    destination = path and path.absolute()  # the script may change the working folder
     options = PictureOptions(source, depth, focus or (), hide or (), full, seconds, megabytes)
-    request = Request(shared, path)
+    request = Request(shared, OutputFile(path) if path else None)
     if request.is_saved and is_history(Path(request.target.where)):
         return _render_history(request, path, options)
     return request.ask(answer, [source] if source else (), judged=True, detailed=for_page)

@@ -1,6 +1,7 @@
 from typing import Annotated
 
 from gradtrace_cli.cli.options import Running, Shared, command, option
+from gradtrace_cli.model.errors import Outcome
 
 
 @command(Running)
@@ -9,7 +10,7 @@ def shell(
     sources: Annotated[
         list[str] | None, option("--from", "NAME", "An input to ask about later, though it needs no gradient.")
     ] = None,
-) -> int:
+) -> Outcome:
     """Run the script once, and ask one question after another.
 
     Type commands without `gradtrace` and the target. `next [N]` goes on to a later backward call, and `quit` stops.

@@ -2,9 +2,21 @@ from pathlib import Path
 from typing import Annotated
 
 from gradtrace_cli.cli.options import Formats, Running, Shared, command, option
+from gradtrace_cli.model.errors import Outcome
 
 # The script runs as it is, so nothing that would alter it is offered.
-_NOT_OFFERED = ("step", "edit", "device", "train", "inputs", "weights", "reduce", "unpickle", "max_nodes")
+_NOT_OFFERED: tuple[str, ...] = (
+    "step",
+    "edit",
+    "device",
+    "train",
+    "inputs",
+    "weights",
+    "reduce",
+    "unpickle",
+    "max_nodes",
+)
+_NOT_OFFERED += ("write", "write_to", "allow_programs")
 
 
 @command(Running, Formats, without=_NOT_OFFERED)
@@ -15,10 +27,10 @@ def watch(
     steps: Annotated[int | None, option("--steps", "N", "Stop the script after N optimizer steps.", min=1)] = None,
     until_alert: Annotated[bool, option("--until-alert", None, "Stop the script at the first alert.")] = False,
     tensorboard: Annotated[Path | None, option("--tensorboard", "DIR", "Also write it for TensorBoard.")] = None,
-) -> int:
+) -> Outcome:
     """Follow a whole run, and say what went wrong first.
 
-    The script runs to its end, as it would alone. Exits with 1 if there are alerts.
+    The script runs to its end, as it would alone, and what it writes is written. Exits with 1 if there are alerts.
     """
     from gradtrace_cli.cli.following import follow
 

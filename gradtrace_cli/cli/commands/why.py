@@ -1,6 +1,7 @@
 from typing import Annotated
 
 from gradtrace_cli.cli.options import Formats, Ignore, Running, Shared, Steps, command, option
+from gradtrace_cli.model.errors import Outcome
 
 
 @command(Running, Formats, without=("step",))
@@ -9,10 +10,10 @@ def why(
     of: Annotated[str, option("--of", "NAME", "The tensor.")],
     steps: Steps = None,
     ignore: Ignore = None,
-) -> int:
+) -> Outcome:
     """Explain why one tensor's gradient is missing, zero or NaN.
 
-    The script really runs until then, so whatever it writes is written. Exits with 0 if the gradient is fine.
+    The script trains for a few steps, with its writes diverted. Exits with 0 if the gradient is fine.
     """
     from gradtrace_cli.cli.watching import watch
 

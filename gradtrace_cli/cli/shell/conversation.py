@@ -12,19 +12,21 @@ from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
+from subprocess import CompletedProcess
 from typing import TYPE_CHECKING, Any
 
 from gradtrace_cli.cli.execution import execute
-from gradtrace_cli.cli.request import Request
+from gradtrace_cli.cli.request import OutputFile, Request
 from gradtrace_cli.cli.shell.completion import Completions
 from gradtrace_cli.cli.shell.interrupts import Interrupts
 from gradtrace_cli.cli.shell.lines import Lines
 from gradtrace_cli.cli.shell.words import Line, parse_line
+from gradtrace_cli.cli.streams import Collected
 from gradtrace_cli.cli.suggestions import on_the_run
 from gradtrace_cli.findings.checker import Checker
-from gradtrace_cli.model.errors import GradtraceError, NeedsOwnRunError
-from gradtrace_cli.model.files import written_whole
-from gradtrace_cli.model.reporting import Remarks
+from gradtrace_cli.model.errors import GradtraceError, NeedsOwnRunError, Outcome
+from gradtrace_cli.model.files import on_real_disk, written_whole
+from gradtrace_cli.model.reporting import Remarks, Stdout
 from gradtrace_cli.model.resolve import Resolver
 from gradtrace_cli.model.spelling import parse_name
 from gradtrace_cli.model.trace import Trace
@@ -53,12 +55,12 @@ class Conversation:
         self._request, self._process, self._program = request, request.process, program
         self._commands = {name: command for name, command in program.commands.items() if name != "shell"}
         self._lines = Lines(sys.stdin, self._process.err)
-        self._interrupts = Interrupts(self._process.owned)
+        self._interrupts = Interrupts(self._process.runs_target)
         self._environment = dict(os.environ)  # as it is before the script can change it
         self._standstill: Standstill | None = None
         self._has_greeted = False
 
-    def hold(self, sources: Sequence[str]) -> int:
+    def hold(self, sources: Sequence[str]) -> Outcome:
         request = self._request
         for name in sources:
             parse_name(name)
@@ -66,16 +68,13 @@ class Conversation:
             self._converse(request.saved_inquiry().trace, "gradtrace> ")
             return 0
         plan = Plan(request.options, sources, Checker(), stops_before_backward=True, detailed=True, stays=True)
-        try:
-            with self._lines.kept_from_script():
-                return request.run(plan, lambda run: self._at_call(run, sources))
-        finally:
-            self._interrupts.as_usual()
+        with self._lines.kept_from_script():
+            return request.run(plan, lambda run: self._at_call(run, sources), request.options.step)
 
     def _at_call(self, run: TargetRun, sources: Sequence[str]) -> int:
         from gradtrace_cli.run.standstill import Standstill
 
-        if run.ranks.count > 1 or run.host.spawned is not None:
+        if run.ranks.count > 1 or run.host.child.rank is not None:
             raise GradtraceError(
                 "The shell needs one process, and the script runs several ranks. `gradtrace record` keeps a trace of "
                 "each, which the shell can open."
@@ -113,11 +112,11 @@ class Conversation:
                 if command not in (*self._program.commands, *_OWN_COMMANDS, *_WAYS_TO_HELP):
                     raise self._no_such_command(command, text or "", trace)
                 if line.file is None:
-                    self._carry_out(line.words)
+                    self._carry_out(line.words, self._process.out)
                 else:
                     self._carry_out_into(line.words, line.file)
             except (GradtraceError, KeyboardInterrupt) as error:
-                self._process.exit_code(error)
+                self._process.show_error(error)
 
     def _calls_to_go(self, given: list[str]) -> int:
         if self._standstill is None or not self._standstill.has_more_calls:
@@ -138,34 +137,33 @@ class Conversation:
 
     def _carry_out_into(self, words: list[str], file: Path) -> None:
         """A question that fails leaves the file as it was."""
-        self._request.check_output(file)
-        screen, answer = self._process.out, io.StringIO()
-        self._process.out = answer
-        try:
-            self._carry_out(words)
-        finally:
-            self._process.out = screen
-        if answer.getvalue():
+        self._request.check_output(OutputFile(file))
+        answer = Collected()
+        if self._carry_out(words, answer) and answer.text:
+            self._request.make_way_for(OutputFile(file))
             with written_whole(file) as partial:
-                partial.write_text(answer.getvalue(), encoding="utf-8")
+                partial.write_text(answer.text, encoding="utf-8")
             self._process.say(f"Wrote {file}")
 
-    def _carry_out(self, words: list[str]) -> None:
+    def _carry_out(self, words: list[str], out: Stdout) -> bool:
+        """Gives whether there was an answer."""
         if words[0] not in self._program.commands:
             topic = words[1].lower() if words[1:] else None
             if topic is None or topic not in self._commands:
-                return self._help()
+                out.write(self._help())
+                return True
             words = [topic, "--help"]
         arguments = self._with_target(words)
-        question = self._process.for_question(arguments, self._standstill)
+        question, help_text = self._process.for_question(arguments, self._standstill, out), io.StringIO()
         # The parser prints help and usage errors by itself, and the script may have redirected either stream.
-        help_goes_to = redirect_stdout(question.out) if _HELP_FLAGS.intersection(words) else nullcontext()
+        help_goes_to = redirect_stdout(help_text) if _HELP_FLAGS.intersection(words) else nullcontext()
         with help_goes_to, redirect_stderr(question.err):
             execute(self._program, question)
+        if help_text.getvalue():
+            out.write(help_text.getvalue())
         if isinstance(question.outcome, NeedsOwnRunError):
-            return self._run_apart(arguments, str(question.outcome))
-        question.exit_code(question.outcome)
-        return None
+            return self._run_apart(arguments, str(question.outcome), out)
+        return question.finish().failure is None
 
     def _with_target(self, words: list[str]) -> list[str]:
         """A line that names a target is a whole command already, as those that answers suggest are."""
@@ -177,20 +175,14 @@ class Conversation:
         invocation = replace(options.invocation, arguments=words[len(own) + 1 :] or options.invocation.arguments)
         return on_the_run(own, command_line(invocation, options.flags))
 
-    def _run_apart(self, arguments: list[str], reason: str) -> None:
-        process = self._process
-        process.note(f"{reason}, so the target runs once more, by itself:\n  gradtrace {shlex.join(arguments)}")
+    def _run_apart(self, arguments: list[str], reason: str, out: Stdout) -> bool:
+        self._process.note(f"{reason}, so the target runs once more, by itself:\n  gradtrace {shlex.join(arguments)}")
         with self._interrupts.left_to_child():
-            done = subprocess.run(
-                [sys.executable, "-m", "gradtrace_cli", *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=process.out if process.out.isatty() else subprocess.PIPE,
-                env=self._environment,
-                encoding="utf-8",
-            )
-        process.write(done.stdout or "")
+            done = on_real_disk(_run_gradtrace, arguments, self._environment, out.is_terminal)
+        out.write(done.stdout or "")
+        return done.returncode in (0, 1)
 
-    def _help(self) -> None:
+    def _help(self) -> str:
         table = Table("", "")
         for name, command in self._commands.items():
             table.add_row(name, command.get_short_help_str(limit=200))
@@ -198,4 +190,9 @@ class Conversation:
         for name, text in _OWN_COMMANDS.items():
             table.add_row(name, text)
         table.add_row("> FILE", "At the end of a line, writes the answer to a file.")
-        self._process.write("".join(f"{line.plain}\n" for line in table.lines(80)))
+        return "".join(f"{line.plain}\n" for line in table.lines(80))
+
+
+def _run_gradtrace(arguments: list[str], environment: dict[str, str], to_terminal: bool) -> CompletedProcess[str]:
+    command, stdout = [sys.executable, "-m", "gradtrace_cli", *arguments], None if to_terminal else subprocess.PIPE
+    return subprocess.run(command, stdin=subprocess.DEVNULL, stdout=stdout, env=environment, encoding="utf-8")

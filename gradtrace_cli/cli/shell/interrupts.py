@@ -7,16 +7,16 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 
 class Interrupts:
-    def __init__(self, owns_process: bool) -> None:
+    def __init__(self, runs_script: Callable[[], bool]) -> None:
+        """`runs_script` tells whether this is the script's process, and not its parent."""
         self._usual: Any = None
-        if owns_process and hasattr(os, "register_at_fork"):
+        if hasattr(os, "register_at_fork"):
             # A terminal also sends it to DataLoader workers, and their death would be the script's.
-            os.register_at_fork(after_in_child=partial(signal.signal, signal.SIGINT, signal.SIG_IGN))
+            os.register_at_fork(after_in_child=lambda: runs_script() and signal.signal(signal.SIGINT, signal.SIG_IGN))
 
     def end_the_question(self) -> None:
         self._handle_with(signal.default_int_handler)

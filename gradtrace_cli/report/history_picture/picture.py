@@ -18,6 +18,7 @@ from gradtrace_cli.findings.alerts.detector import figure as number
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.files import written_whole
 from gradtrace_cli.model.history import History, Step, badness
+from gradtrace_cli.model.sharing import shareable_history
 from gradtrace_cli.queries.history import at_depth, by_layer, grouped, picked, remarks_on
 from gradtrace_cli.report.history_picture.figure import STYLE, draw_figure
 from gradtrace_cli.report.history_picture.grid import Cell, grid_of
@@ -37,6 +38,7 @@ class HistoryPicture:
         depth: int | None = None,
         full: bool = False,
     ) -> None:
+        history = shareable_history(history)
         hidden = set(picked(history, hide)) if hide else set()
         names = [name for name in picked(history, focus) if name not in hidden]
         if not names or not history.steps:

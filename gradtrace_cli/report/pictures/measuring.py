@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from gradtrace_cli.model.corridor import Corridor, corridor, count_paths
 from gradtrace_cli.model.errors import GradtraceError, TargetError
+from gradtrace_cli.model.sharing import shareable_trace
 from gradtrace_cli.queries.common.absence import describe_absence
 from gradtrace_cli.queries.inquiry import Inquiry, SplitRequest
 from gradtrace_cli.queries.paths import PathRow, describe_rows
@@ -36,6 +37,7 @@ def measure(inquiry: Inquiry, options: PictureOptions) -> Measured:
     for flag, globs in (("--focus", options.focus), ("--hide", options.hide)):
         filters.match(trace, globs, flag)  # a mistyped pattern should not wait for the backward passes
     inquiry.measure(all_cosines=True)
+    trace = shareable_trace(trace)
     if source is None:
         return Measured(select(trace), inquiry.remarks, [])
     between = corridor(trace, [source], trace.roots)
@@ -70,5 +72,5 @@ def _add_shares_and_paths(measured: Measured, inquiry: Inquiry, between: Corrido
         )
     edges = [key[0] for key, _ in split.rows if not isinstance(key, int)]
     measured.selection.shares, measured.selection.source_name = found.shares, name or ""
-    measured.paths = list(zip(describe_rows(inquiry.trace, request, split, name), edges, strict=True))
+    measured.paths = list(zip(describe_rows(measured.selection.trace, request, split, name), edges, strict=True))
     return None

@@ -7,7 +7,8 @@ import os
 from functools import cached_property
 from pathlib import Path
 
-from gradtrace_cli.model.files import written_whole
+from gradtrace_cli.model.files import on_real_disk, written_whole
+from gradtrace_cli.model.masking import masked_text
 from gradtrace_cli.queries.common.absence import blamed_line
 from gradtrace_cli.queries.common.describe import names_of_roots
 from gradtrace_cli.queries.inquiry import Inquiry
@@ -26,7 +27,10 @@ _PNG_DOTS_PER_INCH = 144
 def draw(inquiry: Inquiry, options: PictureOptions, for_page: bool = False) -> Picture:
     """All that needs the live graph is done here. Nothing is laid out until a format is asked for."""
     measured = measure(inquiry, options)
-    return Picture(measured, options, measure_causes(inquiry) if for_page else Causes())
+    causes = measure_causes(inquiry) if for_page else Causes()
+    measured.run_remarks = list(map(masked_text, measured.run_remarks))
+    measured.remarks = list(map(masked_text, measured.remarks))
+    return Picture(measured, options, causes)
 
 
 class Picture:
@@ -63,7 +67,7 @@ class Picture:
             content = self._content(format_of(path))
         except LayoutError as error:
             names = (path.with_suffix(f".{count}.dot" if count > 1 else ".dot") for count in itertools.count(1))
-            spare = self.save(next(name for name in names if not os.path.lexists(name)))
+            spare = self.save(next(name for name in names if not on_real_disk(os.path.lexists, name)))
             raise LayoutError(f"{error} The graph is in {spare}, as DOT.") from None
         with written_whole(path) as partial:
             partial.write_bytes(content)

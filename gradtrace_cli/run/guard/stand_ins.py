@@ -1,0 +1,110 @@
+"""Replaces a function or a class for good, wherever a module has already bound it to a name."""
+
+from __future__ import annotations
+
+import functools
+import importlib.machinery
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+# Called as `around(original, *args, **kwargs)`.
+Around = Callable[..., Any]
+
+# Their classes keep file functions as attributes, or as the defaults of methods.
+_KEEP_IN_CLASSES = ("glob", "pathlib", "pathlib._local", "tempfile")
+_LEFT_ALONE = "gradtrace_cli.run.guard.real"
+_EXTENSIONS = tuple(importlib.machinery.EXTENSION_SUFFIXES)
+
+
+class StandIn(functools.partial):  # type: ignore[type-arg]
+    """Passes for the original: in a set such as `os.supports_fd`, in `isinstance`, in a class and in a pickle."""
+
+    __wrapped__: Any
+    is_method: bool
+
+    @classmethod
+    def of(cls, original: Any, around: Around, is_method: bool) -> StandIn:
+        stand_in = cls(around, original)
+        functools.update_wrapper(stand_in, original, updated=())
+        stand_in.is_method = is_method
+        return stand_in
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return MethodType(self, instance) if self.is_method and instance is not None else self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.args[0], name)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+    def __reduce__(self) -> Any:
+        return self.__qualname__
+
+    def __instancecheck__(self, instance: object) -> bool:
+        return isinstance(instance, self.__wrapped__)
+
+    def __subclasscheck__(self, subclass: type) -> bool:
+        return issubclass(subclass, self.__wrapped__)
+
+    def __mro_entries__(self, bases: Sequence[object]) -> tuple[type]:
+        return (self.__wrapped__,)
+
+    def __or__(self, other: Any) -> Any:
+        return self.__wrapped__ | other
+
+    def __ror__(self, other: Any) -> Any:
+        return other | self.__wrapped__
+
+
+def replace(module: ModuleType, arounds: Mapping[str, Around], everywhere: bool = False) -> None:
+    """Names may be dotted, and those that this version of the module lacks are passed over.
+
+    A name that was imported from the module is replaced too: within its package, or else `everywhere`.
+    """
+    stand_ins: dict[int, StandIn] = {}
+    for dotted, around in arounds.items():
+        *path, name = dotted.split(".")
+        owner = functools.reduce(lambda found, part: getattr(found, part, None), path, module)  # type: ignore[arg-type,return-value]
+        original = getattr(owner, name, None)
+        if original is None or getattr(original, "func", None) is around:
+            continue
+        stored = inspect.getattr_static(owner, name, None)
+        is_method = hasattr(type(stored), "__get__") and not isinstance(stored, (staticmethod, classmethod, StandIn))
+        stand_in = StandIn.of(original, around, is_method or getattr(stored, "is_method", False))
+        setattr(owner, name, stand_in)
+        if not path:
+            stand_ins[id(original)] = stand_in
+    package = module.__name__.partition(".")[0]
+    for name, other in list(sys.modules.items()) if stand_ins else ():
+        if isinstance(other, ModuleType) and name != _LEFT_ALONE and (everywhere or name.partition(".")[0] == package):
+            _rebind_in_module(name, other, stand_ins)
+
+
+def _rebind_in_module(name: str, module: ModuleType, stand_ins: Mapping[int, StandIn]) -> None:
+    variables = object.__getattribute__(module, "__dict__")  # a lazy module would load itself for `vars`
+    is_native = name in sys.builtin_module_names or str(variables.get("__file__")).endswith(_EXTENSIONS)
+    for key in [key for key, value in variables.items() if id(value) in stand_ins]:
+        if not (is_native and isinstance(variables[key], type)):  # compiled code insists on the real class
+            variables[key] = stand_ins[id(variables[key])]
+    if name in _KEEP_IN_CLASSES:
+        _rebind_in_classes((kind for kind in variables.values() if type(kind) is type), stand_ins)
+
+
+def _rebind_in_classes(classes: Iterable[type], stand_ins: Mapping[int, StandIn]) -> None:
+    for kind in classes:
+        for key, value in list(vars(kind).items()):
+            function = value.__func__ if isinstance(value, staticmethod) else value
+            if id(function) in stand_ins:
+                setattr(kind, key, stand_ins[id(function)])
+            elif isinstance(function, FunctionType) and function.__defaults__:
+                function.__defaults__ = tuple(stand_ins.get(id(default), default) for default in function.__defaults__)
