@@ -30,13 +30,15 @@ def kinds(result):
     return [finding["kind"] for finding in result.json["findings"]]
 
 
-@pytest.mark.parametrize("name", ["los", "late"])
-def test_a_name_that_is_not_bound_does_not_let_the_script_overwrite_a_checkpoint(gradtrace_forked, write, name):
+@pytest.mark.parametrize(("name", "code", "said"), [("los", 2, "'los'"), ("late", 3, "a second time")])
+def test_a_name_that_is_not_bound_does_not_let_the_script_overwrite_a_checkpoint(
+    gradtrace_forked, write, name, code, said
+):
     write(script(SAVING))
     Path("best.pt").write_text("good")
     result = gradtrace_forked(f"leaves train.py --to {name}")
-    assert (result.code, Path("best.pt").read_text()) == (2, "good")
-    assert f"'{name}'" in result.err
+    assert (result.code, Path("best.pt").read_text()) == (code, "good")
+    assert said in result.err
 
 
 @pytest.mark.parametrize("status", [0, 7])

@@ -151,7 +151,7 @@ def test_an_answer_can_go_to_a_file_which_a_mistake_leaves_alone(write, shell, g
 
 def test_what_the_paused_run_cannot_know_gets_a_run_of_its_own(write, shell, gradtrace):
     write(SCRIPT)
-    result = shell("train.py", "next", "paths --from x --json")
+    result = shell("train.py --write", "next", "paths --from x --json")
     assert "gradtrace paths train.py --from x --json --step 2" in result.err and len(runs()) == 2
     declared = shell("train.py --from x", "next", "paths --from x --json")
     assert (
@@ -188,7 +188,7 @@ def test_check_raises_no_alarm_over_the_calls_that_it_did_not_see(case, shell):
 
 def test_check_is_not_misled_by_what_from_turned_on(write, shell, gradtrace):
     write(SCRIPT)
-    assert shell("train.py --from x", "why --of x --json").json == gradtrace("why train.py --of x --json").json
+    assert shell("train.py --from x --write", "why --of x --json").json == gradtrace("why train.py --of x --json").json
 
 
 def test_a_suggested_command_can_be_pasted(write, shell):

@@ -6,12 +6,13 @@ import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from gradtrace_cli.run.guard.arguments import Argument
-from gradtrace_cli.run.guard.imports import replace_when_imported
+from gradtrace_cli.run.guard.imports import replace_when_imported, when_imported
 from gradtrace_cli.run.guard.journal import Journal
 
 _HUB = "pushes to the hub"
@@ -68,6 +69,12 @@ def switch_off(journal: Journal, temp: str) -> None:
         arguments.push_to_hub = False
         original(arguments)
 
+    def in_plain_function(module: ModuleType) -> None:
+        """Each subclass copies this method's code, which would undo a stand-in."""
+        original = module.PushToHubMixin.push_to_hub
+        module.PushToHubMixin.push_to_hub = wraps(original)(lambda *args, **kwargs: no_push(original, **kwargs))
+
+    when_imported("transformers.utils.hub", in_plain_function)
     replace_when_imported(
         {
             "wandb": {"init": forcing("wandb", Argument(None, "mode"), "disabled")},
@@ -83,7 +90,6 @@ def switch_off(journal: Journal, temp: str) -> None:
             "transformers.training_args": {"TrainingArguments.__post_init__": without_push},
             # These have no switch.
             "transformers.trainer": {"Trainer.push_to_hub": no_push},
-            "transformers.utils.hub": {"PushToHubMixin.push_to_hub": no_push},
             "datasets": {f"{kind}.push_to_hub": no_push for kind in ("Dataset", "DatasetDict", "IterableDataset")},
             "diffusers.utils.hub_utils": {"PushToHubMixin.push_to_hub": no_push},
             "huggingface_hub.hf_api": {

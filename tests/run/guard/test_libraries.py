@@ -98,7 +98,7 @@ TRACKERS = {
         "import mlflow\nmlflow.set_tracking_uri(ADDRESS)\nmlflow.set_experiment('e')\nmlflow.log_metric('a', 1)\n"
         "mlflow.MlflowClient(ADDRESS).create_experiment('f')"
     ),
-    "Comet": "import comet_ml\ncomet_ml.start(online=True).log_metric('a', 1)\ncomet_ml.Experiment().log_metric('a', 1)",
+    "Comet": "from comet_ml import Experiment, start\nstart(online=True).log_metric('a', 1)\nExperiment().end()",
     "pushes to the hub": (
         "import huggingface_hub, transformers\nrepository = huggingface_hub.create_repo('me/model').repo_id\n"
         "huggingface_hub.HfApi().upload_folder(repo_id=repository, folder_path='.')\n"

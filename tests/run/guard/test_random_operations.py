@@ -1,4 +1,4 @@
-"""Whatever a diverted script does to files, it sees what an undiverted one sees, and the real folder stays as it was."""
+"""Whatever a diverted script does to files, it sees what a plain one sees, and the real folder stays as it was."""
 
 import json
 import subprocess
