@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.processes import GRADTRACE, run_python
 from benchmarks.turns import verdict
 
-ROUNDS, TARGET = 15, 1.05
+ROUNDS, TARGET = 30, 1.05
 SCRIPT = """\
 import pathlib, torch
 log = open("log.txt", "w")

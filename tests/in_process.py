@@ -5,7 +5,7 @@ It stands in for the runner, so nothing is diverted or guarded. Tests of that, o
 
 import os
 import sys
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from functools import partial
 from unittest import mock
 
@@ -28,6 +28,8 @@ class _SameProcess(Child):
 
     def begin(self, at_interrupt):
         pass
+
+    importing_torch = nullcontext
 
     def leave(self, ending):
         self.announce(ending)

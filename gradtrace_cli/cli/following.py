@@ -55,8 +55,9 @@ def follow(
         return request.show(WatchReport(answer))
 
     def work(host: Host) -> Outcome:
-        from gradtrace_cli.monitoring.script_run import Limits, ScriptRun
-        from gradtrace_cli.monitoring.watcher import Setup
+        with host.child.importing_torch():
+            from gradtrace_cli.monitoring.script_run import Limits, ScriptRun
+            from gradtrace_cli.monitoring.watcher import Setup
 
         outlets: list[Outlet] = []
         if not process.rank:

@@ -162,8 +162,8 @@ class Request:
 
         def work(host: Host) -> Outcome:
             progress("Loading torch", 0, 0)
-
-            from gradtrace_cli.run.target_run import TargetRun
+            with host.child.importing_torch():
+                from gradtrace_cli.run.target_run import TargetRun
 
             run = TargetRun(self.target, plan, host, respond)
             progress.close()  # the script may have bars of its own

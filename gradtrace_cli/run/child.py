@@ -11,8 +11,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from os import _exit  # the real one: a script's own call is watched
 from typing import Any, NoReturn
@@ -94,6 +94,16 @@ class Child:
         else:
             signal.signal(signal.SIGINT, lambda *_: at_interrupt() if self.is_this_process else _interrupted())
 
+    @contextmanager
+    def importing_torch(self) -> Iterator[None]:
+        """That makes no garbage. Looking for some would take a tenth of the start-up, and slow each later look."""
+        gc.disable()
+        try:
+            yield
+        finally:
+            gc.freeze()
+            gc.enable()
+
     def guard(self) -> None:
         """Call just before the user's code. A spawned rank has inherited it."""
         settings = self.assignment.settings
@@ -148,10 +158,10 @@ def _interrupted() -> NoReturn:
 
 
 def _flush_open_files() -> None:
-    for file in gc.get_objects():
+    for file in (sys.__stdout__, sys.__stderr__, *gc.get_objects()):
         if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with suppress(OSError, ValueError, RuntimeError):
-                file.flush()
+                file.flush()  # type: ignore[union-attr]
 
 
 def _let_writes_finish() -> None:

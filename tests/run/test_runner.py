@@ -19,7 +19,7 @@ from gradtrace_cli.run import runner
 PROGRAM = [sys.executable, "-m", "gradtrace_cli"]
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends signals")
 
-UNUSED = "model.pooler = torch.nn.Linear(8, 8); optimizer = torch.optim.SGD(model.parameters(), 0.01)"
+UNUSED = "model.pooler = torch.nn.Linear(8, 8)\noptimizer = torch.optim.SGD(model.parameters(), 0.01)"
 
 
 def test_the_parent_does_without_torch(write):
@@ -93,11 +93,11 @@ def test_with_json_every_failure_is_one_object(command, kind, code, write, gradt
     ("target", "start"), [("project/train.py", "."), pytest.param("train.py", "project", marks=pytest.mark.slow)]
 )
 def test_modules_beside_the_script_are_its_own_and_not_gradtraces(target, start, write, gradtrace_process):
-    """gradtrace has imported the first before the script starts, and imports the others only for its answer."""
-    for name in ("statistics", "colorsys", "html"):
+    """gradtrace has imported both before the script starts, and needs them again for its answer."""
+    for name in ("statistics", "html"):
         write("MINE = True", f"project/{name}.py")
     write(
-        training("import statistics, colorsys, html\nassert statistics.MINE and colorsys.MINE and html.MINE"),
+        training("import statistics, html\nassert statistics.MINE and html.MINE"),
         "project/train.py",
     )
     result = gradtrace_process(f"render {target} -o graph.html", cwd=start)

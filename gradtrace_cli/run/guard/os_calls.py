@@ -8,14 +8,14 @@ import os
 import sys
 from collections.abc import Callable, Generator
 from functools import partial
-from stat import S_ISDIR
+from stat import S_ISDIR, S_ISLNK
 from types import BuiltinFunctionType
 from typing import Any
 
 from gradtrace_cli.run.guard import real
-from gradtrace_cli.run.guard.changes import Changes
+from gradtrace_cli.run.guard.changes import WRITING, Changes
 from gradtrace_cli.run.guard.listing import Entry, Scan
-from gradtrace_cli.run.guard.stand_ins import Around, replace
+from gradtrace_cli.run.guard.stand_ins import Around, replace_everywhere
 from gradtrace_cli.run.guard.view import Folder, View
 
 Original = Callable[..., Any]
@@ -31,7 +31,7 @@ class OsCalls:
 
     def install(self) -> None:
         on_one_path: dict[str, Around] = {
-            **dict.fromkeys(("stat", "statvfs", "pathconf", "getxattr", "listxattr"), self._read),
+            **dict.fromkeys(("statvfs", "pathconf", "getxattr", "listxattr"), self._read),
             **dict.fromkeys(("lstat", "readlink"), partial(self._read, follow=False)),
             **dict.fromkeys(("chmod", "chown", "chflags", "utime", "setxattr", "removexattr"), self._restamp),
             **dict.fromkeys(("lchmod", "lchown", "lchflags"), partial(self._restamp, follow=False)),
@@ -44,15 +44,21 @@ class OsCalls:
             "chdir": self._change_folder,
         }
         arounds: dict[str, Around] = {name: partial(self._with_name, work) for name, work in on_one_path.items()}
-        arounds.update(rename=self._rename, replace=self._rename, link=self._link, symlink=self._symlink)
+        arounds.update(
+            stat=self._stat, rename=self._rename, replace=self._rename, link=self._link, symlink=self._symlink
+        )
         arounds.update(listdir=self._list, scandir=self._scan, access=self._access, fchdir=self._change_to_descriptor)
         arounds.update(getcwd=self._working_folder, getcwdb=self._working_folder)
-        replace(os, arounds, everywhere=True)
-        replace(builtins, {"open": self._open}, everywhere=True)
-        replace(io, {"FileIO": self._open_raw, "open_code": partial(self._with_name, self._read)}, everywhere=True)
         tests = ("exists", "lexists", "isdir", "isfile", "islink")  # on Windows they do without os.stat
         native = [name for name in tests if isinstance(getattr(os.path, name), BuiltinFunctionType)]
-        replace(os.path, dict.fromkeys(native, self._access), everywhere=True)
+        replace_everywhere(
+            {
+                os: arounds,
+                os.path: dict.fromkeys(native, self._access),
+                builtins: {"open": self._open},
+                io: {"FileIO": self._open_raw, "open_code": partial(self._with_name, self._read)},
+            }
+        )
 
     def _open(self, original: Original, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         """Through an opener, so that the file keeps the name that the script gave. Its own opener calls os.open."""
@@ -67,6 +73,12 @@ class OsCalls:
         return original(file, mode, closefd, opener or self._opener)
 
     def _opener(self, file: Any, flags: int) -> int:
+        is_plain_read = not flags & (WRITING | os.O_CREAT) and type(file) is str
+        if is_plain_read and self._view.is_in_untouched_folder(file):
+            try:
+                return real.open_descriptor(file, flags | os.O_NOFOLLOW)
+            except OSError:  # it may be a link
+                pass
         try:
             return real.open_descriptor(self._changes.for_opening(os.fsdecode(file), flags), flags, 0o666)
         except OSError as error:
@@ -98,6 +110,17 @@ class OsCalls:
 
     def _read(self, original: Original, name: str, *args: Any, follow: bool = True, **kwargs: Any) -> Any:
         return original(self._view.for_reading(name, kwargs.get("follow_symlinks", follow)), *args, **kwargs)
+
+    def _stat(self, original: Original, path: Any, **kwargs: Any) -> Any:
+        """As `_read`, with one system call for the usual case. A loader may call it for every sample."""
+        if self._view.is_unchanged:
+            return original(path, **kwargs)
+        name = None if isinstance(path, int) or kwargs.get("dir_fd") is not None else os.fspath(path)
+        if type(name) is str and self._view.is_in_untouched_folder(name):
+            status = real.lstat(name)
+            if not S_ISLNK(status.st_mode):
+                return status
+        return self._with_name(self._read, original, path, **kwargs)
 
     def _access(self, original: Original, path: Any, *args: Any, **kwargs: Any) -> Any:
         try:

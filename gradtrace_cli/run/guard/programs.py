@@ -17,7 +17,7 @@ from gradtrace_cli.run.guard.arguments import Argument
 from gradtrace_cli.run.guard.journal import Refusal
 from gradtrace_cli.run.guard.refusals import ADVICE, DENIED, is_users, refusal_here, refuse
 from gradtrace_cli.run.guard.settings import VARIABLE, Settings
-from gradtrace_cli.run.guard.stand_ins import Around, replace
+from gradtrace_cli.run.guard.stand_ins import Around, replace, replace_everywhere
 from gradtrace_cli.run.guard.view import View
 
 ALTERED_VARIABLES = ("TMPDIR", "PYTHONPATH", VARIABLE)
@@ -41,7 +41,7 @@ class Programs:
             os.putenv(name, value)  # for native code; the script's own `os.environ` stays as it was
         replace(subprocess, {"Popen.__init__": self._start})
         starters: dict[str, Around] = dict.fromkeys(_STARTERS, self._start_bare)
-        replace(os, starters | {"system": self._system}, everywhere=True)
+        replace_everywhere({os: starters | {"system": self._system}})
 
     def hear_last_words(self) -> None:
         """A program that has just ended may have said why."""

@@ -66,38 +66,65 @@ class StandIn(functools.partial):  # type: ignore[type-arg]
         return other | self.__wrapped__
 
 
-def replace(module: ModuleType, arounds: Mapping[str, Around], everywhere: bool = False) -> None:
+def replace(module: ModuleType, arounds: Mapping[str, Around]) -> None:
     """Names may be dotted, and those that this version of the module lacks are passed over.
 
-    A name that was imported from the module is replaced too: within its package, or else `everywhere`.
+    Other modules of its package that have imported such a name get the stand-in too.
     """
+    package = module.__name__.partition(".")[0]
+    _rebind(_put_in_place(module, arounds), lambda name: name.partition(".")[0] == package)
+
+
+def replace_everywhere(arounds_by_module: Mapping[ModuleType, Mapping[str, Around]]) -> None:
+    """As `replace`, for names that any module may have imported."""
     stand_ins: dict[int, StandIn] = {}
+    for module, arounds in arounds_by_module.items():
+        stand_ins |= _put_in_place(module, arounds)
+    _rebind(stand_ins, lambda name: name != _LEFT_ALONE)
+
+
+def _put_in_place(module: ModuleType, arounds: Mapping[str, Around]) -> dict[int, StandIn]:
+    """Gives the stand-ins for the module's own names, by the id of what each replaces."""
+    stand_ins = {}
     for dotted, around in arounds.items():
         *path, name = dotted.split(".")
-        owner = functools.reduce(lambda found, part: getattr(found, part, None), path, module)  # type: ignore[arg-type,return-value]
+        owner: Any = module
+        for part in path:
+            owner = getattr(owner, part, None)
         original = getattr(owner, name, None)
         if original is None or getattr(original, "func", None) is around:
             continue
-        stored = inspect.getattr_static(owner, name, None)
-        is_method = hasattr(type(stored), "__get__") and not isinstance(stored, (staticmethod, classmethod, StandIn))
-        stand_in = StandIn.of(original, around, is_method or getattr(stored, "is_method", False))
+        stand_in = StandIn.of(original, around, _is_method(inspect.getattr_static(owner, name, None)))
         setattr(owner, name, stand_in)
         if not path:
             stand_ins[id(original)] = stand_in
-    package = module.__name__.partition(".")[0]
-    for name, other in list(sys.modules.items()) if stand_ins else ():
-        if isinstance(other, ModuleType) and name != _LEFT_ALONE and (everywhere or name.partition(".")[0] == package):
-            _rebind_in_module(name, other, stand_ins)
+    return stand_ins
 
 
-def _rebind_in_module(name: str, module: ModuleType, stand_ins: Mapping[int, StandIn]) -> None:
-    variables = object.__getattribute__(module, "__dict__")  # a lazy module would load itself for `vars`
-    is_native = name in sys.builtin_module_names or str(variables.get("__file__")).endswith(_EXTENSIONS)
-    for key in [key for key, value in variables.items() if id(value) in stand_ins]:
-        if not (is_native and isinstance(variables[key], type)):  # compiled code insists on the real class
-            variables[key] = stand_ins[id(variables[key])]
-    if name in _KEEP_IN_CLASSES:
-        _rebind_in_classes((kind for kind in variables.values() if type(kind) is type), stand_ins)
+def _is_method(stored: object) -> bool:
+    """Whether it gets `self`, if it is kept in a class."""
+    if isinstance(stored, StandIn):
+        return stored.is_method
+    return hasattr(type(stored), "__get__") and not isinstance(stored, (staticmethod, classmethod))
+
+
+def _rebind(stand_ins: Mapping[int, StandIn], is_wanted: Callable[[str], bool]) -> None:
+    replaced = set(stand_ins)
+    for name, module in list(sys.modules.items()) if replaced else ():
+        if not issubclass(type(module), ModuleType) or not is_wanted(name):
+            continue
+        variables = object.__getattribute__(module, "__dict__")  # a lazy module would load itself for `vars`
+        if not replaced.isdisjoint(map(id, variables.values())):
+            _rebind_variables(name, variables, stand_ins)
+        if name in _KEEP_IN_CLASSES:
+            _rebind_in_classes([kind for kind in variables.values() if type(kind) is type], stand_ins)
+
+
+def _rebind_variables(module: str, variables: dict[str, Any], stand_ins: Mapping[int, StandIn]) -> None:
+    is_native = module in sys.builtin_module_names or str(variables.get("__file__")).endswith(_EXTENSIONS)
+    for name, value in list(variables.items()):
+        if id(value) in stand_ins and not (is_native and isinstance(value, type)):  # C code insists on the real class
+            variables[name] = stand_ins[id(value)]
 
 
 def _rebind_in_classes(classes: Iterable[type], stand_ins: Mapping[int, StandIn]) -> None:

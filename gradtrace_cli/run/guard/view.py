@@ -71,16 +71,18 @@ class View:
     def is_unchanged(self) -> bool:
         return self.journal.version[:] == UNCHANGED
 
+    def is_in_untouched_folder(self, name: str) -> bool:
+        """Then the system can be given the name as it is, unless that is a link. Every read asks, so it is quick."""
+        head, _, last = name.rpartition(os.sep)
+        folder = self._folders.get(head) if head or last == name else None
+        if folder is None or self.journal.version[:] != self._version:
+            return False
+        return folder.is_untouched and last not in ("", os.pardir) and not os.altsep
+
     def for_reading(self, name: str, follow: bool = True) -> str:
-        """The path to give to the system. This is on the way of every read, so the usual cases come first."""
-        version = self.journal.version[:]
-        if version == UNCHANGED:
+        """The path to give to the system."""
+        if self.is_unchanged or (self.is_in_untouched_folder(name) and not S_ISLNK(mode_of(name))):
             return name
-        if version == self._version:
-            head, last = os.path.split(name)
-            folder = self._folders.get(head)
-            if folder and folder.is_untouched and last != os.pardir and not S_ISLNK(mode_of(name.rstrip(_SEPARATORS))):
-                return name
         place = self.locate(name, follow)
         return name if place.is_plain else place.real
 
