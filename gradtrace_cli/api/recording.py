@@ -15,8 +15,8 @@ from gradtrace_cli.findings.checker import Checker, describe_coverage
 from gradtrace_cli.findings.ignoring import apply_ignores, parse_ignore
 from gradtrace_cli.model.edits import parse_edit
 from gradtrace_cli.model.errors import GradtraceError
-from gradtrace_cli.model.spelling import Variable
 from gradtrace_cli.model.trace import MOST_NODES, Trace
+from gradtrace_cli.names.spelling import Variable
 from gradtrace_cli.replay.held_graph import LiveInquiry
 from gradtrace_cli.report.findings import FindingsReport, Verdict, describe_watch
 from gradtrace_cli.run.controller import Controller

@@ -44,7 +44,7 @@ from gradtrace_cli.report.split_samples import SamplesReport
 from gradtrace_cli.report.split_terms import TermsReport
 
 if TYPE_CHECKING:
-    from gradtrace_cli.report.pictures import Picture
+    from gradtrace_cli.pictures import Picture
 
 Name = str | Tensor
 
@@ -157,8 +157,8 @@ class Traced(Recording):
         full: bool = False,
     ) -> Picture:
         """A picture, which a notebook shows. With a path, it is also saved in the format of its suffix."""
-        from gradtrace_cli.report.pictures import draw
-        from gradtrace_cli.report.pictures.options import PictureOptions, format_of
+        from gradtrace_cli.pictures import draw
+        from gradtrace_cli.pictures.options import PictureOptions, format_of
 
         for_page = path is not None and format_of(Path(path)) == "html"
         with self._asking() as inquiry:

@@ -23,7 +23,7 @@ from gradtrace_cli.report.watch import WatchReport
 from gradtrace_cli.torch_compat.training import unwrap_optimizer
 
 if TYPE_CHECKING:
-    from gradtrace_cli.report.history_picture.picture import HistoryPicture
+    from gradtrace_cli.pictures.history.picture import HistoryPicture
 
 File = str | PathLike[str]
 
@@ -73,7 +73,7 @@ class Run:
     def render(
         self, path: File | None = None, *, focus: str | Iterable[str] = (), depth: int | None = None
     ) -> HistoryPicture:
-        from gradtrace_cli.report.history_picture.picture import HistoryPicture
+        from gradtrace_cli.pictures.history.picture import HistoryPicture
 
         picture = HistoryPicture(self._so_far(), [focus] if isinstance(focus, str) else list(focus), depth=depth)
         if path is not None:

@@ -28,8 +28,8 @@ from gradtrace_cli.capture.records import (
 from gradtrace_cli.capture.snapshot import Snapshot
 from gradtrace_cli.model import trace as model
 from gradtrace_cli.model.collector import collector_paused
-from gradtrace_cli.model.naming import assign_names
 from gradtrace_cli.model.trace import NOWHERE, Call, Cut, Local, TensorFacts
+from gradtrace_cli.names.naming import assign_names
 from gradtrace_cli.source.scope import Scope
 from gradtrace_cli.torch_compat.nodes import hooks_registered
 from gradtrace_cli.torch_compat.tensors import AccumulateGrad, Root

@@ -13,7 +13,7 @@ from gradtrace_cli.capture.records import Identity, ModuleCall, TensorRecord, Te
 from gradtrace_cli.capture.storages import StorageRecords
 from gradtrace_cli.model.evidence import Group, OptimizerFacts
 from gradtrace_cli.model.reporting import Remarks
-from gradtrace_cli.model.spelling import Variable
+from gradtrace_cli.names.spelling import Variable
 from gradtrace_cli.source.positions import CodePosition, Positions
 
 

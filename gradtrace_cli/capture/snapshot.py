@@ -13,8 +13,8 @@ from gradtrace_cli.capture.live_graph import LiveGraph, type_name
 from gradtrace_cli.capture.models import Models
 from gradtrace_cli.capture.storages import StorageRecords
 from gradtrace_cli.model import trace as model
-from gradtrace_cli.model.spelling import Variable
 from gradtrace_cli.model.trace import TensorFacts, Trace
+from gradtrace_cli.names.spelling import Variable
 from gradtrace_cli.source.scope import Scope
 
 

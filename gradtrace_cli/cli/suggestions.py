@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from rich.text import Text
 
 from gradtrace_cli.findings.timeline import USUAL_CALLS
-from gradtrace_cli.model.spelling import parse_name
+from gradtrace_cli.names.spelling import parse_name
 
 # In backticks or on a line of its own, and with no target of its own.
 _SUGGESTION = re.compile(

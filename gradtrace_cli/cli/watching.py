@@ -1,105 +1,107 @@
-"""What `check` and `why` share."""
+"""What `watch` does, with a script or with a kept history."""
 
 from __future__ import annotations
 
+import os
+import shlex
 from collections.abc import Sequence
-from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gradtrace_cli.cli.live_line import LiveLine
 from gradtrace_cli.cli.options import Shared
-from gradtrace_cli.cli.request import Request
-from gradtrace_cli.findings.checker import Checker, recorded_unchecked
-from gradtrace_cli.findings.ignoring import apply_ignores, parse_ignore
-from gradtrace_cli.findings.timeline import USUAL_CALLS, Timeline
-from gradtrace_cli.findings.why import Why, explain_recorded
-from gradtrace_cli.model.errors import NeedsOwnRunError, Outcome
-from gradtrace_cli.model.spelling import parse_name
-from gradtrace_cli.report.findings import FindingsReport, Verdict
-from gradtrace_cli.run.plan import Plan
+from gradtrace_cli.cli.request import OutputFile, Request
+from gradtrace_cli.cli.suggestions import on_the_run
+from gradtrace_cli.model.errors import GradtraceError, Outcome, UnknownNameError
+from gradtrace_cli.model.history import History, Step, Summary
+from gradtrace_cli.model.history_file import load_history
+from gradtrace_cli.model.sharing import ARGUMENTS, restore_commands
+from gradtrace_cli.monitoring.outlets import HistoryFile, Outlet
+from gradtrace_cli.names.globs import glob_pattern
+from gradtrace_cli.names.spelling import Variable, parse_name
+from gradtrace_cli.queries.history import watched
+from gradtrace_cli.report.tensorboard import TensorBoardLog
+from gradtrace_cli.report.watch import WatchReport
+from gradtrace_cli.targets.kinds import Kind
+from gradtrace_cli.targets.own_commands import WITHOUT_ARGUMENTS, keep_command, own_command
 
 if TYPE_CHECKING:
-    from gradtrace_cli.run.target_run import TargetRun
+    from gradtrace_cli.run.child import Host
 
 
-_FEWEST_STEPS = 3
-_MOST_CALLS = 400  # three steps of 128 micro-batches
-_ONE_CALL = (
-    "The shell judges only the calls at which it is asked. Faults that show over several steps, or between backward "
-    f"and the step, need a run of their own: add --steps {USUAL_CALLS}."
-)
-
-
-def _has_seen_some_steps(timeline: Timeline) -> bool:
-    waits = (
-        any(map(timeline.is_fed, timeline.optimizers.values()))
-        and max(timeline.stepped.values(), default=0) < _FEWEST_STEPS
-    )
-    return timeline.calls >= (_MOST_CALLS if waits else USUAL_CALLS)
-
-
-def watch(
-    shared: Shared, name: str | None, calls: int | None, ignore: Sequence[str], until_nonfinite: bool = False
+def follow(
+    shared: Shared, path: Path | None, globs: Sequence[str], steps: int | None, until_alert: bool, board: Path | None
 ) -> Outcome:
-    ignores = [parse_ignore(text) for text in ignore]
-    why = None if name is None else Why(parse_name(name).text)
-    request, checker = Request(shared), Checker()
-
-    def concluded(verdict: Verdict) -> Verdict:
-        if why is not None and all(finding.severity == "note" for finding in verdict.judged):
-            verdict.fine, verdict.comparisons = why.descent, why.comparisons
-        verdict.judged = apply_ignores(verdict.judged, ignores)
-        return verdict
-
-    def show(verdict: Verdict) -> int:
-        return request.show(FindingsReport(concluded(verdict)))
-
+    if path is not None and path.suffix.lower() != ".gtrace":
+        raise GradtraceError(f"-o {path} must end in .gtrace. `render` draws a history that has been kept.")
+    for glob in globs:
+        glob_pattern(glob)
+    request = Request(shared, OutputFile(path) if path else None)
+    process, options = request.process, request.options
     if request.is_saved:
-        inquiry = request.saved_inquiry()
-        if until_nonfinite:
-            raise inquiry.needs_graph("--until-nonfinite")
-        inquiry.remarks.add(
-            "A trace holds one backward call. Faults that show only over several steps need a live run."
-        )
-        findings = inquiry.trace.findings if why is None else explain_recorded(why, inquiry, inquiry.trace.findings)
-        return show(
-            Verdict(
-                inquiry.trace,
-                inquiry.remarks,
-                findings,
-                "the recorded backward call",
-                unchecked=recorded_unchecked(inquiry.trace),
-            )
-        )
+        if steps or until_alert or options.to or any(options.seeds):
+            raise GradtraceError("--steps, --until-alert, --to and --seed are for a script, and this run is over.")
+        return _show_kept(request, globs, path, board)
+    if request.target.kind not in (Kind.SCRIPT, Kind.MODULE):
+        raise GradtraceError(f"watch follows a training script, and {options.invocation} is a bare model.")
+    losses = [_variable(name) for name in options.to]
 
-    def respond_in_shell(run: TargetRun) -> int:
-        from gradtrace_cli.run.answers import inquiry_of, verdict_of
+    def report(history: History) -> int:
+        try:
+            answer = watched(history, globs)
+        except UnknownNameError as error:  # a typing mistake must not cost the report on a long run
+            answer = watched(history)
+            answer.remarks.append(f"{error} All are shown.")
+        return request.show(WatchReport(answer))
 
-        inquiry, verdict, judge = inquiry_of(run, False, False), verdict_of(run), run.controller.plan.checker
-        assert judge is not None
-        if why is not None:
-            verdict.judged = explain_recorded(why, inquiry, verdict.judged, judge.timeline)
-        elif verdict.was_stopped and judge.has_doubts():
-            raise NeedsOwnRunError("This call shows what may be a fault, and only more training can tell")
-        verdict.remarks = [*inquiry.remarks, *([_ONE_CALL] if verdict.was_stopped else [])]
-        return show(verdict)
+    def work(host: Host) -> Outcome:
+        with host.child.importing_torch():
+            from gradtrace_cli.monitoring.script_run import Limits, ScriptRun
+            from gradtrace_cli.monitoring.watcher import Setup
 
-    if (standstill := request.process.standstill) is not None and not (calls or until_nonfinite):
-        standstill.check_is_unaltered()
-        options = replace(request.options, step=standstill.options.step)
-        return request.run(Plan(options, (), checker, why, stops_before_backward=True), respond_in_shell)
+        outlets: list[Outlet] = []
+        if not process.rank:
+            outlets += [HistoryFile(path, process.note)] if path else []
+            outlets += [TensorBoardLog(board)] if board else []
+            outlets += [LiveLine(process.err)] if LiveLine.suits(process.err) else []
+        command = process.suggestions.run.encode(errors="backslashreplace").decode()
+        summary = Summary(command=command, run_key=keep_command(command) if path else "")
+        setup = Setup(_look_at, process.say, outlets, summary, losses)
+        return ScriptRun(request.target, options, Limits(steps, until_alert), host, report).run(setup)
 
-    def has_seen_enough(checker: Checker) -> bool:
-        if checker.saw_nonfinite or until_nonfinite:
-            return checker.saw_nonfinite
-        return checker.timeline.calls == calls if calls else _has_seen_some_steps(checker.timeline)
+    from gradtrace_cli.cli.launching import in_child, users_own_job
 
-    def respond(run: TargetRun) -> int:
-        from gradtrace_cli.run.answers import account_for_failure, verdict_of
+    job = users_own_job(process, keeps_stdout=request.output.format == "table")
+    return in_child(process, request.output.progress, job, work)
 
-        verdict = concluded(verdict_of(run))
-        account_for_failure(run, verdict, needs_all_calls=bool(calls or until_nonfinite))
-        if until_nonfinite and not checker.saw_nonfinite:
-            verdict.remarks.append("The script stopped before anything became NaN or inf.")
-        return request.show(FindingsReport(verdict))
 
-    return request.run(Plan(request.options, (), checker, why, has_seen_enough=has_seen_enough), respond, calls)
+def _show_kept(request: Request, globs: Sequence[str], path: Path | None, board: Path | None) -> int:
+    history = load_history(Path(request.target.where))
+    if (command := own_command(history.summary.run_key)) is not None:
+        restore_commands(history.summary, command)
+    report = WatchReport(watched(history, globs))
+    if any(alert.fix.endswith(ARGUMENTS) for alert in history.summary.alerts):
+        report.remarks.append(WITHOUT_ARGUMENTS)
+    if path is not None:
+        HistoryFile(path, request.process.note).save(history)
+    if board is not None:
+        try:
+            TensorBoardLog(board).close(history, history)
+        except OSError as error:
+            raise GradtraceError(f"Cannot write to {board}: {error.strerror}.") from error
+    return request.show(report)
+
+
+def _variable(name: str) -> Variable:
+    variable = parse_name(name).variable
+    if variable is None:
+        raise GradtraceError(f"For watch, --to names a variable that holds the loss, and '{name}' is none.")
+    return variable
+
+
+def _look_at(summary: Summary, words: Sequence[str], _: Step) -> str:
+    ranks = os.environ.get("LOCAL_WORLD_SIZE") if "TORCHELASTIC_RUN_ID" in os.environ else None
+    program = f"torchrun --nproc-per-node {ranks} -m gradtrace_cli" if ranks else "gradtrace"
+    seeds = summary.seeds if len(set(summary.seeds)) > 1 else summary.seeds[:1]
+    seeded = [*words, "--seed", ",".join(map(str, seeds))] if any(seeds) else words
+    return f"To see that step in full:\n  {program} {shlex.join(on_the_run(seeded, summary.command))}"

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from gradtrace_cli.model.corridor import upstream
 from gradtrace_cli.model.evidence import Backward, Carried, Misuse, ModuleSites, OptimizerFacts
-from gradtrace_cli.model.naming import every_name
 from gradtrace_cli.model.trace import Finding, Location, Site, Trace
+from gradtrace_cli.names.naming import every_name
 from gradtrace_cli.queries.common.describe import label_of, names_of_roots
 
 _SEVERITIES = ("error", "warning", "note")

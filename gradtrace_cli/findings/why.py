@@ -14,8 +14,8 @@ from gradtrace_cli.findings.timeline import Timeline
 from gradtrace_cli.model.corridor import downstream, layer_outputs
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.evidence import Backward, Error, ForwardValues, Misuse
-from gradtrace_cli.model.resolve import Resolver
 from gradtrace_cli.model.trace import Finding, Location, Trace
+from gradtrace_cli.names.resolve import Resolver
 from gradtrace_cli.queries.ancestry import Descent, describe_descent
 from gradtrace_cli.queries.inquiry import Inquiry
 

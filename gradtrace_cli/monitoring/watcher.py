@@ -11,12 +11,12 @@ from torch.optim import Optimizer
 
 from gradtrace_cli.findings.alerts.monitor import Monitor
 from gradtrace_cli.model.history import History, Step, Summary
-from gradtrace_cli.model.spelling import Variable
 from gradtrace_cli.monitoring.hooks import Hooks
 from gradtrace_cli.monitoring.naming import Naming
 from gradtrace_cli.monitoring.observer import Observer
 from gradtrace_cli.monitoring.outlets import Outlet
 from gradtrace_cli.monitoring.recorder import Recorder
+from gradtrace_cli.names.spelling import Variable
 from gradtrace_cli.source.positions import Positions
 from gradtrace_cli.torch_compat.patches import Patches
 

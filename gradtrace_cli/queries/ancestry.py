@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from gradtrace_cli.model.corridor import carries_gradient, corridor, count_paths, downstream, shortest_route
-from gradtrace_cli.model.indexing import INDEXED_ROOTS, Selection
 from gradtrace_cli.model.trace import Grad, Trace
+from gradtrace_cli.names.indexing import INDEXED_ROOTS, Selection
 from gradtrace_cli.queries.common.absence import describe_absence
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor
 from gradtrace_cli.queries.common.labels import route_label

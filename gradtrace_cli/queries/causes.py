@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 
-from gradtrace_cli.model.indexing import Selection
 from gradtrace_cli.model.trace import Grad, Shape, Site
+from gradtrace_cli.names.indexing import Selection
 
 # The inner product of each pair of some gradients.
 Products = list[list[float]]

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Annotated
 
 from gradtrace_cli.model.errors import GradtraceError
-from gradtrace_cli.model.spelling import occurrences
 from gradtrace_cli.model.trace import Grad, Trace, size_of
+from gradtrace_cli.names.spelling import occurrences
 from gradtrace_cli.queries.common.absence import describe_absence
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor, describe_use, label_of
 from gradtrace_cli.queries.common.terms import TermsAhead

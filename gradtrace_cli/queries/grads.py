@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Annotated
 
 from gradtrace_cli.model.errors import GradtraceError
-from gradtrace_cli.model.indexing import Selection, checked_axis
-from gradtrace_cli.model.naming import every_name
 from gradtrace_cli.model.trace import Trace
+from gradtrace_cli.names.indexing import Selection, checked_axis
+from gradtrace_cli.names.naming import every_name
 from gradtrace_cli.queries.common.absence import describe_absence
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor
 from gradtrace_cli.queries.common.listing import Arrangement, Entry, Group, Listing

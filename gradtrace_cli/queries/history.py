@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradtrace_cli.model.errors import UnknownNameError
-from gradtrace_cli.model.globs import glob_pattern
 from gradtrace_cli.model.history import MISSING, MOST_SAMPLED, History, Step, present, whole_norm
 from gradtrace_cli.model.modules import path_prefixes
-from gradtrace_cli.model.spelling import fold_numbered, split_at_number
 from gradtrace_cli.model.thinning import NEAR_AN_ALERT, RECENT_STEPS
 from gradtrace_cli.model.trace import Trace
+from gradtrace_cli.names.globs import glob_pattern
+from gradtrace_cli.names.spelling import fold_numbered, split_at_number
 from gradtrace_cli.queries.question import Answer
 
 Series = list[float | None]

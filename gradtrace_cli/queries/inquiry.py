@@ -10,10 +10,10 @@ from typing import Literal
 
 from gradtrace_cli.model.corridor import Corridor
 from gradtrace_cli.model.errors import GradtraceError
-from gradtrace_cli.model.indexing import Selection
 from gradtrace_cli.model.reporting import Remarks
-from gradtrace_cli.model.resolve import LiveLookup, Region, Resolver
 from gradtrace_cli.model.trace import Grad, Trace
+from gradtrace_cli.names.indexing import Selection
+from gradtrace_cli.names.resolve import LiveLookup, Region, Resolver
 from gradtrace_cli.queries.causes import SampleRequest, SampleShares, SavedStorage, TermGradients
 from gradtrace_cli.queries.picked import Pick, Picked, pick_from_values
 

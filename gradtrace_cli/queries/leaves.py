@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from gradtrace_cli.model.errors import GradtraceError
-from gradtrace_cli.model.indexing import Selection
 from gradtrace_cli.model.trace import Tensor, Trace
+from gradtrace_cli.names.indexing import Selection
 from gradtrace_cli.queries.common.absence import Absence, explain_absence
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor
 from gradtrace_cli.queries.common.listing import Arrangement, Entry, Group, Listing

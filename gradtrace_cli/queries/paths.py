@@ -12,9 +12,9 @@ from typing import Annotated
 from gradtrace_cli.model.corridor import Corridor, corridor, count_paths, count_paths_by_first_edge
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.modules import calls_within
-from gradtrace_cli.model.resolve import Region
-from gradtrace_cli.model.spelling import unfold_numbered
 from gradtrace_cli.model.trace import Trace, size_of
+from gradtrace_cli.names.resolve import Region
+from gradtrace_cli.names.spelling import unfold_numbered
 from gradtrace_cli.queries.common.absence import describe_absence
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor, describe_use
 from gradtrace_cli.queries.common.labels import ARROW, path_labels

@@ -8,8 +8,8 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gradtrace_cli.model.indexing import Selection
 from gradtrace_cli.model.trace import Grad
+from gradtrace_cli.names.indexing import Selection
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 from gradtrace_cli.model.corridor import downstream, in_history
 from gradtrace_cli.model.errors import GradtraceError
-from gradtrace_cli.model.indexing import Selection, checked_axis
 from gradtrace_cli.model.trace import Grad, Shape, Trace
+from gradtrace_cli.names.indexing import Selection, checked_axis
 from gradtrace_cli.queries.causes import Batch, SampleRequest, SampleShare, Stop
 from gradtrace_cli.queries.common.absence import describe_absence
 from gradtrace_cli.queries.common.batches import sample_tensors

@@ -20,9 +20,9 @@ from gradtrace_cli.capture.guard import program_kept
 from gradtrace_cli.capture.snapshot import Snapshot
 from gradtrace_cli.model.edits import EditPlan
 from gradtrace_cli.model.errors import GradtraceError, TargetError
-from gradtrace_cli.model.indexing import Selection
 from gradtrace_cli.model.reporting import Progress, no_progress
 from gradtrace_cli.model.trace import Trace
+from gradtrace_cli.names.indexing import Selection
 from gradtrace_cli.queries.causes import SampleRequest, SampleShares, SavedStorage, TermGradients
 from gradtrace_cli.queries.inquiry import EdgeShares, Inquiry, Split, SplitRequest, WholeGradient, WholeGradients
 from gradtrace_cli.queries.picked import Pick, Picked

@@ -18,9 +18,9 @@ from gradtrace_cli.capture.live_graph import LiveGraph
 from gradtrace_cli.model.corridor import Corridor
 from gradtrace_cli.model.edits import EditPlan
 from gradtrace_cli.model.errors import GradtraceError
-from gradtrace_cli.model.indexing import Selection
 from gradtrace_cli.model.reporting import Progress, Remarks, no_progress
 from gradtrace_cli.model.trace import EditedEdge
+from gradtrace_cli.names.indexing import Selection
 from gradtrace_cli.replay.elements import masked, picked
 from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.nodes import NodeHooks, call_backward_of

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from rich.console import RenderableType
 from rich.text import Text
 
-from gradtrace_cli.model.spelling import consecutive_runs
+from gradtrace_cli.names.spelling import consecutive_runs
 from gradtrace_cli.queries.common.describe import names_of_roots
 from gradtrace_cli.queries.grads import Grads, NamedGrad
 from gradtrace_cli.report import base

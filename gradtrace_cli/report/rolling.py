@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from gradtrace_cli.model.modules import path_prefixes
-from gradtrace_cli.model.spelling import consecutive_runs
+from gradtrace_cli.names.spelling import consecutive_runs
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from gradtrace_cli.model.spelling import fold_numbered, split_at_number, unfold_numbered
+from gradtrace_cli.names.spelling import fold_numbered, split_at_number, unfold_numbered
 from gradtrace_cli.queries.common.labels import ARROW
 
 _FOLDED = re.compile(r"(\S*[.#]\{[0-9,-]+\}\S*)( \(.*\))?")

@@ -22,8 +22,8 @@ from gradtrace_cli.capture.session import ProbeMaker, Session
 from gradtrace_cli.model.errors import GradtraceError, TargetError, UnknownNameError
 from gradtrace_cli.model.evidence import Backward
 from gradtrace_cli.model.reporting import Remarks
-from gradtrace_cli.model.resolve import Resolver
 from gradtrace_cli.model.trace import Trace
+from gradtrace_cli.names.resolve import Resolver
 from gradtrace_cli.queries.common.edit_plan import plan_edits
 from gradtrace_cli.replay.held_graph import HeldGraph
 from gradtrace_cli.report.text import plural

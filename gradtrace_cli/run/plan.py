@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from gradtrace_cli.findings.checker import Checker
 from gradtrace_cli.findings.why import Why
-from gradtrace_cli.model.spelling import Purpose
+from gradtrace_cli.names.spelling import Purpose
 from gradtrace_cli.targets.options import RunOptions
 from gradtrace_cli.targets.watched_runs import WatchedRun
 

@@ -13,9 +13,9 @@ from gradtrace_cli.capture.probes.requested_names import RequestedNames
 from gradtrace_cli.capture.snapshot import Snapshot
 from gradtrace_cli.model.corridor import in_history
 from gradtrace_cli.model.errors import GradtraceError
-from gradtrace_cli.model.indexing import INDEXED_ROOTS, Selection
 from gradtrace_cli.model.reporting import Remarks
-from gradtrace_cli.model.resolve import Resolver
+from gradtrace_cli.names.indexing import INDEXED_ROOTS, Selection
+from gradtrace_cli.names.resolve import Resolver
 from gradtrace_cli.replay.elements import picked, placed
 from gradtrace_cli.replay.held_graph import HeldGraph
 from gradtrace_cli.replay.passes import Passes

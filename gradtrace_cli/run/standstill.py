@@ -15,8 +15,8 @@ from gradtrace_cli.capture.building import TraceBuilder
 from gradtrace_cli.capture.probes.integer_sources import IntegerSources
 from gradtrace_cli.model.errors import GradtraceError, NeedsOwnRunError, UnknownNameError
 from gradtrace_cli.model.reporting import Progress, Remarks
-from gradtrace_cli.model.resolve import Resolver
-from gradtrace_cli.model.spelling import parse_name
+from gradtrace_cli.names.resolve import Resolver
+from gradtrace_cli.names.spelling import parse_name
 from gradtrace_cli.replay.held_graph import HeldGraph
 from gradtrace_cli.run.plan import Plan
 from gradtrace_cli.run.roots import hold_graph

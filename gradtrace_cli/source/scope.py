@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradtrace_cli.model.spelling import Key, Variable, spell_accessor
+from gradtrace_cli.names.spelling import Key, Variable, spell_accessor
 from gradtrace_cli.torch_compat.wrappers import own_buffers, unwrap_module
 
 # A scope can reach a whole data set, so the search is bounded. A name beyond the bounds can still be typed.

@@ -7,7 +7,7 @@ import re
 
 import executing
 
-from gradtrace_cli.model.spelling import parse_name
+from gradtrace_cli.names.spelling import parse_name
 from gradtrace_cli.source.positions import USER, Positions
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradtrace_cli.model.errors import GradtraceError
-from gradtrace_cli.model.spelling import Key, spell_accessor
+from gradtrace_cli.names.spelling import Key, spell_accessor
 from gradtrace_cli.targets.options import Reduction
 
 DESCRIPTIONS = {

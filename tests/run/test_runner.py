@@ -24,7 +24,8 @@ UNUSED = "model.pooler = torch.nn.Linear(8, 8)\noptimizer = torch.optim.SGD(mode
 
 def test_the_parent_does_without_torch(write):
     write(training())
-    program = "import sys; from gradtrace_cli.cli.main import run; sys.exit(run(['leaves', 'train.py']) or 'torch' in sys.modules)"
+    program = "import sys; from gradtrace_cli.cli.main import run\n"
+    program += "sys.exit(run(['leaves', 'train.py']) or 'torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == 0
 
 

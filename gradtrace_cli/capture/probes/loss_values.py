@@ -12,7 +12,7 @@ from gradtrace_cli.capture.events import OperationCall
 from gradtrace_cli.capture.probes.modules import name_as_local
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.capture.snapshot import Snapshot
-from gradtrace_cli.model.spelling import Key, spell_accessor
+from gradtrace_cli.names.spelling import Key, spell_accessor
 from gradtrace_cli.source.positions import CodePosition
 from gradtrace_cli.torch_compat.tensors import grad_fn_of, version_of
 

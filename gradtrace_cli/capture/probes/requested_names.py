@@ -18,9 +18,9 @@ from gradtrace_cli.capture.probes.promotions import Promotions
 from gradtrace_cli.capture.records import ModuleCall, TensorRecord
 from gradtrace_cli.capture.session import Session
 from gradtrace_cli.model import operations
-from gradtrace_cli.model.indexing import shorter_names
-from gradtrace_cli.model.spelling import Purpose, Spelling, function_matches, parse_name
 from gradtrace_cli.model.trace import Location
+from gradtrace_cli.names.indexing import shorter_names
+from gradtrace_cli.names.spelling import Purpose, Spelling, function_matches, parse_name
 from gradtrace_cli.source.positions import CodePosition
 from gradtrace_cli.source.scope import Scope
 from gradtrace_cli.torch_compat.wrappers import own_members, unwrap_module

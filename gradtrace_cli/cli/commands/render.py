@@ -6,7 +6,7 @@ from gradtrace_cli.model.errors import Outcome
 
 if TYPE_CHECKING:
     from gradtrace_cli.cli.request import Request
-    from gradtrace_cli.report.pictures import PictureOptions
+    from gradtrace_cli.pictures import PictureOptions
 
 
 @command(Running)
@@ -32,9 +32,9 @@ def render(
     """Draw where the gradient goes, as a picture or an interactive page."""
     from gradtrace_cli.cli.request import OutputFile, Request
     from gradtrace_cli.model.header import is_history
+    from gradtrace_cli.pictures import PictureOptions, draw
+    from gradtrace_cli.pictures.options import format_of
     from gradtrace_cli.queries.inquiry import Inquiry
-    from gradtrace_cli.report.pictures import PictureOptions, draw
-    from gradtrace_cli.report.pictures.options import format_of
 
     def answer(inquiry: Inquiry) -> int:
         picture, process = draw(inquiry, options, for_page), request.process
@@ -65,7 +65,7 @@ def render(
 def _render_history(request: "Request", path: Path | None, options: "PictureOptions") -> int:
     from gradtrace_cli.model.errors import GradtraceError
     from gradtrace_cli.model.history_file import load_history
-    from gradtrace_cli.report.history_picture.picture import HistoryPicture
+    from gradtrace_cli.pictures.history.picture import HistoryPicture
 
     where = request.target.where
     if path is None:

@@ -32,6 +32,6 @@ def watch(
 
     The script runs to its end, as it would alone, and what it writes is written. Exits with 1 if there are alerts.
     """
-    from gradtrace_cli.cli.following import follow
+    from gradtrace_cli.cli.watching import follow
 
     return follow(shared, path, of or (), steps, until_alert, tensorboard)

@@ -15,6 +15,6 @@ def why(
 
     The script trains for a few steps, with its writes diverted. Exits with 0 if the gradient is fine.
     """
-    from gradtrace_cli.cli.watching import watch
+    from gradtrace_cli.cli.checking import check_or_why
 
-    return watch(shared, of, steps, ignore or ())
+    return check_or_why(shared, of, steps, ignore or ())

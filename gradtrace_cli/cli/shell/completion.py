@@ -12,8 +12,8 @@ import typer
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
 
-from gradtrace_cli.model.naming import every_name
 from gradtrace_cli.model.trace import Trace
+from gradtrace_cli.names.naming import every_name
 
 _WORD = re.compile(r"""(?:'[^']*'?|"[^"]*"?|[^\s'"])+""")  # its last quote may still be open
 _NEEDS_QUOTES = re.compile(r"""[\s'"\\]""")

@@ -27,9 +27,9 @@ from gradtrace_cli.findings.checker import Checker
 from gradtrace_cli.model.errors import GradtraceError, NeedsOwnRunError, Outcome
 from gradtrace_cli.model.files import on_real_disk, written_whole
 from gradtrace_cli.model.reporting import Remarks, Stdout
-from gradtrace_cli.model.resolve import Resolver
-from gradtrace_cli.model.spelling import parse_name
 from gradtrace_cli.model.trace import Trace
+from gradtrace_cli.names.resolve import Resolver
+from gradtrace_cli.names.spelling import parse_name
 from gradtrace_cli.report.table import Table
 from gradtrace_cli.run.plan import Plan
 from gradtrace_cli.targets.remembered import command_line

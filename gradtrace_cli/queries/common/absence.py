@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradtrace_cli.model.naming import local_stems
 from gradtrace_cli.model.trace import Cut, Location, Trace
+from gradtrace_cli.names.naming import local_stems
 from gradtrace_cli.queries.common.describe import names_of_roots
 
 # Comparisons and grad mode are all over healthy code, so another cut on the same route is the likelier fault.

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gradtrace_cli.model.indexing import INDEXED_ROOTS
 from gradtrace_cli.model.trace import Location, Shape, Trace
+from gradtrace_cli.names.indexing import INDEXED_ROOTS
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from gradtrace_cli.model.corridor import upstream
 from gradtrace_cli.model.edits import Edit, EditPlan
 from gradtrace_cli.model.errors import GradtraceError
-from gradtrace_cli.model.resolve import Region, Resolver
 from gradtrace_cli.model.trace import Edge, Trace
+from gradtrace_cli.names.resolve import Region, Resolver
 from gradtrace_cli.queries.common.describe import describe_use
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Annotated, Generic, Literal, TypeVar, get_args
 
 from gradtrace_cli.model.errors import GradtraceError
-from gradtrace_cli.model.indexing import Selection
 from gradtrace_cli.model.trace import Grad, Shape
+from gradtrace_cli.names.indexing import Selection
 from gradtrace_cli.queries.inquiry import Inquiry
 from gradtrace_cli.queries.question import Flag
 

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 
 from gradtrace_cli.model.corridor import in_history
-from gradtrace_cli.model.naming import every_name
-from gradtrace_cli.model.spelling import occurrences
 from gradtrace_cli.model.trace import Trace
+from gradtrace_cli.names.naming import every_name
+from gradtrace_cli.names.spelling import occurrences
 
 
 def in_graph(trace: Trace) -> list[int]:

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable, Sequence
 
 from gradtrace_cli.model.errors import GradtraceError, UnknownNameError
-from gradtrace_cli.model.globs import glob_pattern, is_glob
 from gradtrace_cli.model.modules import path_prefixes
-from gradtrace_cli.model.naming import every_name
 from gradtrace_cli.model.trace import Trace
+from gradtrace_cli.names.globs import glob_pattern, is_glob
+from gradtrace_cli.names.naming import every_name
 from gradtrace_cli.queries.inquiry import Inquiry
 
 

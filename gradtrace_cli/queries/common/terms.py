@@ -15,10 +15,10 @@ from functools import cached_property
 
 from gradtrace_cli.model import operations
 from gradtrace_cli.model.corridor import in_history, upstream
-from gradtrace_cli.model.library_names import numbered_library_names
 from gradtrace_cli.model.modules import path_prefixes
-from gradtrace_cli.model.naming import local_stems
 from gradtrace_cli.model.trace import NOWHERE, Trace
+from gradtrace_cli.names.library_names import numbered_library_names
+from gradtrace_cli.names.naming import local_stems
 from gradtrace_cli.queries.common.describe import label_of
 
 _JOINS = ("stack", "cat")

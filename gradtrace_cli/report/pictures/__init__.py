@@ -1,6 +1,0 @@
-"""The graph as DOT, as an image, or as an interactive page."""
-
-from gradtrace_cli.report.pictures.options import PictureOptions
-from gradtrace_cli.report.pictures.picture import Picture, draw
-
-__all__ = ["Picture", "PictureOptions", "draw"]
