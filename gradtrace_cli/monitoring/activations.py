@@ -10,14 +10,14 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 
-from gradtrace_cli.capture.gradients.arithmetic import is_plain
 from gradtrace_cli.capture.records import tensors_in
 from gradtrace_cli.model import operations
 from gradtrace_cli.model.history import Activity
 from gradtrace_cli.model.operations import operation_of
-from gradtrace_cli.monitoring.gauge import Gauge, Numbers
 from gradtrace_cli.monitoring.graphs import nodes_behind
 from gradtrace_cli.monitoring.naming import Naming
+from gradtrace_cli.numerics.arithmetic import is_plain
+from gradtrace_cli.numerics.gauge import Gauge, Numbers
 from gradtrace_cli.torch_compat.nodes import grad_fn_name
 from gradtrace_cli.torch_compat.tensors import AutogradNode, Root, grad_fn_of, in_backward, is_transforming
 from gradtrace_cli.torch_compat.training import has_dispatch_mode

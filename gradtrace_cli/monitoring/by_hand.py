@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from gradtrace_cli.model.history import Track
-from gradtrace_cli.monitoring.gauge import Gauge, Numbers
 from gradtrace_cli.monitoring.graphs import nodes_behind
 from gradtrace_cli.monitoring.naming import Naming
 from gradtrace_cli.monitoring.readings import Gradient, Loss, Reading
 from gradtrace_cli.monitoring.updates import Update, described
+from gradtrace_cli.numerics.gauge import Gauge, Numbers
 from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.tensors import AccumulateGrad, is_freed
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from gradtrace_cli.model.history import Track
-from gradtrace_cli.monitoring.gauge import Gauge, Numbers
 from gradtrace_cli.monitoring.readings import Gradient, Loss, Reading
+from gradtrace_cli.numerics.gauge import Gauge, Numbers
 from gradtrace_cli.torch_compat.training import shard_of, write_marks
 
 MOST_CALLS = 4096  # in one step; an optimizer that never steps would collect them for ever

@@ -12,13 +12,13 @@ from torch.optim import Optimizer
 
 from gradtrace_cli.monitoring.activations import STEPS_APART, ActivitySampler
 from gradtrace_cli.monitoring.by_hand import ByHand
-from gradtrace_cli.monitoring.gauge import Numbers
 from gradtrace_cli.monitoring.meter import MOST_CALLS, Meter
 from gradtrace_cli.monitoring.naming import Naming
 from gradtrace_cli.monitoring.optimizers import OpenStep, Optimizers
 from gradtrace_cli.monitoring.readings import Loss, Reading
 from gradtrace_cli.monitoring.recorder import Recorder
 from gradtrace_cli.names.spelling import Variable
+from gradtrace_cli.numerics.gauge import Numbers
 from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.training import batch_size_of, scale_of, uncompiled
 from gradtrace_cli.torch_compat.wrappers import has_compiled_anything, is_compiler_loaded

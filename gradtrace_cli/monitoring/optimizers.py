@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradtrace_cli.model.history import Track
-from gradtrace_cli.monitoring.gauge import Gauge
 from gradtrace_cli.monitoring.meter import Meter
 from gradtrace_cli.monitoring.naming import Naming
 from gradtrace_cli.monitoring.pace import Pace
 from gradtrace_cli.monitoring.readings import Loss, Reading
 from gradtrace_cli.monitoring.updates import Update, described
+from gradtrace_cli.numerics.gauge import Gauge
 from gradtrace_cli.torch_compat.training import scale_still_in
 
 

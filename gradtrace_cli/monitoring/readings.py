@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from gradtrace_cli.model.history import MISSING, Step, Track, badness, whole_norm
-from gradtrace_cli.monitoring.gauge import Numbers
 from gradtrace_cli.monitoring.updates import Update
+from gradtrace_cli.numerics.gauge import Numbers
 
 Shards = tuple[tuple[int, ...], ...]  # for each parameter, which part of it this rank holds
 

@@ -24,11 +24,11 @@ from gradtrace_cli.model.history import Alert, History, Track
 from gradtrace_cli.model.reporting import Remarks
 from gradtrace_cli.model.thinning import MOST_STEPS, thin
 from gradtrace_cli.monitoring.activations import ActivityReading
-from gradtrace_cli.monitoring.gauge import Gauge
 from gradtrace_cli.monitoring.outlets import Outlet
 from gradtrace_cli.monitoring.pace import MOST_APART, WHOLE_STEPS, Pace
 from gradtrace_cli.monitoring.ranks import Exchange
 from gradtrace_cli.monitoring.readings import Loss, Measured, Reading, measured_from, step_from
+from gradtrace_cli.numerics.gauge import Gauge
 from gradtrace_cli.torch_compat.tensors import modes_disabled
 from gradtrace_cli.torch_compat.training import set_grad_enabled
 

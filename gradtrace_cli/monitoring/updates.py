@@ -9,9 +9,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from gradtrace_cli.capture.gradients.arithmetic import flattened
 from gradtrace_cli.model.history import MOST_SAMPLED, Parameter
-from gradtrace_cli.monitoring.gauge import ORDINARY, Gauge, Numbers
+from gradtrace_cli.numerics.arithmetic import flattened
+from gradtrace_cli.numerics.gauge import ORDINARY, Gauge, Numbers
 
 
 def described(name: str, parameter: Tensor, group: int = 0) -> Parameter:

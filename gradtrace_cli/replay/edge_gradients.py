@@ -7,10 +7,10 @@ from collections.abc import Collection
 
 from torch import Tensor
 
-from gradtrace_cli.capture.gradients.arithmetic import norm_of
 from gradtrace_cli.capture.gradients.interrupts import interruptible
 from gradtrace_cli.model.corridor import Corridor
 from gradtrace_cli.model.trace import Node
+from gradtrace_cli.numerics.arithmetic import norm_of
 from gradtrace_cli.replay.passes import Passes, is_zero, minus, plus, same_values
 from gradtrace_cli.torch_compat.tensors import AccumulateGrad, Gradients, has_tensor_hooks
 

@@ -12,10 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtrace_cli.capture.gradients.arithmetic import is_plain, norm_of
 from gradtrace_cli.capture.gradients.nested import NestedCalls
 from gradtrace_cli.capture.gradients.recorder import Recorder
-from gradtrace_cli.capture.gradients.statistics import measure
 from gradtrace_cli.capture.guard import program_kept
 from gradtrace_cli.capture.snapshot import Snapshot
 from gradtrace_cli.model.edits import EditPlan
@@ -23,6 +21,8 @@ from gradtrace_cli.model.errors import GradtraceError, TargetError
 from gradtrace_cli.model.reporting import Progress, no_progress
 from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.names.indexing import Selection
+from gradtrace_cli.numerics.arithmetic import is_plain, norm_of
+from gradtrace_cli.numerics.statistics import measure
 from gradtrace_cli.queries.causes import SampleRequest, SampleShares, SavedStorage, TermGradients
 from gradtrace_cli.queries.inquiry import EdgeShares, Inquiry, Split, SplitRequest, WholeGradient, WholeGradients
 from gradtrace_cli.queries.picked import Pick, Picked

@@ -19,10 +19,10 @@ from enum import Enum, auto
 
 from torch import Tensor
 
-from gradtrace_cli.capture.gradients.arithmetic import norm_of
 from gradtrace_cli.capture.gradients.editing import apply_edit
 from gradtrace_cli.capture.gradients.interrupts import interruptible
 from gradtrace_cli.capture.records import next_order
+from gradtrace_cli.numerics.arithmetic import norm_of
 from gradtrace_cli.queries.inquiry import SplitRequest
 from gradtrace_cli.replay.batching import batch_size, through_product
 from gradtrace_cli.replay.passes import Passes, is_zero, minus, plus, same_values

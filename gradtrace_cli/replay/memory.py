@@ -9,10 +9,10 @@ from collections.abc import Collection
 
 import torch
 
-from gradtrace_cli.capture.gradients.transfers import free_bytes
 from gradtrace_cli.model.corridor import Corridor
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.trace import Trace
+from gradtrace_cli.numerics.transfers import free_bytes
 from gradtrace_cli.queries.inquiry import SplitRequest
 
 _LANE_BYTES = 1000  # the Python objects around each gradient

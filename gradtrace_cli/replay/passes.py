@@ -10,10 +10,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradtrace_cli.capture.gradients.arithmetic import dense_values, is_plain, norm_of
 from gradtrace_cli.capture.gradients.editing import edit_results
 from gradtrace_cli.capture.gradients.recorder import add_gradients
-from gradtrace_cli.capture.gradients.statistics import measure
 from gradtrace_cli.capture.live_graph import LiveGraph
 from gradtrace_cli.model.corridor import Corridor
 from gradtrace_cli.model.edits import EditPlan
@@ -21,6 +19,8 @@ from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.reporting import Progress, Remarks, no_progress
 from gradtrace_cli.model.trace import EditedEdge
 from gradtrace_cli.names.indexing import Selection
+from gradtrace_cli.numerics.arithmetic import dense_values, is_plain, norm_of
+from gradtrace_cli.numerics.statistics import measure
 from gradtrace_cli.replay.elements import masked, picked
 from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.nodes import NodeHooks, call_backward_of

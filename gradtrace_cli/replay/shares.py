@@ -14,11 +14,11 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from gradtrace_cli.capture.gradients.arithmetic import inner_product, norm_of
 from gradtrace_cli.capture.gradients.interrupts import interruptible
-from gradtrace_cli.capture.gradients.statistics import measure
 from gradtrace_cli.model.corridor import corridor
 from gradtrace_cli.model.trace import norm_or_zero
+from gradtrace_cli.numerics.arithmetic import inner_product, norm_of
+from gradtrace_cli.numerics.statistics import measure
 from gradtrace_cli.queries.inquiry import EdgeShares
 from gradtrace_cli.replay.edge_gradients import EdgeGradients, implied_edges
 from gradtrace_cli.replay.factors import Factors

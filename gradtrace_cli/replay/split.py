@@ -6,9 +6,9 @@ import math
 
 from torch import Tensor
 
-from gradtrace_cli.capture.gradients.arithmetic import cosine_of, norm_of
-from gradtrace_cli.capture.gradients.statistics import measure
 from gradtrace_cli.model.trace import share, size_of
+from gradtrace_cli.numerics.arithmetic import cosine_of, norm_of
+from gradtrace_cli.numerics.statistics import measure
 from gradtrace_cli.queries.inquiry import Part, Route, Split, SplitRequest
 from gradtrace_cli.replay.lanes import Kind, Lane, Lanes, summed_norms, total_of
 from gradtrace_cli.replay.memory import check_top_fits, search_width

@@ -8,10 +8,10 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from gradtrace_cli.capture.gradients.statistics import measure
 from gradtrace_cli.model.corridor import upstream
 from gradtrace_cli.model.trace import MOST_VALUES, Grad, Trace
 from gradtrace_cli.names.indexing import Selection
+from gradtrace_cli.numerics.statistics import measure
 from gradtrace_cli.replay.passes import Passes, plus
 from gradtrace_cli.torch_compat.tensors import Gradients
 

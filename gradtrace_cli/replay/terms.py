@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from gradtrace_cli.capture.gradients.arithmetic import dense_values
-from gradtrace_cli.capture.gradients.transfers import free_bytes
 from gradtrace_cli.capture.probes.loss_values import value_of
 from gradtrace_cli.capture.snapshot import Snapshot
 from gradtrace_cli.model.corridor import corridor, downstream
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.trace import Trace
+from gradtrace_cli.numerics.arithmetic import dense_values
+from gradtrace_cli.numerics.transfers import free_bytes
 from gradtrace_cli.queries.causes import TermGradient, TermGradients
 from gradtrace_cli.replay.passes import CHECK_MARGIN, Passes
 from gradtrace_cli.replay.stops import arrivals, gradients_from, measure_together, picked_together, reached_around

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradtrace_cli.capture.gradients.transfers import free_bytes
 from gradtrace_cli.capture.models import kind_of
 from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.numerics.transfers import free_bytes
 from gradtrace_cli.targets.input_specs import INTEGERS, InputSpec
 from gradtrace_cli.targets.weights import read_tensors
 from gradtrace_cli.torch_compat.jit import is_torchscript, script_forward

@@ -190,7 +190,7 @@ def test_csv_is_utf8_whatever_the_console_uses(gradtrace_process, write):
 
 
 def test_an_error_in_our_own_hook_is_not_blamed_on_the_script(gradtrace, write, monkeypatch):
-    monkeypatch.setattr("gradtrace_cli.capture.gradients.statistics.is_small", None)
+    monkeypatch.setattr("gradtrace_cli.numerics.statistics.is_small", None)
     write(script(CUT))
     result = gradtrace("check train.py")
     assert (result.code, "fault in gradtrace" in result.err) == (70, True)

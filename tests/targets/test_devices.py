@@ -13,9 +13,9 @@ from plain_run import assert_same_bits, plain_run, saved_gradients
 from simulated_cuda.build import why_unavailable
 
 from gradtrace_cli.capture.gradients.recorder import Recorder
-from gradtrace_cli.capture.gradients.statistics import Meter
 from gradtrace_cli.capture.live_graph import LiveGraph
 from gradtrace_cli.capture.session import Session
+from gradtrace_cli.numerics.statistics import Meter
 from gradtrace_cli.targets.devices import Steering
 from gradtrace_cli.torch_compat.engine import BackwardCall
 

@@ -12,9 +12,9 @@ import torch
 from plain_run import assert_same_bits, line_of, plain_run, saved_gradients
 
 from gradtrace_cli.capture.gradients.recorder import Recorder
-from gradtrace_cli.capture.gradients.statistics import Meter
 from gradtrace_cli.capture.live_graph import LiveGraph
 from gradtrace_cli.model.trace import Edge
+from gradtrace_cli.numerics.statistics import Meter
 from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.precision import uses_tf32
 

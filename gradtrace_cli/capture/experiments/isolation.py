@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradtrace_cli.capture.gradients.arithmetic import is_plain
 from gradtrace_cli.capture.guard import program_kept
+from gradtrace_cli.numerics.arithmetic import is_plain
 from gradtrace_cli.torch_compat.engine import BackwardCall, intercept_backward
 from gradtrace_cli.torch_compat.patches import Patches
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from gradtrace_cli.capture.gradients.arithmetic import norm_of
 from gradtrace_cli.model.edits import Edit, EditPlan
 from gradtrace_cli.model.trace import EditedEdge, Grad, Trace
+from gradtrace_cli.numerics.arithmetic import norm_of
 from gradtrace_cli.torch_compat.tensors import Gradients
 
 Measure = Callable[[Tensor | None], Grad | None]

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from gradtrace_cli.capture.gradients.editing import edit_results
 from gradtrace_cli.capture.gradients.interrupts import interruptible
-from gradtrace_cli.capture.gradients.statistics import SMALL, Meter, are_dense, is_small
 from gradtrace_cli.capture.live_graph import LiveGraph
 from gradtrace_cli.capture.records import HOOKED_KEY
 from gradtrace_cli.model import operations
@@ -23,6 +22,7 @@ from gradtrace_cli.model.collector import collector_paused
 from gradtrace_cli.model.edits import EditPlan
 from gradtrace_cli.model.reporting import Progress, no_progress
 from gradtrace_cli.model.trace import Grad, Node
+from gradtrace_cli.numerics.statistics import SMALL, Meter, are_dense, is_small
 from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.nodes import NodeHooks
 from gradtrace_cli.torch_compat.tensors import (

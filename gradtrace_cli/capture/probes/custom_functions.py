@@ -17,13 +17,13 @@ from torch import Tensor
 from gradtrace_cli.capture.events import CheckedCall, OperationCall
 from gradtrace_cli.capture.experiments.derivative import CopiedCall, Spy, find_mismatch
 from gradtrace_cli.capture.experiments.isolation import CannotRun, copied, isolated
-from gradtrace_cli.capture.gradients.arithmetic import is_plain
 from gradtrace_cli.capture.live_graph import LiveGraph
 from gradtrace_cli.capture.records import Identity, tensors_in
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.model.evidence import BackwardReturn
 from gradtrace_cli.model.experiments import BackwardTrial, Damage, Unchecked
 from gradtrace_cli.model.trace import Location, norm_or_zero
+from gradtrace_cli.numerics.arithmetic import is_plain
 from gradtrace_cli.source.positions import TORCH, USER, CodePosition
 from gradtrace_cli.source.returns import return_line
 from gradtrace_cli.torch_compat.nodes import custom_backward, needed_tensors

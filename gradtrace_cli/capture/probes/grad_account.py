@@ -20,11 +20,11 @@ from torch.optim import Optimizer
 
 from gradtrace_cli.capture.events import CheckedCall, OperationCall
 from gradtrace_cli.capture.forward import parameters_of
-from gradtrace_cli.capture.gradients.arithmetic import rough_norms
 from gradtrace_cli.capture.operations import Role
 from gradtrace_cli.capture.records import TensorRecord, tensors_in
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.model.updates import GradEvent
+from gradtrace_cli.numerics.arithmetic import rough_norms
 from gradtrace_cli.source.positions import CodePosition
 from gradtrace_cli.torch_compat.patches import Patches
 from gradtrace_cli.torch_compat.steps import clipping_functions, unscales_by_itself

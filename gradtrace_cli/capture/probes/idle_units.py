@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from gradtrace_cli.capture.events import CheckedCall, OperationCall
-from gradtrace_cli.capture.gradients.arithmetic import is_plain
-from gradtrace_cli.capture.gradients.transfers import fetched
 from gradtrace_cli.capture.records import Identity
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.model import operations
 from gradtrace_cli.model.experiments import IdleUnits
 from gradtrace_cli.model.operations import operation_of
+from gradtrace_cli.numerics.arithmetic import is_plain
+from gradtrace_cli.numerics.transfers import fetched
 from gradtrace_cli.source.positions import CodePosition
 from gradtrace_cli.torch_compat.nodes import grad_fn_name
 

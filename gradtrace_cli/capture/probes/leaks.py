@@ -12,13 +12,13 @@ from gradtrace_cli.capture.experiments.isolation import CannotRun
 from gradtrace_cli.capture.experiments.leaks import LeakSearch, Prediction
 from gradtrace_cli.capture.experiments.selections import Selections
 from gradtrace_cli.capture.experiments.tape import Entry, Slot, leading_to, substituted
-from gradtrace_cli.capture.gradients.arithmetic import is_plain
 from gradtrace_cli.capture.probes.build_sites import BuildSites
 from gradtrace_cli.capture.records import ModuleCall, tensors_in
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.model import operations
 from gradtrace_cli.model.experiments import FutureTrial, SampleTrial, Unchecked
 from gradtrace_cli.model.trace import Site
+from gradtrace_cli.numerics.arithmetic import is_plain
 from gradtrace_cli.source.positions import CodePosition
 from gradtrace_cli.torch_compat.tensors import storage_key
 from gradtrace_cli.torch_compat.wrappers import assignable_state, is_distributed

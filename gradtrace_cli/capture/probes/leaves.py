@@ -10,11 +10,11 @@ from types import FrameType
 from torch import Tensor, nn
 
 from gradtrace_cli.capture.events import CheckedCall, OperationCall
-from gradtrace_cli.capture.gradients.arithmetic import flattened, is_plain
-from gradtrace_cli.capture.gradients.transfers import fetched
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.model.evidence import LeafState
 from gradtrace_cli.model.trace import Site
+from gradtrace_cli.numerics.arithmetic import flattened, is_plain
+from gradtrace_cli.numerics.transfers import fetched
 from gradtrace_cli.source.positions import TORCH, CodePosition
 from gradtrace_cli.torch_compat.patches import Patches
 from gradtrace_cli.torch_compat.tensors import version_of

@@ -15,13 +15,13 @@ from torch.optim import Optimizer
 from gradtrace_cli.capture.building import TraceBuilder
 from gradtrace_cli.capture.events import CheckedCall, OperationCall
 from gradtrace_cli.capture.forward import parameters_of
-from gradtrace_cli.capture.gradients.transfers import fetched
 from gradtrace_cli.capture.guard import random_state_kept
 from gradtrace_cli.capture.probes.unread_values import Computed, UnreadValues, can_be_nonfinite, is_finite
 from gradtrace_cli.capture.records import ModuleCall, origin_of, tensors_in
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.model import operations
 from gradtrace_cli.model.evidence import ForwardValues, NonFinite, SingularValue
+from gradtrace_cli.numerics.transfers import fetched
 from gradtrace_cli.source.positions import CodePosition
 from gradtrace_cli.torch_compat.nodes import saved_tensors
 from gradtrace_cli.torch_compat.tensors import Gradients, grad_fn_of

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from gradtrace_cli.capture.events import OperationCall
-from gradtrace_cli.capture.gradients.arithmetic import is_plain
-from gradtrace_cli.capture.gradients.transfers import fetched, free_bytes
 from gradtrace_cli.capture.operations import Operation
 from gradtrace_cli.capture.records import Origin
+from gradtrace_cli.numerics.arithmetic import is_plain
+from gradtrace_cli.numerics.transfers import fetched, free_bytes
 from gradtrace_cli.torch_compat.tensors import storage_key
 
 _SHARE_OF_MEMORY = 1 / 8  # of what is free; the tensors that wait here might otherwise have been freed

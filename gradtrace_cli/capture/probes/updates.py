@@ -16,14 +16,14 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from gradtrace_cli.capture.events import CheckedCall, OperationCall
 from gradtrace_cli.capture.forward import parameters_of
-from gradtrace_cli.capture.gradients.arithmetic import is_plain
-from gradtrace_cli.capture.gradients.transfers import fetched
 from gradtrace_cli.capture.live_graph import type_name
 from gradtrace_cli.capture.records import TensorRecord
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.model import operations
 from gradtrace_cli.model.trace import Site
 from gradtrace_cli.model.updates import UpdateOutcome, WeightUpdate
+from gradtrace_cli.numerics.arithmetic import is_plain
+from gradtrace_cli.numerics.transfers import fetched
 from gradtrace_cli.source.positions import CodePosition
 from gradtrace_cli.torch_compat.patches import Patches
 

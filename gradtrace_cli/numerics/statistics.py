@@ -14,7 +14,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from gradtrace_cli.capture.gradients.arithmetic import (
+from gradtrace_cli.model.trace import MOST_VALUES, Grad, Shape, norm_or_zero
+from gradtrace_cli.numerics.arithmetic import (
     careful_cosine,
     careful_norm,
     clean_cosine,
@@ -28,10 +29,9 @@ from gradtrace_cli.capture.gradients.arithmetic import (
     scaled_by_peak,
     share_from_norms,
 )
-from gradtrace_cli.capture.gradients.sketches import sketch_of
-from gradtrace_cli.capture.gradients.staging import Stage, can_stage, products, squares_and_counts
-from gradtrace_cli.capture.gradients.transfers import on_host, queue_of
-from gradtrace_cli.model.trace import MOST_VALUES, Grad, Shape, norm_or_zero
+from gradtrace_cli.numerics.sketches import sketch_of
+from gradtrace_cli.numerics.staging import Stage, can_stage, products, squares_and_counts
+from gradtrace_cli.numerics.transfers import on_host, queue_of
 
 SMALL = 1024
 _BATCH = 1024

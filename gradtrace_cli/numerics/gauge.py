@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtrace_cli.capture.gradients.arithmetic import flattened, norm_of
-from gradtrace_cli.capture.gradients.transfers import fetched, queue_of
 from gradtrace_cli.model.history import MISSING
+from gradtrace_cli.numerics.arithmetic import flattened, norm_of
+from gradtrace_cli.numerics.transfers import fetched, queue_of
 from gradtrace_cli.torch_compat.training import is_partial_sum, norms_of
 
 Numbers = list[float]

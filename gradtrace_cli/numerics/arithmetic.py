@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from gradtrace_cli.capture.gradients.transfers import fetched
+from gradtrace_cli.numerics.transfers import fetched
 from gradtrace_cli.torch_compat.tensors import is_freed
 
 _ROW = 1024  # a float32 norm of this many values is good to 1e-8; of 40 million, only to 0.3%
