@@ -10,7 +10,7 @@ from types import FrameType
 import torch
 from torch import Tensor, nn
 
-from gradtrace_cli.capture.probes.promotions import Promotions
+from gradtrace_cli.capture.probes.tracing.promotions import Promotions
 from gradtrace_cli.findings.checker import Checker, describe_coverage
 from gradtrace_cli.findings.ignoring import apply_ignores, parse_ignore
 from gradtrace_cli.model.edits import parse_edit

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradtrace_cli.capture.probes.loss_values import value_of
+from gradtrace_cli.capture.probes.tracing.loss_values import value_of
 from gradtrace_cli.capture.snapshot import Snapshot
 from gradtrace_cli.model.corridor import downstream
 from gradtrace_cli.names.indexing import Selection

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from gradtrace_cli.capture.live_graph import type_name
 from gradtrace_cli.capture.models import join
-from gradtrace_cli.capture.probes.saved_tensors import Reusable
-from gradtrace_cli.capture.probes.storages import Packed, Unpacker, listing_packed
+from gradtrace_cli.capture.probes.adapters.saved_tensors import Reusable
+from gradtrace_cli.capture.probes.tracing.storages import Packed, Unpacker, listing_packed
 from gradtrace_cli.capture.records import tensors_in
 from gradtrace_cli.capture.snapshot import Snapshot
 from gradtrace_cli.capture.storages import STORAGES_KEY, StorageRecord

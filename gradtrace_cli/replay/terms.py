@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from gradtrace_cli.capture.probes.loss_values import value_of
+from gradtrace_cli.capture.probes.tracing.loss_values import value_of
 from gradtrace_cli.capture.snapshot import Snapshot
 from gradtrace_cli.model.corridor import corridor, downstream
 from gradtrace_cli.model.errors import GradtraceError

@@ -16,9 +16,10 @@ from gradtrace_cli.capture.building import TraceBuilder
 from gradtrace_cli.capture.events import CheckedCall, Events
 from gradtrace_cli.capture.live_graph import LiveGraph
 from gradtrace_cli.capture.probes import probes_for
-from gradtrace_cli.capture.probes.integer_sources import IntegerSources
-from gradtrace_cli.capture.probes.requested_names import RequestedNames
+from gradtrace_cli.capture.probes.tracing.integer_sources import IntegerSources
+from gradtrace_cli.capture.probes.tracing.requested_names import RequestedNames
 from gradtrace_cli.capture.session import ProbeMaker, Session
+from gradtrace_cli.experiments import experiments_for
 from gradtrace_cli.model.errors import GradtraceError, TargetError, UnknownNameError
 from gradtrace_cli.model.evidence import Backward
 from gradtrace_cli.model.reporting import Remarks
@@ -62,7 +63,8 @@ class Controller:
         checker, names = plan.checker, plan.requested_names()
         if checker is not None and plan.stays:
             checker.see_no_training()
-        probes = [*probes_for(checker.needs if checker else (), plan.thorough, plan.detailed), *probes]
+        needs = checker.needs if checker else ()
+        probes = [*probes_for(needs, plan.thorough, plan.detailed), *experiments_for(needs, plan.thorough), *probes]
         if checker is not None:
             checker.missing = checker.needs.difference(*(getattr(probe, "provides", ()) for probe in probes))
         if names:

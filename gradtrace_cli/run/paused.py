@@ -10,7 +10,7 @@ import torch
 
 from gradtrace_cli.capture.building import TraceBuilder
 from gradtrace_cli.capture.live_graph import LiveGraph, edge_of, walk_back
-from gradtrace_cli.capture.probes.promotions import Promotions
+from gradtrace_cli.capture.probes.tracing.promotions import Promotions
 from gradtrace_cli.capture.records import SCALER_KEY
 from gradtrace_cli.capture.session import Session
 from gradtrace_cli.source.positions import CodePosition

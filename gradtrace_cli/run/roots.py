@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradtrace_cli.capture.building import TraceBuilder
 from gradtrace_cli.capture.live_graph import LiveGraph
-from gradtrace_cli.capture.probes.requested_names import RequestedNames
+from gradtrace_cli.capture.probes.tracing.requested_names import RequestedNames
 from gradtrace_cli.capture.snapshot import Snapshot
 from gradtrace_cli.model.corridor import in_history
 from gradtrace_cli.model.errors import GradtraceError

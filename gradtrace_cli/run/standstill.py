@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 
 from gradtrace_cli.capture.building import TraceBuilder
-from gradtrace_cli.capture.probes.integer_sources import IntegerSources
+from gradtrace_cli.capture.probes.tracing.integer_sources import IntegerSources
 from gradtrace_cli.model.errors import GradtraceError, NeedsOwnRunError, UnknownNameError
 from gradtrace_cli.model.reporting import Progress, Remarks
 from gradtrace_cli.names.resolve import Resolver

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from gradtrace_cli.capture.events import CheckedCall, Events, OperationCall
-from gradtrace_cli.capture.probes.cuda_guards import allow_backward_in_eval
+from gradtrace_cli.capture.probes.adapters.cuda_guards import allow_backward_in_eval
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.targets.placement import Placement

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtrace_cli.capture.probes.requested_names import RequestedNames
+from gradtrace_cli.capture.probes.tracing.requested_names import RequestedNames
 from gradtrace_cli.capture.records import tensors_in
 from gradtrace_cli.capture.session import Session
 from gradtrace_cli.model.errors import GradtraceError, TargetError

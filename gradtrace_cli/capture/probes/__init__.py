@@ -4,36 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from gradtrace_cli.capture.probes.all_pairs import PairBroadcasts
-from gradtrace_cli.capture.probes.build_sites import BuildSites
-from gradtrace_cli.capture.probes.checkpoints import Checkpoints
-from gradtrace_cli.capture.probes.cuda_guards import CudaGuards
-from gradtrace_cli.capture.probes.custom_functions import BackwardReturns, BackwardTrials
-from gradtrace_cli.capture.probes.cuts import Cuts
-from gradtrace_cli.capture.probes.dispatch_modes import DispatchModes
-from gradtrace_cli.capture.probes.eager import EagerCode
-from gradtrace_cli.capture.probes.exported import ExportInsides
-from gradtrace_cli.capture.probes.flags import TensorFlags
-from gradtrace_cli.capture.probes.grad_account import GradAccount
-from gradtrace_cli.capture.probes.idle_units import UnitActivity
-from gradtrace_cli.capture.probes.leaks import Leaks
-from gradtrace_cli.capture.probes.leaves import LeafStates
-from gradtrace_cli.capture.probes.loss_forms import LossForms
-from gradtrace_cli.capture.probes.loss_scaling import LossScaling
-from gradtrace_cli.capture.probes.loss_values import LossValues
-from gradtrace_cli.capture.probes.misuses import Misuses
-from gradtrace_cli.capture.probes.modules import ModuleCalls
-from gradtrace_cli.capture.probes.nonfinite import AllValues, RiskyValues
-from gradtrace_cli.capture.probes.old_graphs import OldGraphs
-from gradtrace_cli.capture.probes.optimizers import Optimizers
-from gradtrace_cli.capture.probes.replicas import Replicas
-from gradtrace_cli.capture.probes.saved_tensors import SavedTensors
-from gradtrace_cli.capture.probes.storages import Storages
-from gradtrace_cli.capture.probes.torchscript import TorchScriptInsides
-from gradtrace_cli.capture.probes.updates import Updates
-from gradtrace_cli.capture.probes.warning_lines import WarningLines
-from gradtrace_cli.capture.probes.wrapped_calls import WrappedCalls
-from gradtrace_cli.capture.probes.writes import Writes
+from gradtrace_cli.capture.probes.adapters.checkpoints import Checkpoints
+from gradtrace_cli.capture.probes.adapters.cuda_guards import CudaGuards
+from gradtrace_cli.capture.probes.adapters.dispatch_modes import DispatchModes
+from gradtrace_cli.capture.probes.adapters.eager import EagerCode
+from gradtrace_cli.capture.probes.adapters.exported import ExportInsides
+from gradtrace_cli.capture.probes.adapters.replicas import Replicas
+from gradtrace_cli.capture.probes.adapters.saved_tensors import SavedTensors
+from gradtrace_cli.capture.probes.adapters.torchscript import TorchScriptInsides
+from gradtrace_cli.capture.probes.adapters.warning_lines import WarningLines
+from gradtrace_cli.capture.probes.adapters.wrapped_calls import WrappedCalls
+from gradtrace_cli.capture.probes.faults.all_pairs import PairBroadcasts
+from gradtrace_cli.capture.probes.faults.build_sites import BuildSites
+from gradtrace_cli.capture.probes.faults.custom_functions import BackwardReturns
+from gradtrace_cli.capture.probes.faults.idle_units import UnitActivity
+from gradtrace_cli.capture.probes.faults.leaves import LeafStates
+from gradtrace_cli.capture.probes.faults.loss_forms import LossForms
+from gradtrace_cli.capture.probes.faults.misuses import Misuses
+from gradtrace_cli.capture.probes.faults.nonfinite import AllValues, RiskyValues
+from gradtrace_cli.capture.probes.faults.writes import Writes
+from gradtrace_cli.capture.probes.tracing.cuts import Cuts
+from gradtrace_cli.capture.probes.tracing.flags import TensorFlags
+from gradtrace_cli.capture.probes.tracing.loss_values import LossValues
+from gradtrace_cli.capture.probes.tracing.modules import ModuleCalls
+from gradtrace_cli.capture.probes.tracing.storages import Storages
+from gradtrace_cli.capture.probes.training.grad_account import GradAccount
+from gradtrace_cli.capture.probes.training.loss_scaling import LossScaling
+from gradtrace_cli.capture.probes.training.old_graphs import OldGraphs
+from gradtrace_cli.capture.probes.training.optimizers import Optimizers
+from gradtrace_cli.capture.probes.training.updates import Updates
 from gradtrace_cli.capture.session import Probe
 
 # Installed in this order. Checkpoints comes before WrappedCalls, since it keeps the unpatched Function.apply.
@@ -69,8 +68,6 @@ EVIDENCE_PROBES: list[type[Probe]] = [
     UnitActivity,
     PairBroadcasts,
     LossForms,
-    BackwardTrials,
-    Leaks,
 ]
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradtrace_cli.capture.events import OperationCall
-from gradtrace_cli.capture.probes.modules import name_as_local
+from gradtrace_cli.capture.probes.tracing.modules import name_as_local
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.capture.snapshot import Snapshot
 from gradtrace_cli.names.spelling import Key, spell_accessor

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradtrace_cli.capture.experiments.selections import Selection
+from gradtrace_cli.experiments.selections import Selection
 
 _SHORTEST = 4
 _LONGEST_SHIFT = 32

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from gradtrace_cli.capture.events import CheckedCall, OperationCall, not_callable
-from gradtrace_cli.capture.experiments.isolation import CannotRun
-from gradtrace_cli.capture.experiments.leaks import LeakSearch, Prediction
-from gradtrace_cli.capture.experiments.selections import Selections
-from gradtrace_cli.capture.experiments.tape import Entry, Slot, leading_to, substituted
-from gradtrace_cli.capture.probes.build_sites import BuildSites
+from gradtrace_cli.capture.probes.faults.build_sites import BuildSites
 from gradtrace_cli.capture.records import ModuleCall, tensors_in
 from gradtrace_cli.capture.session import Probe, Session
+from gradtrace_cli.experiments.isolation import CannotRun
+from gradtrace_cli.experiments.leaks import LeakSearch, Prediction
+from gradtrace_cli.experiments.selections import Selections
+from gradtrace_cli.experiments.tape import Entry, Slot, leading_to, substituted
 from gradtrace_cli.model import operations
 from gradtrace_cli.model.experiments import FutureTrial, SampleTrial, Unchecked
 from gradtrace_cli.model.trace import Site

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from gradtrace_cli.capture.experiments.tape import Entry, RecentMasks, Slot, changed_along, changed_elements, swapped
+from gradtrace_cli.experiments.tape import Entry, RecentMasks, Slot, changed_along, changed_elements, swapped
 from gradtrace_cli.model import operations
 
 _MASKING = {"masked_fill", "where", "tril", "triu"}

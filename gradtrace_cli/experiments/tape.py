@@ -14,8 +14,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from gradtrace_cli.capture.experiments.isolation import CannotRun, copied, isolated, seed_everything
 from gradtrace_cli.capture.operations import Operation
+from gradtrace_cli.experiments.isolation import CannotRun, copied, isolated, seed_everything
 from gradtrace_cli.model.trace import Shape
 from gradtrace_cli.source.positions import CodePosition
 

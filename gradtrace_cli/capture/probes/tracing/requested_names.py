@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradtrace_cli.capture.events import OperationCall
-from gradtrace_cli.capture.probes.promotions import Promotions
+from gradtrace_cli.capture.probes.tracing.promotions import Promotions
 from gradtrace_cli.capture.records import ModuleCall, TensorRecord
 from gradtrace_cli.capture.session import Session
 from gradtrace_cli.model import operations

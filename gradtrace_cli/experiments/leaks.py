@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradtrace_cli.capture.experiments.future import FutureChange
-from gradtrace_cli.capture.experiments.isolation import CannotRun
-from gradtrace_cli.capture.experiments.samples import SampleChange
-from gradtrace_cli.capture.experiments.selections import Selections
-from gradtrace_cli.capture.experiments.tape import Entry, Slot, is_real_change, leading_to, replay, size_of_change
-from gradtrace_cli.capture.experiments.targets import Alignment, align
+from gradtrace_cli.experiments.future import FutureChange
+from gradtrace_cli.experiments.isolation import CannotRun
+from gradtrace_cli.experiments.samples import SampleChange
+from gradtrace_cli.experiments.selections import Selections
+from gradtrace_cli.experiments.tape import Entry, Slot, is_real_change, leading_to, replay, size_of_change
+from gradtrace_cli.experiments.targets import Alignment, align
 from gradtrace_cli.model import operations
 from gradtrace_cli.model.experiments import FutureTrial, Leak, SampleTrial, Unchecked
 from gradtrace_cli.model.trace import Shape, Site

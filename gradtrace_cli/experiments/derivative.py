@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from gradtrace_cli.capture.experiments.isolation import CannotRun, copied
 from gradtrace_cli.capture.operations import describe_function
 from gradtrace_cli.capture.records import tensors_in
+from gradtrace_cli.experiments.isolation import CannotRun, copied
 from gradtrace_cli.model.experiments import Mismatch
 from gradtrace_cli.model.trace import Location
 from gradtrace_cli.torch_compat.engine import BackwardCall

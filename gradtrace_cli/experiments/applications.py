@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -15,36 +14,22 @@ import torch
 from torch import Tensor
 
 from gradtrace_cli.capture.events import CheckedCall, OperationCall
-from gradtrace_cli.capture.experiments.derivative import CopiedCall, Spy, find_mismatch
-from gradtrace_cli.capture.experiments.isolation import CannotRun, copied, isolated
 from gradtrace_cli.capture.live_graph import LiveGraph
 from gradtrace_cli.capture.records import Identity, tensors_in
 from gradtrace_cli.capture.session import Probe, Session
-from gradtrace_cli.model.evidence import BackwardReturn
+from gradtrace_cli.experiments.derivative import CopiedCall, Spy, find_mismatch
+from gradtrace_cli.experiments.isolation import CannotRun, copied, isolated
 from gradtrace_cli.model.experiments import BackwardTrial, Damage, Unchecked
-from gradtrace_cli.model.trace import Location, norm_or_zero
+from gradtrace_cli.model.trace import Location
 from gradtrace_cli.numerics.arithmetic import is_plain
-from gradtrace_cli.source.positions import TORCH, USER, CodePosition
+from gradtrace_cli.source.positions import TORCH, CodePosition
 from gradtrace_cli.source.returns import return_line
-from gradtrace_cli.torch_compat.nodes import custom_backward, needed_tensors
+from gradtrace_cli.torch_compat.nodes import needed_tensors
 from gradtrace_cli.torch_compat.tensors import is_transforming, storage_key
 from gradtrace_cli.torch_compat.wrappers import is_distributed
 
 _PLACES_FOR_EACH_CLASS = 3
 _MOST_ELEMENTS = 1 << 26
-
-
-class BackwardReturns(Probe):
-    provides = (BackwardReturn,)
-
-    def after_backward(self, checked: CheckedCall) -> Iterator[BackwardReturn]:
-        """For each edge that a custom backward left empty, zero or not finite."""
-        trace = checked.seen.trace
-        for index, edge in enumerate(trace.edges):
-            if trace.nodes[edge.consumer].custom and not 0 < norm_or_zero(edge.grad) < math.inf:
-                location = return_line(custom_backward(checked.built.graph.nodes[edge.consumer]))
-                if location is not None and self.forward.positions.kind_of_file(location.file) == USER:
-                    yield BackwardReturn(index, location)
 
 
 @dataclass

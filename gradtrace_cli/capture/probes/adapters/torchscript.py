@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from gradtrace_cli.capture.events import OperationCall, not_callable
 from gradtrace_cli.capture.models import kind_of
 from gradtrace_cli.capture.operations import Role, describe_name
-from gradtrace_cli.capture.probes.modules import enter_module, leave_module, name_as_local
+from gradtrace_cli.capture.probes.tracing.modules import enter_module, leave_module, name_as_local
 from gradtrace_cli.capture.records import ModuleCall, Origin
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.source.positions import USER

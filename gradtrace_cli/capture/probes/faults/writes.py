@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from gradtrace_cli.capture.events import CheckedCall, OperationCall
 from gradtrace_cli.capture.forward import parameters_of
 from gradtrace_cli.capture.operations import Role
-from gradtrace_cli.capture.probes.build_sites import BuildSites
+from gradtrace_cli.capture.probes.faults.build_sites import BuildSites
 from gradtrace_cli.capture.records import next_order, tensors_in
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.capture.snapshot import Snapshot

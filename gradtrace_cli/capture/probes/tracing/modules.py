@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from gradtrace_cli.capture.events import Events
 from gradtrace_cli.capture.operations import Operation
-from gradtrace_cli.capture.probes.promotions import only_through_promotion
+from gradtrace_cli.capture.probes.tracing.promotions import only_through_promotion
 from gradtrace_cli.capture.records import ModuleCall, tensors_in
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.source.positions import LIBRARY, CodePosition

@@ -11,7 +11,7 @@ import math
 import torch
 from torch import Tensor
 
-from gradtrace_cli.capture.experiments.tape import (
+from gradtrace_cli.experiments.tape import (
     Entry,
     RecentMasks,
     Slot,

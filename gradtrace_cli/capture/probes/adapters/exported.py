@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from gradtrace_cli.capture.probes.modules import enter_module, leave_module
+from gradtrace_cli.capture.probes.tracing.modules import enter_module, leave_module
 from gradtrace_cli.capture.records import ModuleCall
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.torch_compat.exports import is_described, is_exported, modules_around, runs_block, stack_of

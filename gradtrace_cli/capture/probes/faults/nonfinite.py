@@ -16,7 +16,7 @@ from gradtrace_cli.capture.building import TraceBuilder
 from gradtrace_cli.capture.events import CheckedCall, OperationCall
 from gradtrace_cli.capture.forward import parameters_of
 from gradtrace_cli.capture.guard import random_state_kept
-from gradtrace_cli.capture.probes.unread_values import Computed, UnreadValues, can_be_nonfinite, is_finite
+from gradtrace_cli.capture.probes.faults.unread_values import Computed, UnreadValues, can_be_nonfinite, is_finite
 from gradtrace_cli.capture.records import ModuleCall, origin_of, tensors_in
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.model import operations

@@ -1,1 +1,0 @@
-"""Experiments that run parts of the forward pass again, on copies."""

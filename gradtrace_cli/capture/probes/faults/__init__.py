@@ -1,0 +1,1 @@
+"""Probes that gather the rules' evidence from one forward and backward pass."""

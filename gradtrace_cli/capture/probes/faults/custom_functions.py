@@ -1,0 +1,27 @@
+"""Finds the lines at which a custom Function's backward returns nothing usable."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from gradtrace_cli.capture.events import CheckedCall
+from gradtrace_cli.capture.session import Probe
+from gradtrace_cli.model.evidence import BackwardReturn
+from gradtrace_cli.model.trace import norm_or_zero
+from gradtrace_cli.source.positions import USER
+from gradtrace_cli.source.returns import return_line
+from gradtrace_cli.torch_compat.nodes import custom_backward
+
+
+class BackwardReturns(Probe):
+    provides = (BackwardReturn,)
+
+    def after_backward(self, checked: CheckedCall) -> Iterator[BackwardReturn]:
+        """For each edge that a custom backward left empty, zero or not finite."""
+        trace = checked.seen.trace
+        for index, edge in enumerate(trace.edges):
+            if trace.nodes[edge.consumer].custom and not 0 < norm_or_zero(edge.grad) < math.inf:
+                location = return_line(custom_backward(checked.built.graph.nodes[edge.consumer]))
+                if location is not None and self.forward.positions.kind_of_file(location.file) == USER:
+                    yield BackwardReturn(index, location)
