@@ -95,7 +95,7 @@ class Recording:
         """The findings of `gradtrace check`, for what ran in the block."""
         ignores = [parse_ignore(text) for text in ([ignore] if isinstance(ignore, str) else ignore)]
         held, timeline = self._controller.held, self._checker.timeline
-        findings = apply_ignores(self._checker.findings(), ignores)
+        findings = apply_ignores(self._checker.findings(), ignores, self._checker.names)
         watched = describe_watch(timeline.calls, timeline.steps)
         return FindingsReport(
             Verdict(

@@ -13,6 +13,7 @@ from gradtrace_cli.findings.ignoring import apply_ignores, parse_ignore
 from gradtrace_cli.findings.timeline import USUAL_CALLS, Timeline
 from gradtrace_cli.findings.why import Why, explain_recorded
 from gradtrace_cli.model.errors import NeedsOwnRunError, Outcome
+from gradtrace_cli.model.trace import Names
 from gradtrace_cli.names.spelling import parse_name
 from gradtrace_cli.report.findings import FindingsReport, Verdict
 from gradtrace_cli.run.plan import Plan
@@ -44,14 +45,14 @@ def check_or_why(
     why = None if name is None else Why(parse_name(name).text)
     request, checker = Request(shared), Checker()
 
-    def concluded(verdict: Verdict) -> Verdict:
+    def concluded(verdict: Verdict, names: Names) -> Verdict:
         if why is not None and all(finding.severity == "note" for finding in verdict.judged):
             verdict.fine, verdict.comparisons = why.descent, why.comparisons
-        verdict.judged = apply_ignores(verdict.judged, ignores)
+        verdict.judged = apply_ignores(verdict.judged, ignores, names)
         return verdict
 
-    def show(verdict: Verdict) -> int:
-        return request.show(FindingsReport(concluded(verdict)))
+    def show(verdict: Verdict, names: Names) -> int:
+        return request.show(FindingsReport(concluded(verdict, names)))
 
     if request.is_saved:
         inquiry = request.saved_inquiry()
@@ -68,7 +69,8 @@ def check_or_why(
                 findings,
                 "the recorded backward call",
                 unchecked=recorded_unchecked(inquiry.trace),
-            )
+            ),
+            inquiry.trace.names,
         )
 
     def respond_in_shell(run: TargetRun) -> int:
@@ -81,7 +83,7 @@ def check_or_why(
         elif verdict.was_stopped and judge.has_doubts():
             raise NeedsOwnRunError("This call shows what may be a fault, and only more training can tell")
         verdict.remarks = [*inquiry.remarks, *([_ONE_CALL] if verdict.was_stopped else [])]
-        return show(verdict)
+        return show(verdict, judge.names)
 
     if (standstill := request.process.standstill) is not None and not (calls or until_nonfinite):
         standstill.check_is_unaltered()
@@ -96,7 +98,7 @@ def check_or_why(
     def respond(run: TargetRun) -> int:
         from gradtrace_cli.run.answers import account_for_failure, verdict_of
 
-        verdict = concluded(verdict_of(run))
+        verdict = concluded(verdict_of(run), checker.names)
         account_for_failure(run, verdict, needs_all_calls=bool(calls or until_nonfinite))
         if until_nonfinite and not checker.saw_nonfinite:
             verdict.remarks.append("The script stopped before anything became NaN or inf.")

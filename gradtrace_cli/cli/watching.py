@@ -17,7 +17,7 @@ from gradtrace_cli.model.history import History, Step, Summary
 from gradtrace_cli.model.history_file import load_history
 from gradtrace_cli.model.sharing import ARGUMENTS, restore_commands
 from gradtrace_cli.monitoring.outlets import HistoryFile, Outlet
-from gradtrace_cli.names.globs import glob_pattern
+from gradtrace_cli.names.globs import check_glob
 from gradtrace_cli.names.spelling import Variable, parse_name
 from gradtrace_cli.queries.history import watched
 from gradtrace_cli.report.tensorboard import TensorBoardLog
@@ -35,7 +35,7 @@ def follow(
     if path is not None and path.suffix.lower() != ".gtrace":
         raise GradtraceError(f"-o {path} must end in .gtrace. `render` draws a history that has been kept.")
     for glob in globs:
-        glob_pattern(glob)
+        check_glob(glob)
     request = Request(shared, OutputFile(path) if path else None)
     process, options = request.process, request.options
     if request.is_saved:

@@ -14,7 +14,7 @@ from gradtrace_cli.findings.timeline import Miss, Timeline
 from gradtrace_cli.model.collector import collector_paused
 from gradtrace_cli.model.evidence import Backward, OptimizerFacts
 from gradtrace_cli.model.experiments import Unchecked
-from gradtrace_cli.model.trace import Finding, Trace
+from gradtrace_cli.model.trace import Finding, Names, Trace
 from gradtrace_cli.model.updates import GradEvent, UpdateOutcome, WeightUpdate
 
 
@@ -22,6 +22,7 @@ class Checker:
     def __init__(self, rules: Sequence[type[Rule]] = RULES) -> None:
         self.rules = [rule() for rule in rules]
         self.timeline = Timeline()
+        self.names = Names()  # the modules and parameters of every call so far, by which `--ignore` is read
         self.saw_nonfinite = False  # after the first NaN, everything else is its echo
         self.crash_explained = False
         self.missing: set[type] = set()  # the evidence that no probe of this run gives
@@ -43,6 +44,7 @@ class Checker:
         timeline = self.timeline
         if self.saw_nonfinite:
             return
+        self._learn_names(seen.trace.names)
         timeline.optimizers.update((optimizer.key, optimizer) for optimizer in seen.all(OptimizerFacts))
         for obstacle in seen.all(Unchecked):
             self._obstacles[obstacle.kind].append(obstacle.reason)
@@ -58,6 +60,11 @@ class Checker:
             timeline.scaled = seen.scale != 1
             timeline.add_call(seen, partial(self.explain_miss, seen))
         self._found = merged([*self._found, *crashes, *found])
+
+    def _learn_names(self, names: Names) -> None:
+        self.names.modules.update(names.modules)
+        self.names.module_variables.update(names.module_variables)
+        self.names.parameters.update(names.parameters)
 
     def add_event(self, event: object) -> None:
         if self.saw_nonfinite:

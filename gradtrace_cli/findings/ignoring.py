@@ -2,45 +2,50 @@
 
 from __future__ import annotations
 
-import fnmatch
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from gradtrace_cli.findings.rules import KINDS
 from gradtrace_cli.model.errors import GradtraceError
-from gradtrace_cli.model.trace import Finding
+from gradtrace_cli.model.trace import Finding, Names
+from gradtrace_cli.names.globs import check_glob
+from gradtrace_cli.names.matching import Matcher
 
 
 def parse_ignore(text: str) -> tuple[str, str | None]:
     kind, _, name = (part.strip() for part in text.partition(":"))
     if kind.lower() not in KINDS:
         raise GradtraceError(f"--ignore {text}: there is no kind '{kind}'. The kinds are {', '.join(KINDS)}.")
+    check_glob(name)
     return kind.lower(), name or None
 
 
-def _covers(pattern: str, name: str) -> bool:
-    """A module covers its parameters, with or without the model's variable before it."""
-    dotted = pattern.replace("[", ".").replace("]", "")
-    spellings = {
-        pattern,
-        dotted,
-        *([dotted.partition(".")[2]] if dotted.startswith(("model.", "net.", "self.")) else []),
-    }
-    return any(f"{name}.".startswith(f"{one}.") or fnmatch.fnmatchcase(name, one) for one in spellings)
-
-
-def apply_ignores(findings: Sequence[Finding], ignores: Sequence[tuple[str, str | None]]) -> list[Finding]:
-    """What is ignored becomes a note, so that it is still said."""
+def apply_ignores(
+    findings: Sequence[Finding], ignores: Sequence[tuple[str, str | None]], names: Names
+) -> list[Finding]:
+    """What is ignored becomes a note, so that it is still said. `names` are those of the run that was judged."""
     kept = []
     for finding in findings:
         patterns = [name for kind, name in ignores if kind == finding.kind and finding.severity != "note"]
-        whole = None in patterns or str(finding.location) in patterns
-        accepted = [
-            name for name in finding.tensors if whole or any(_covers(pattern or "", name) for pattern in patterns)
-        ]
-        rest = [name for name in finding.tensors if name not in accepted]
-        if rest or not (whole or accepted):
-            kept.append(replace(finding, tensors=rest))
-        if whole or accepted:
-            kept.append(replace(finding, severity="note", tensors=accepted, message=f"Ignored: {finding.message}"))
+        if None in patterns or str(finding.location) in patterns:
+            kept.append(_as_ignored(finding, finding.tensors))
+        else:
+            kept += _split(finding, _accepted(finding, filter(None, patterns), Matcher(names)))
     return kept
+
+
+def _accepted(finding: Finding, patterns: Iterable[str], matcher: Matcher) -> set[str]:
+    return {name for pattern in patterns for name in matcher.select_for_certain(pattern, finding.tensors)}
+
+
+def _split(finding: Finding, accepted: set[str]) -> list[Finding]:
+    """The finding for the tensors that are not accepted, and a note for those that are."""
+    if not accepted:
+        return [finding]
+    note = _as_ignored(finding, [name for name in finding.tensors if name in accepted])
+    rest = [name for name in finding.tensors if name not in accepted]
+    return [replace(finding, tensors=rest), note] if rest else [note]
+
+
+def _as_ignored(finding: Finding, tensors: list[str]) -> Finding:
+    return replace(finding, severity="note", tensors=tensors, message=f"Ignored: {finding.message}")

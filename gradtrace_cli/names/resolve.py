@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from gradtrace_cli.model.errors import GradtraceError, UnknownNameError
-from gradtrace_cli.model.modules import nodes_inside, outputs_of
+from gradtrace_cli.model.modules import enclosing_modules, nodes_inside, outputs_of, path_prefixes
 from gradtrace_cli.model.reporting import Remarks
 from gradtrace_cli.model.trace import Location, Site, Trace
+from gradtrace_cli.names.globs import expand_ranges, is_glob
 from gradtrace_cli.names.indexing import Item, Selection, narrowed, split_index
 from gradtrace_cli.names.library_names import library_variables
-from gradtrace_cli.names.naming import local_stems
+from gradtrace_cli.names.matching import Matcher, member_at
+from gradtrace_cli.names.naming import every_name, local_stems
 from gradtrace_cli.names.spelling import Key, Spelling, Variable, function_matches, parse_name
 
 # Looks a variable up in the running program, and gives a tensor's index or a module's path.
@@ -32,12 +34,16 @@ class Region:
 
 @dataclass
 class _Match:
+    """What a naming rule found: the values, and the module or the nodes that computed them."""
+
     values: list[int]
     module: str | None = None
     nodes: set[int] | None = None
 
 
 class Resolver:
+    """Finds the tensors, modules and regions that typed names mean in one trace."""
+
     def __init__(self, trace: Trace, remarks: Remarks, live: LiveLookup | None = None) -> None:
         self.trace = trace
         self._remarks = remarks
@@ -50,9 +56,25 @@ class Resolver:
         return found[0]
 
     def tensors(self, text: str) -> list[int]:
-        """One tensor, or with `#*` every value."""
+        """One tensor, or every one that `h#*` or a pattern stands for."""
+        if self.is_pattern(text) and (found := self.matching(text)):
+            return list(found.values())
         spelling = parse_name(text)
         return self._pick(spelling, self._match(spelling))
+
+    def is_pattern(self, text: str) -> bool:
+        """`2 * x` looks like one, and may be the source of a result."""
+        return is_glob(text) and not self.knows(text)
+
+    def matching(self, pattern: str) -> dict[str, int]:
+        """The tensors that a pattern stands for, each under the best of its names that matches."""
+        named = list(every_name(self.trace))
+        matches = Matcher(self.trace.names).select(pattern, [name for _, name in named])
+        if not matches:  # node ids and a library's variables are rolled too, and only the naming rules know them
+            known = [name for name in expand_ranges(pattern) if self.knows(name) and self.module(name) is None]
+            return {name: self.tensor(name) for name in known}
+        best = {tensor: name for tensor, name in reversed(named) if name in matches}
+        return {name: tensor for tensor, name in named if best.get(tensor) == name}
 
     def selection(self, text: str) -> Selection:
         """One tensor, or the elements of it that an index picks."""
@@ -92,18 +114,42 @@ class Resolver:
         match = self._find(spelling) if spelling.stem == spelling.text else None
         return match.module if match else None
 
-    def region(self, text: str) -> Region:
-        """A module or a line stands for all that it computed, at every call."""
+    def regions(self, text: str) -> list[Region]:
+        """One for a name, and for a pattern one for each module or tensor that it stands for."""
+        if not self.is_pattern(text):
+            return [self._region(text)]
+        listed = expand_ranges(parse_name(text).text)
+        if not any(map(is_glob, listed)):
+            return list(map(self._region, listed))
+        return self._regions_matching(text) or [self._region(text)]  # which says that nothing is called so
+
+    def _regions_matching(self, pattern: str) -> list[Region]:
+        """`*` crosses dots, so what lies inside a module that matches is no match of its own."""
+        ran = {path for paths in set(enclosing_modules(self.trace)) for path in paths if path}
+        tensors = {name: tensor for tensor, name in every_name(self.trace)}
+        matches = Matcher(self.trace.names).select(pattern, [*ran, *tensors])
+        modules = matches & ran
+        outermost = [path for path in modules if modules.isdisjoint(path_prefixes(path)[:-1])]
+        outside = {tensors[name] for name in matches if modules.isdisjoint(path_prefixes(name.partition("#")[0]))}
+        return [
+            *(self._region_of(Spelling(path, path), self._module_match(path)) for path in sorted(outermost)),
+            *(Region(tensors=frozenset([tensor])) for tensor in sorted(outside)),
+        ]
+
+    def _region(self, text: str) -> Region:
         spelling = parse_name(text)
-        match = self._match(spelling)
+        return self._region_of(spelling, self._match(spelling))
+
+    def _region_of(self, spelling: Spelling, match: _Match) -> Region:
+        """A module or a line stands for all that it computed, at every call."""
         if spelling.pick is None:
             nodes = match.nodes if match.module is None else nodes_inside(self.trace, match.module)
             if nodes:
                 return Region(nodes=frozenset(nodes))
             if match.module is not None and match.values:
                 self._remarks.add(
-                    f"{text} adds no operation to the graph, so it stands for the tensor that it returns, with every "
-                    "use of that tensor."
+                    f"{spelling.text} adds no operation to the graph, so it stands for the tensor that it returns, "
+                    "with every use of that tensor."
                 )
                 return Region(tensors=frozenset(match.values))
         return Region(tensors=frozenset(self._pick(spelling, match)))
@@ -161,13 +207,9 @@ class Resolver:
 
     def _extend(self, path: str, accessors: Iterable[str | Key]) -> str:
         for accessor in accessors:
-            prefix = f"{path}." if path else ""
-            part = accessor if isinstance(accessor, str) else accessor.value
-            if isinstance(part, int):
-                inside = [name[len(prefix) :] for name in self.trace.names.modules if name.startswith(prefix)]
-                children = [name for name in inside if name and "." not in name]
-                part = children[part] if -len(children) <= part < len(children) else part
-            path = f"{prefix}{part}"
+            key = accessor if isinstance(accessor, str) else accessor.value
+            member = member_at(self.trace.names, path, key) if isinstance(key, int) else key
+            path = f"{path}.{member}" if path else member
         return path
 
     def _parameter_or_module(self, spelling: Spelling) -> _Match | None:
@@ -180,7 +222,10 @@ class Resolver:
         names = self.trace.names
         if path in names.parameters:
             return _Match([names.parameters[path]])
-        return _Match(outputs_of(self.trace, path), module=path) if path in names.modules else None
+        return self._module_match(path) if path in names.modules else None
+
+    def _module_match(self, path: str) -> _Match:
+        return _Match(outputs_of(self.trace, path), module=path)
 
     def _local(self, spelling: Spelling) -> _Match | None:
         if spelling.local is None:

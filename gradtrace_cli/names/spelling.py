@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -13,7 +13,6 @@ from functools import cached_property
 from gradtrace_cli.model.errors import GradtraceError
 
 LONGEST_NAME = 1000
-_MOST_FOLDED = 100_000
 
 _IDENTIFIER = r"[^\W\d]\w*"
 _ACCESSOR = re.compile(r"""\.(\w+)|\[\s*(-?[0-9]{1,18}|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')\s*\]""")
@@ -109,12 +108,6 @@ def parse_name(text: str) -> Spelling:
     return Spelling(text, match[1], pick=int(match[2]))
 
 
-def split_at_number(name: str) -> tuple[str, int, str] | None:
-    """ "h.3.mlp" gives "h.", 3 and ".mlp". The last number counts, if it is a whole part of a path or follows #."""
-    match = re.fullmatch(r"(.*[.#])(0|[1-9][0-9]{0,8})((?:\..*)?)", name)
-    return (match[1], int(match[2]), match[3]) if match else None
-
-
 def occurrences(items: Iterable[Hashable]) -> list[int]:
     """Numbers the repeats of each item from 1, as `#` does: a, b, a gives 1, 1, 2."""
     seen: Counter[Hashable] = Counter()
@@ -134,28 +127,6 @@ def consecutive_runs(numbers: Iterable[int]) -> list[list[int]]:
         else:
             runs.append([number, number])
     return runs
-
-
-def fold_numbered(names: Sequence[str]) -> str:
-    """Names that differ only in the number that `split_at_number` finds, as one: h.{1-4,7}.mlp."""
-    if len(names) == 1:
-        return names[0]
-    parts = [part for part in map(split_at_number, names) if part]
-    runs = consecutive_runs(number for _, number, _ in parts)
-    numbers = ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
-    return f"{parts[0][0]}{{{numbers}}}{parts[0][2]}"
-
-
-def unfold_numbered(text: str) -> list[str]:
-    """The inverse of `fold_numbered`."""
-    run = r"[0-9]{1,9}(?:-[0-9]{1,9})?"
-    match = re.fullmatch(rf"(.*[.#])\{{({run}(?:,{run})*)\}}((?:\..*)?)", parse_name(text).text)
-    if match is None:
-        return [text]
-    runs = [range(int(ends[0]), int(ends[-1]) + 1) for ends in (run.split("-") for run in match[2].split(","))]
-    if not all(runs) or sum(map(len, runs)) > _MOST_FOLDED:
-        raise GradtraceError(f"'{text}': a range must run upward, and cover at most {_MOST_FOLDED:,} numbers.")
-    return [f"{match[1]}{number}{match[3]}" for numbers in runs for number in numbers]
 
 
 def spell_accessor(accessor: str | Key) -> str:

@@ -2,46 +2,33 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from itertools import takewhile
 
 from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.names.library_names import numbered_library_names
+from gradtrace_cli.names.shortening import LONG_PATH, PictureEndings
 from gradtrace_cli.names.spelling import occurrences
 from gradtrace_cli.pictures.folding.groups import Group, members_of, result_of
 from gradtrace_cli.queries.common.describe import label_of
 from gradtrace_cli.report.text import plural
 
-_LONG_PATH = 22
 _LONG_EXPRESSION = 32
 _MOST_LISTED = 4
 
 
 class Namer:
+    """The words for the tensors, module calls and groups of one trace."""
+
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
-        names = trace.names
-        self._paths = {*names.modules, *names.parameters}
-        self._taken = {*self._paths, *names.module_variables, *names.variables}
-        self._endings = Counter(ending for path in self._paths for ending in _endings(path))
+        self._endings = PictureEndings(trace.names)
         self._call_totals = Counter(call.module for call in trace.calls)
         self._call_numbers = occurrences(call.module for call in trace.calls)
-        self._model = next((variable for variable, path in names.module_variables.items() if path == ""), None)
         self._in_library = numbered_library_names(trace)
 
     def short(self, path: str) -> str:
-        """A long path loses its first parts, as far as what is left still names it alone."""
-        shortest = path
-        if path in self._paths:
-            for ending in _endings(path):
-                first = ending.partition(".")[0]
-                typeable = self._endings[ending] == 1 and not first.isdecimal() and first not in self._taken
-                # All the members of a list keep its name, so that they read alike.
-                in_list = ending.split(".")[1].isdecimal()
-                if typeable and (len(shortest) > _LONG_PATH or (in_list and shortest == path)):
-                    shortest = ending
-        return shortest
+        return self._endings.short(path)
 
     def tensor(self, tensor: int) -> str:
         return self.short(self.in_full(tensor))
@@ -69,10 +56,7 @@ class Namer:
         if not found.module:
             return found.kind
         number = f"#{self._call_numbers[call]}" if self._call_totals[found.module] > 1 else ""
-        path = self.short(found.module)
-        if path[0].isdecimal() and self._model:  # 1.0 would be taken for a value, unlike model[1][0]
-            path = self._model + re.sub(r"\.(\d+)(?=\.|$)", r"[\1]", f".{path}")
-        return path + number
+        return self._endings.of_module(found.module) + number
 
     def title(self, group: Group) -> str:
         trace = self._trace
@@ -118,7 +102,7 @@ class Namer:
         if first is None or last is None:
             return otherwise
         holder, _, member = last.rpartition(".")
-        is_long_list = member.isdecimal() and len(first) > _LONG_PATH // 2 and first.rpartition(".")[0] == holder
+        is_long_list = member.isdecimal() and len(first) > LONG_PATH // 2 and first.rpartition(".")[0] == holder
         return f"{first} … {member if is_long_list else last}"
 
     def _end(self, group: Group, side: int) -> str | None:
@@ -168,9 +152,3 @@ def _without_arguments(expression: str) -> str:
             kept += "…"
         depth += char == "("
     return kept
-
-
-def _endings(path: str) -> list[str]:
-    """Longest first. Each has a dot, because the resolver accepts no other ending as a name."""
-    parts = path.split(".")
-    return [".".join(parts[start:]) for start in range(1, len(parts) - 1)]

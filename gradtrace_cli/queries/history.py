@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradtrace_cli.model.errors import UnknownNameError
 from gradtrace_cli.model.history import MISSING, MOST_SAMPLED, History, Step, present, whole_norm
-from gradtrace_cli.model.modules import path_prefixes
 from gradtrace_cli.model.thinning import NEAR_AN_ALERT, RECENT_STEPS
 from gradtrace_cli.model.trace import Trace
-from gradtrace_cli.names.globs import glob_pattern
-from gradtrace_cli.names.spelling import fold_numbered, split_at_number
+from gradtrace_cli.names.matching import Matcher
+from gradtrace_cli.names.rolling import fold_numbered, split_at_number
 from gradtrace_cli.queries.question import Answer
 
 Series = list[float | None]
@@ -63,18 +61,9 @@ def picked(history: History, globs: Sequence[str]) -> list[str]:
     return [name for name in names if name in chosen] if globs else names
 
 
-def _matching(names: Sequence[str], glob: str) -> list[str]:
-    """As it is typed, else as the ending of a path, else less its first part, which may be the model's variable."""
-    text = re.sub(r"\[(\d+)\]", r".\1", glob.strip().removesuffix(".grad"))
-    spellings = [
-        glob_pattern(glob),
-        glob_pattern(text),
-        rf".*\.{glob_pattern(text)}",
-        glob_pattern(text.partition(".")[2]),
-    ]
-    for pattern in map(re.compile, spellings):
-        if found := [name for name in names if any(map(pattern.fullmatch, path_prefixes(name)))]:
-            return found
+def _matching(names: Sequence[str], glob: str) -> set[str]:
+    if found := Matcher().select_with_members(glob, names):
+        return found
     examples = ", ".join(dict.fromkeys([names[0], names[-1]])) if names else "none"
     raise UnknownNameError(f"'{glob}' matches no parameter of the run. They have names such as {examples}.")
 

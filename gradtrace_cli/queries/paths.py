@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
@@ -13,8 +12,8 @@ from gradtrace_cli.model.corridor import Corridor, corridor, count_paths, count_
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.modules import calls_within
 from gradtrace_cli.model.trace import Trace, size_of
+from gradtrace_cli.names.matching import calls_matching
 from gradtrace_cli.names.resolve import Region
-from gradtrace_cli.names.spelling import unfold_numbered
 from gradtrace_cli.queries.common.absence import describe_absence
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor, describe_use
 from gradtrace_cli.queries.common.labels import ARROW, path_labels
@@ -101,7 +100,7 @@ class PathsQuestion(Question[Paths]):
 
 
 def _regions(inquiry: Inquiry, names: Sequence[str]) -> list[Region]:
-    return [inquiry.resolver.region(one) for name in names for one in unfold_numbered(name)]
+    return [region for name in names for region in inquiry.resolver.regions(name)]
 
 
 def _recorded_split(inquiry: Inquiry, between: Corridor) -> Split:
@@ -160,12 +159,11 @@ def _counted_calls(inquiry: Inquiry, globs: Sequence[str]) -> list[bool]:
         if not any(counted):
             inquiry.remarks.add("No module with parameters ran, so every path has length 0. Pick modules with --count.")
         return counted
-    paths = {index: call.module for index, call in enumerate(trace.calls) if call.module}
     matching: set[int] = set()
     for glob in globs:
-        found = {index for index, path in paths.items() if fnmatch.fnmatchcase(path, glob)}
+        found = calls_matching(trace, glob)
         if not found:
-            some = ", ".join(list(dict.fromkeys(paths.values()))[:6])
+            some = ", ".join(list(dict.fromkeys(call.module for call in trace.calls if call.module))[:6])
             raise GradtraceError(f"--count '{glob}' matches no module that ran. Some that did: {some or 'none'}.")
         matching |= found
     within = calls_within(trace, matching)

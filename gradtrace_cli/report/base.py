@@ -19,7 +19,7 @@ from rich.text import Text
 from gradtrace_cli.model.trace import Grad, Location
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_use, label_of
 from gradtrace_cli.queries.question import Answer
-from gradtrace_cli.report.endings import Endings
+from gradtrace_cli.report.endings import path_shorteners
 from gradtrace_cli.report.table import Labelled, Shortener
 from gradtrace_cli.report.table import Table as Table
 from gradtrace_cli.report.table import left_out as left_out
@@ -95,7 +95,7 @@ class Report(Generic[A]):
 
     def lines(self, width: int, completed: Callable[[Text], Text] = lambda text: text) -> Iterator[Text]:
         """`completed` fills in the commands that the report suggests."""
-        shorteners = Endings(self.trace.names).shorteners
+        shorteners = path_shorteners(self.trace.names)
         for block in [*self.blocks(), *self._edit_blocks()]:
             if isinstance(block, Labelled):
                 block.rewrite(completed)

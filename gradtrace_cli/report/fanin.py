@@ -6,11 +6,11 @@ from dataclasses import replace
 from rich.console import RenderableType
 from rich.padding import Padding
 
+from gradtrace_cli.names.rolling import without_numbers
 from gradtrace_cli.queries.common.describe import TensorInfo, some_of
 from gradtrace_cli.queries.fanin import Branch, Fanin, Junction
 from gradtrace_cli.report import base
 from gradtrace_cli.report.base import Report, Row, Table, places, plain
-from gradtrace_cli.report.rolling import without_numbers
 from gradtrace_cli.report.text import cosine_text, grad_text, percent, plural, trouble_of
 
 _MOST_BRANCHES = 8

@@ -14,11 +14,11 @@ from rich.text import Text
 from gradtrace_cli.findings.rules import KINDS, KINDS_OF_LOSS
 from gradtrace_cli.findings.why import Comparisons
 from gradtrace_cli.model.trace import Finding, Location
+from gradtrace_cli.names.rolling import families, name_of_family
 from gradtrace_cli.queries.ancestry import Descent
 from gradtrace_cli.queries.question import Answer
 from gradtrace_cli.report import base
 from gradtrace_cli.report.base import Report, Row, plain
-from gradtrace_cli.report.rolling import families, name_of_family
 from gradtrace_cli.report.table import Labelled
 from gradtrace_cli.report.text import exact_count, grad_text, plural
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from rich.console import RenderableType
 from rich.text import Text
 
+from gradtrace_cli.names.rolling import families, name_of_family, whole_modules
 from gradtrace_cli.queries.common.absence import Absence
 from gradtrace_cli.queries.common.describe import names_of_roots
 from gradtrace_cli.queries.leaves import Leaf, Leaves, Unreached
@@ -19,7 +20,6 @@ from gradtrace_cli.report.listing import (
     stats_csv,
     stats_json,
 )
-from gradtrace_cli.report.rolling import families, name_of_family, whole_modules
 from gradtrace_cli.report.text import plural, trouble_of
 
 _COLUMNS = ("name", "reached", "shape", "dtype", "device", "norm", "value", "reason", "file", "line")

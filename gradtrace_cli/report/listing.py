@@ -10,10 +10,11 @@ from typing import Generic
 from rich.console import RenderableType
 from rich.text import Text
 
+from gradtrace_cli.names.rolling import families, name_of_family
 from gradtrace_cli.queries.common.listing import E, Entry, Group, Listing
 from gradtrace_cli.report import base
 from gradtrace_cli.report.base import Row, Table, plain
-from gradtrace_cli.report.rolling import families, name_of_family, outliers
+from gradtrace_cli.report.outliers import outliers
 from gradtrace_cli.report.sparklines import sparkline
 from gradtrace_cli.report.text import number, plural, shape_text, short_count, trouble_of
 

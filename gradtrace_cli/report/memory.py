@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from rich.console import RenderableType
 from rich.filesize import decimal
 
+from gradtrace_cli.names.rolling import families, name_of_family
 from gradtrace_cli.queries.causes import State
 from gradtrace_cli.queries.common.describe import names_of_roots
 from gradtrace_cli.queries.memory import Memory, MemoryRow, Owner, Saved
 from gradtrace_cli.report import base
 from gradtrace_cli.report.base import Report, Row, Table, places, plain
-from gradtrace_cli.report.rolling import families, name_of_family
 from gradtrace_cli.report.text import percent, plural
 
 _ROOM_FOR_NAMES = 24

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from gradtrace_cli.model.modules import path_prefixes
+from gradtrace_cli.names.rolling import name_of_family
 from gradtrace_cli.queries.flow import ModuleShare
-from gradtrace_cli.report.rolling import name_of_family
 
 
 @dataclass

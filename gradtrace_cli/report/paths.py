@@ -12,7 +12,7 @@ from gradtrace_cli.queries.paths import PathRow, Paths
 from gradtrace_cli.report import base
 from gradtrace_cli.report.bars import bar_maker
 from gradtrace_cli.report.base import Report, Row, Table, plain
-from gradtrace_cli.report.endings import Endings
+from gradtrace_cli.report.endings import path_shorteners
 from gradtrace_cli.report.routes import shared_and_own
 from gradtrace_cli.report.text import exact_count, percent, plural, short_count
 
@@ -138,7 +138,7 @@ class PathsReport(Report[Paths]):
     def _long_paths(self) -> list[RenderableType]:
         """Without the column of counts. If most rows would still take several lines, what they share is said once."""
         labels, shared = [row.label for row in self.answer.rows], ""
-        shorten = Endings(self.trace.names).shorteners[0]
+        shorten = path_shorteners(self.trace.names)[0]
         too_long = sum(shorten(plain(label)).cell_len > _LONGEST_LABEL for label in labels)
         if too_long > max(1, len(labels) // 2) and self.limit is not None:
             shared, labels = shared_and_own(labels)

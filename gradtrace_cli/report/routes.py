@@ -6,7 +6,8 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from gradtrace_cli.names.spelling import fold_numbered, split_at_number, unfold_numbered
+from gradtrace_cli.names.globs import expand_ranges
+from gradtrace_cli.names.rolling import fold_numbered, split_at_number
 from gradtrace_cli.queries.common.labels import ARROW
 
 _FOLDED = re.compile(r"(\S*[.#]\{[0-9,-]+\}\S*)( \(.*\))?")
@@ -27,7 +28,7 @@ def shared_and_own(labels: Sequence[str]) -> tuple[str, list[str]]:
 
 def _unfolded(step: str) -> list[str]:
     match = _FOLDED.fullmatch(step)
-    return [name + (match[2] or "") for name in unfold_numbered(match[1])] if match else [step]
+    return [name + (match[2] or "") for name in expand_ranges(match[1])] if match else [step]
 
 
 def _folded(steps: Sequence[str]) -> str:

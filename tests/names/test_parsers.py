@@ -8,7 +8,9 @@ import pytest
 from gradtrace_cli.model.edits import parse_edit
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.storage import load_trace
-from gradtrace_cli.names.spelling import fold_numbered, parse_name, unfold_numbered
+from gradtrace_cli.names.globs import expand_ranges
+from gradtrace_cli.names.rolling import fold_numbered
+from gradtrace_cli.names.spelling import parse_name
 from gradtrace_cli.queries.common.edit_plan import plan_edits
 from gradtrace_cli.queries.inquiry import Inquiry
 from gradtrace_cli.targets.input_specs import parse_input
@@ -50,7 +52,7 @@ def resolver(sample, gradtrace, folder):
 def test_names(resolver):
     names = ["h#2", "model.blocks[0].branch", 'model["stem"]', "residual_mlp.py:13", "n17.0", "blocks.{0,2-3}.branch"]
     assert 0 < count_accepted(resolver.tensors, mutations(0, names)) < 1000
-    assert count_accepted(lambda text: list(map(resolver.region, unfold_numbered(text))), mutations(1, names))
+    assert count_accepted(resolver.regions, mutations(1, names))
 
 
 def test_edits(resolver):
@@ -67,7 +69,7 @@ def test_folding_and_unfolding_are_inverses():
     chance = random.Random(4)
     for template in ("h.{}.ln_2", "stages.1.layers.{}", "h#{}") * 50:
         names = [template.format(n) for n in sorted(chance.sample(range(14), chance.randint(1, 9)))]
-        assert unfold_numbered(fold_numbered(names)) == names
+        assert expand_ranges(fold_numbered(names)) == names
 
 
 def test_a_name_is_parsed_and_never_evaluated():

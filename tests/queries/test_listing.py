@@ -8,7 +8,8 @@ import runpy
 import pytest
 import torch
 
-from gradtrace_cli.report.rolling import name_of_family, outliers
+from gradtrace_cli.names.rolling import name_of_family
+from gradtrace_cli.report.outliers import outliers
 
 STACK = """
     import torch

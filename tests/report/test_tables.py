@@ -6,7 +6,7 @@ from rich.text import Text
 
 from gradtrace_cli.model.trace import Grad, Names
 from gradtrace_cli.report.bars import bar_maker
-from gradtrace_cli.report.endings import Endings
+from gradtrace_cli.report.endings import path_shorteners
 from gradtrace_cli.report.routes import shared_and_own
 from gradtrace_cli.report.table import Table
 from gradtrace_cli.report.text import grad_text, number, percent, short_count
@@ -96,7 +96,7 @@ def test_no_word_is_cut_and_a_shortened_name_means_the_same(columns, write, grad
 
 def test_a_path_keeps_the_parts_that_tell_it_from_another():
     paths = [f"model.{side}.block.0.attention.query" for side in ("encoder", "decoder")]
-    for shorten in Endings(Names(modules=dict.fromkeys(paths, "Linear"))).shorteners:
+    for shorten in path_shorteners(Names(modules=dict.fromkeys(paths, "Linear"))):
         assert shorten(Text(paths[0])).plain == "encoder.block.0.attention.query"
 
 

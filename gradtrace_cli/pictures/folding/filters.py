@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import difflib
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.modules import calls_within
+from gradtrace_cli.model.reporting import Remarks
 from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.names.library_names import library_variables
-from gradtrace_cli.names.spelling import occurrences
+from gradtrace_cli.names.matching import Matcher, calls_below
+from gradtrace_cli.names.resolve import Resolver
 from gradtrace_cli.pictures.folding.scene import Box, Link, Scene
 
 
 @dataclass
 class Matches:
+    """The module calls and nodes that the patterns of one flag stand for."""
+
     calls: set[int] = field(default_factory=set)  # the module calls that match, less those inside another match
     inside: set[int] = field(default_factory=set)  # the nodes of those calls
     named: set[int] = field(default_factory=set)  # nodes that match by their result's name or their operation
@@ -31,22 +33,14 @@ class Matches:
 def match(trace: Trace, globs: Sequence[str], flag: str) -> Matches:
     found = Matches()
     for glob in globs:
-        calls = _matching_calls(trace, glob)
+        calls = calls_below(trace, glob)
         within = calls_within(trace, calls)
         inside = {index for index, node in enumerate(trace.nodes) if node.call in within}
-        named = {
-            tensor.node
-            for tensor in trace.tensors
-            if tensor.node is not None
-            and (glob in (trace.nodes[tensor.node].op, trace.nodes[tensor.node].id) or _fits(tensor.name, glob))
-        }
-        named |= _named_by_a_library(trace, glob)
+        named = _nodes_named(trace, glob)
         if not (inside or named):
-            known = [path for path in trace.names.modules if path]
-            known += [tensor.name for tensor in trace.tensors if tensor.name and tensor.node is not None]
-            near = difflib.get_close_matches(glob, list(dict.fromkeys(known)), 4) or known[:4]
-            hint = f" Some names: {', '.join(near)}." if near else ""
-            raise GradtraceError(f"{flag} '{glob}' matches no module, tensor or operation in the graph.{hint}")
+            named = _nodes_resolved(trace, glob)
+        if not (inside or named):
+            raise _no_match(trace, glob, flag)
         found.calls |= {call for call in calls if trace.calls[call].parent not in within}
         found.inside |= inside
         # A module's last operation is named after the module, which must not make it a match of its own.
@@ -54,36 +48,33 @@ def match(trace: Trace, globs: Sequence[str], flag: str) -> Matches:
     return found
 
 
-def _named_by_a_library(trace: Trace, glob: str) -> set[int]:
-    return {
-        trace.tensors[tensor].node or 0
-        for name, values in library_variables(trace).items()
-        for number, tensor in enumerate(values, 1)
-        if _fits(f"{name}#{number}", glob)
-    }
+def _nodes_named(trace: Trace, glob: str) -> set[int]:
+    """By what a picture writes on them: their result's name, their operation or their id."""
+    shown = [(tensor.name, tensor.node) for tensor in trace.tensors if tensor.name]
+    for variable, values in library_variables(trace).items():
+        shown += [(f"{variable}#{number}", trace.tensors[tensor].node) for number, tensor in enumerate(values, 1)]
+    in_graph = [(name, node) for name, node in shown if node is not None]
+    matches = Matcher(trace.names).select_at_any_depth(glob, [name for name, _ in in_graph])
+    by_name = {node for name, node in in_graph if name in matches}
+    return by_name | {index for index, node in enumerate(trace.nodes) if glob in (node.op, node.id)}
 
 
-def _fits(name: str | None, glob: str) -> bool:
-    """Pictures shorten long paths from the left, and `h[0]` is more likely a name than a pattern."""
-    if not name:
-        return False
-    return glob in (name, name.partition("#")[0]) or fnmatchcase(name, glob) or fnmatchcase(name, f"*.{glob}")
+def _nodes_resolved(trace: Trace, text: str) -> set[int]:
+    """By the names that only tables print, such as a tensor's other variables, its source or its line."""
+    try:
+        regions = Resolver(trace, Remarks()).regions(text)
+    except GradtraceError:
+        return set()
+    makers = {trace.tensors[tensor].node for region in regions for tensor in region.tensors}
+    return {node for node in makers if node is not None}.union(*(region.nodes for region in regions))
 
 
-def _matching_calls(trace: Trace, glob: str) -> set[int]:
-    variable, bracket, rest = glob.partition("[")
-    is_indexed = bool(bracket) and trace.names.module_variables.get(variable) == ""  # model[3].up, as pictures have it
-    whole_path = re.sub(r"\[(\d+)\]", r".\1", bracket + rest).removeprefix(".")
-
-    def fits(path: str, number: int) -> bool:
-        if is_indexed:
-            return fnmatchcase(path, whole_path) or f"{path}#{number}" == whole_path
-        if "#" in glob and _fits(f"{path}#{number}", glob):
-            return True
-        return _fits(path, glob) or _fits(path, f"{glob}.*")  # a ModuleList is never called, but its members are
-
-    numbers = occurrences(call.module for call in trace.calls)
-    return {index for index, call in enumerate(trace.calls) if call.module and fits(call.module, numbers[index])}
+def _no_match(trace: Trace, glob: str, flag: str) -> GradtraceError:
+    known = [path for path in trace.names.modules if path]
+    known += [tensor.name for tensor in trace.tensors if tensor.name and tensor.node is not None]
+    near = difflib.get_close_matches(glob, list(dict.fromkeys(known)), 4) or known[:4]
+    hint = f" Some names: {', '.join(near)}." if near else ""
+    return GradtraceError(f"{flag} '{glob}' matches no module, tensor or operation in the graph.{hint}")
 
 
 def hide(scene: Scene, nodes: set[int]) -> tuple[int, int]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from dataclasses import dataclass, field
 from gradtrace_cli.model.corridor import Corridor
 from gradtrace_cli.model.modules import calls_outward
 from gradtrace_cli.model.trace import Trace
+from gradtrace_cli.names.shortening import from_its_list
 
 _PRIME = (1 << 61) - 1
 _MOST_CHOICES_INSIDE = 8  # an attention layer is one choice; a stack of blocks is many
@@ -102,7 +102,7 @@ class Choices:
             if self._crossing[outer] != paths
         )
         totals = Counter(call.module for call in trace.calls if call.output is not None)
-        short = {path: _shortened(trace, path) for path in totals if path}
+        short = {path: from_its_list(trace.names, path) for path in totals if path}
         names, counts = {}, Counter[str]()
         for index, call in enumerate(trace.calls):
             if call.module and call.output is not None:
@@ -110,12 +110,3 @@ class Choices:
                 if self._crossing[index] != self._every_path and choices_inside[index] <= _MOST_CHOICES_INSIDE:
                     names[index] = short[call.module] + (f"#{counts[call.module]}" if totals[call.module] > 1 else "")
         return names
-
-
-def _shortened(trace: Trace, path: str) -> str:
-    """transformer.h.3.mlp becomes h.3.mlp, if that is enough to find it."""
-    match = re.search(r"\.([^.]+\.\d+(\..*)?)$", path)
-    names = trace.names
-    if match is None or any(match[1].split(".")[0] in taken for taken in (names.modules, names.module_variables)):
-        return path
-    return match[1] if sum(other.endswith(f".{match[1]}") for other in names.modules) == 1 else path

@@ -18,7 +18,7 @@ def plan_edits(resolver: Resolver, edits: Sequence[Edit]) -> EditPlan:
     for edit in edits:
         tensors = resolver.tensors(edit.tensor)
         uses = [edge for tensor in tensors for edge in trace.uses[tensor]]
-        edges = _edges_into(trace, uses, resolver.region(edit.via))
+        edges = dict.fromkeys(edge for via in resolver.regions(edit.via) for edge in _edges_into(trace, uses, via))
         if not edges:
             hint = _who_uses(trace, tensors[0], uses)
             raise GradtraceError(f'--edit "{edit.text}" matches no edge: {edit.via} does not use {edit.tensor}. {hint}')

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from gradtrace_cli.model.corridor import Corridor, count_paths
 from gradtrace_cli.model.trace import Trace
-from gradtrace_cli.names.spelling import fold_numbered, split_at_number
+from gradtrace_cli.names.rolling import fold_numbered, split_at_number
 from gradtrace_cli.queries.common.choices import Choices, Stop
 from gradtrace_cli.queries.common.describe import describe_tensor, label_of
 from gradtrace_cli.queries.inquiry import Route

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Sequence
 
-from gradtrace_cli.model.errors import GradtraceError, UnknownNameError
+from gradtrace_cli.model.errors import UnknownNameError
 from gradtrace_cli.model.modules import path_prefixes
-from gradtrace_cli.model.trace import Trace
-from gradtrace_cli.names.globs import glob_pattern, is_glob
-from gradtrace_cli.names.naming import every_name
+from gradtrace_cli.names.globs import is_glob
+from gradtrace_cli.names.matching import Matcher
 from gradtrace_cli.queries.inquiry import Inquiry
 
 
@@ -20,14 +18,10 @@ def single_names(names: Iterable[str] | None) -> list[str]:
 
 def pick_many(inquiry: Inquiry, name: str) -> dict[str, int] | None:
     """By name, the tensors that `h#*` or a glob stands for. None if it is the name of one tensor."""
-    trace = inquiry.trace
-    if is_glob(name) and not inquiry.resolver.knows(name):  # `2 * x` is a name
-        named = list(every_name(trace))
-        matching = _matching(trace, name, [alias for _, alias in named])
-        if not matching:
-            raise _no_match(name)
-        first_names = {tensor: alias for tensor, alias in reversed(named) if alias in matching}
-        return {alias: tensor for tensor, alias in named if first_names.get(tensor) == alias}
+    if inquiry.resolver.is_pattern(name):
+        if found := inquiry.resolver.matching(name):
+            return found
+        raise UnknownNameError(f"'{name}' matches no name. `gradtrace grads` lists every name.")
     if name.endswith("#*"):
         return {f"{name[:-1]}{n}": value for n, value in enumerate(inquiry.resolver.tensors(name), 1)}
     return None
@@ -49,27 +43,8 @@ def _parameters(inquiry: Inquiry, name: str) -> list[int]:
     trace = inquiry.trace
     parameters = trace.names.parameters
     if is_glob(name):
-        paths = _matching(trace, name, [*parameters, *trace.names.modules])
+        paths = Matcher(trace.names).select(name, [*parameters, *trace.names.modules])
     else:
         module = inquiry.resolver.module(name)
         paths = set() if module is None else {module}
     return [tensor for path, tensor in parameters.items() if not paths.isdisjoint(["", *path_prefixes(path)])]
-
-
-def _matching(trace: Trace, glob: str, names: Sequence[str]) -> set[str]:
-    """As it is typed, else below a model's variable, else as the ending of a path, as long rows shorten them."""
-    glob = glob.strip()
-    patterns = [glob_pattern(glob), glob_pattern(glob.removesuffix(".grad"))]
-    for variable, path in trace.names.module_variables.items():
-        if glob.startswith(f"{variable}."):
-            patterns.append(glob_pattern(f"{path}{glob.removeprefix(variable)}".lstrip(".")))
-    patterns.append(rf".*\.{patterns[0]}")
-    for pattern in patterns:
-        matches = re.compile(rf"{pattern}(?:#[0-9]+)?").fullmatch
-        if found := set(filter(matches, names)):
-            return found
-    return set()
-
-
-def _no_match(glob: str) -> GradtraceError:
-    return UnknownNameError(f"'{glob}' matches no name. `gradtrace grads` lists every name.")

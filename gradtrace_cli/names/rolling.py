@@ -1,10 +1,9 @@
-"""Rolls the repeated layers of a long list into one row each, so that it fits a screen and loses no surprise."""
+"""Rolls names that differ only in numbers into one, such as `h.{0-4,7}.mlp`, which can be typed back as a pattern."""
 
 from __future__ import annotations
 
 import math
 import re
-import statistics
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import TypeVar
@@ -18,10 +17,6 @@ _NUMBER = re.compile(r"([0-9]+)")
 # The 3 of h.3.mlp, h#3 and states[3] counts repeats. That of conv3 may or may not, so it is the last to be rolled.
 _REPEAT = re.compile(r"(?<![^.#\[])[0-9]+(?![^.#\]])")
 _MOST_RUNS = 4  # {0,2,4,6,8} says no more than *
-
-_FEWEST_TO_COMPARE = 4
-_MOST_OUTLIERS = 3  # of one family
-_SURPRISING_FACTOR = 4
 
 
 def families(
@@ -53,32 +48,13 @@ def name_of_family(names: Sequence[str]) -> str:
     def spelled(texts: list[str]) -> str:
         if len(texts) == 1:
             return texts[0]
-        runs = consecutive_runs(map(int, texts))
+        numbers = list(map(int, texts))
         is_padded = any(text != str(int(text)) for text in texts)
-        if not is_every_combination or is_padded or len(runs) > _MOST_RUNS:
+        if not is_every_combination or is_padded or len(consecutive_runs(numbers)) > _MOST_RUNS:
             return "*"
-        return "{" + ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs) + "}"
+        return _as_ranges(numbers)
 
     return "".join(map(spelled, choices))
-
-
-def outliers(values: Sequence[float]) -> dict[int, float]:
-    """The positions of the few positive values that are far from the rest, each with its factor over the median.
-
-    Far means beyond Tukey's fences on a log scale, so a gradient that falls steadily with depth has none.
-    """
-    if len(values) < _FEWEST_TO_COMPARE:
-        return {}
-    logs = [math.log(value) for value in values]
-    low, middle, high = statistics.quantiles(logs, n=4, method="inclusive")
-    fence = 1.5 * (high - low)
-    far = [
-        at
-        for at, log in enumerate(logs)
-        if not low - fence <= log <= high + fence and abs(log - middle) > math.log(_SURPRISING_FACTOR)
-    ]
-    far.sort(key=lambda at: -abs(logs[at] - middle))
-    return {at: values[at] / math.exp(middle) for at in far[:_MOST_OUTLIERS]}
 
 
 def whole_modules(names: Iterable[str], among: Collection[str]) -> Counter[str]:
@@ -88,3 +64,23 @@ def whole_modules(names: Iterable[str], among: Collection[str]) -> Counter[str]:
     covers = {name: next((path for path in path_prefixes(name) if path not in mixed), name) for name in names}
     sizes = Counter(covers.values())
     return Counter(cover if sizes[cover] > 1 else name for name, cover in covers.items())
+
+
+def split_at_number(name: str) -> tuple[str, int, str] | None:
+    """ "h.3.mlp" gives "h.", 3 and ".mlp". The last number counts, if it is a whole part of a path or follows #."""
+    match = re.fullmatch(r"(.*[.#])(0|[1-9][0-9]{0,8})((?:\..*)?)", name)
+    return (match[1], int(match[2]), match[3]) if match else None
+
+
+def fold_numbered(names: Sequence[str]) -> str:
+    """Names that differ only in the number that `split_at_number` finds, as one and in their order: h.{1-4,7}.mlp."""
+    if len(names) == 1:
+        return names[0]
+    parts = [part for part in map(split_at_number, names) if part]
+    before, _, after = parts[0]
+    return before + _as_ranges(number for _, number, _ in parts) + after
+
+
+def _as_ranges(numbers: Iterable[int]) -> str:
+    runs = [str(first) if first == last else f"{first}-{last}" for first, last in consecutive_runs(numbers)]
+    return "{" + ",".join(runs) + "}"
