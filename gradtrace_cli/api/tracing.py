@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from gradtrace_cli.api.plain import unwatched
 from gradtrace_cli.api.recording import Recording
 from gradtrace_cli.findings.why import Why, explain_recorded
+from gradtrace_cli.model.formats.trace_file import save_trace
 from gradtrace_cli.model.replacing import FileKind, check_replaceable, keep_if_history
-from gradtrace_cli.model.storage import save_trace
 from gradtrace_cli.model.trace import MOST_NODES, Finding
 from gradtrace_cli.queries.ancestry import AncestryQuestion
 from gradtrace_cli.queries.common.listing import Sort

@@ -13,9 +13,9 @@ from gradtrace_cli.findings.checker import Checker
 from gradtrace_cli.model.edits import parse_edit
 from gradtrace_cli.model.errors import GradtraceError, Outcome
 from gradtrace_cli.model.files import check_writable, on_real_disk
+from gradtrace_cli.model.formats.trace_file import load_trace
 from gradtrace_cli.model.replacing import FileKind, check_replaceable, keep_if_history
 from gradtrace_cli.model.sharing import ARGUMENTS
-from gradtrace_cli.model.storage import load_trace
 from gradtrace_cli.model.trace import MOST_NODES
 from gradtrace_cli.names.indexing import INDEXED_ROOTS, Selection
 from gradtrace_cli.names.spelling import parse_name

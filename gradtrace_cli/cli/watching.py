@@ -13,8 +13,8 @@ from gradtrace_cli.cli.options import Shared
 from gradtrace_cli.cli.request import OutputFile, Request
 from gradtrace_cli.cli.suggestions import on_the_run
 from gradtrace_cli.model.errors import GradtraceError, Outcome, UnknownNameError
+from gradtrace_cli.model.formats.history_file import load_history
 from gradtrace_cli.model.history import History, Step, Summary
-from gradtrace_cli.model.history_file import load_history
 from gradtrace_cli.model.sharing import ARGUMENTS, restore_commands
 from gradtrace_cli.monitoring.outlets import HistoryFile, Outlet
 from gradtrace_cli.names.globs import check_glob

@@ -9,7 +9,7 @@ from functools import partial
 
 from gradtrace_cli.findings.common import merged
 from gradtrace_cli.findings.rule import Rule
-from gradtrace_cli.findings.rules import KINDS, KINDS_OF_LOSS, RULES
+from gradtrace_cli.findings.rules import KINDS, RULES
 from gradtrace_cli.findings.timeline import Miss, Timeline
 from gradtrace_cli.model.collector import collector_paused
 from gradtrace_cli.model.evidence import Backward, OptimizerFacts
@@ -132,5 +132,6 @@ def describe_coverage(unchecked: Mapping[str, str]) -> dict[str, str]:
 
 
 def recorded_unchecked(trace: Trace) -> dict[str, str]:
-    checked = trace.about["checked"].split() if "checked" in trace.about else KINDS_OF_LOSS
+    """The inverse of `describe_coverage`, for a trace that was loaded."""
+    checked = trace.about["checked"].split()
     return {kind: "it was not checked when the trace was recorded" for kind in KINDS if kind not in checked}

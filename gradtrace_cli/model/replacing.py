@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.files import holds_something, keep_under_another_name
-from gradtrace_cli.model.header import is_history
+from gradtrace_cli.model.formats.header import is_history
 
 GRADIENTS_MARK = {"gradtrace": "gradients"}  # in the metadata of what --save writes, which may look just like weights
 

@@ -12,8 +12,8 @@ from stat import S_IMODE
 from typing import Protocol
 
 from gradtrace_cli.model.files import holds_something, keep_under_another_name
+from gradtrace_cli.model.formats.history_file import frame_of, save_history
 from gradtrace_cli.model.history import History
-from gradtrace_cli.model.history_file import frame_of, save_history
 from gradtrace_cli.model.thinning import MOST_STEPS
 
 

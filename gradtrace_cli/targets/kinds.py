@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from gradtrace_cli.model.errors import GradtraceError
-from gradtrace_cli.model.header import looks_like_trace
+from gradtrace_cli.model.formats.header import looks_like_trace
 from gradtrace_cli.targets.options import Invocation
 
 _LEGACY_SAVE = bytes.fromhex("80028a0a6cfc9c46")

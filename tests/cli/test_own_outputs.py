@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from training import training
 
 import gradtrace_cli as gt
+from gradtrace_cli.model.formats.history_file import load_history
 from gradtrace_cli.model.history import History, Parameter, Step, Track
-from gradtrace_cli.model.history_file import load_history
 from gradtrace_cli.monitoring.outlets import HistoryFile
 
 

@@ -15,7 +15,7 @@ from prompt_toolkit.document import Document
 
 from gradtrace_cli.cli import main
 from gradtrace_cli.cli.shell.completion import Completions
-from gradtrace_cli.model.storage import load_trace
+from gradtrace_cli.model.formats.trace_file import load_trace
 
 SCRIPT = """
     import sys

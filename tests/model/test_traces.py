@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from gradtrace_cli.model.formats.trace_file import load_trace, save_trace
 from gradtrace_cli.model.sharing import shareable_trace
-from gradtrace_cli.model.storage import load_trace, save_trace
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "format1.gtrace"
 HEADER = struct.Struct("<8sIQ")
@@ -97,7 +97,7 @@ def test_format_1_opens_whole_for_good(gradtrace, monkeypatch):
     assert trace.edits and trace.cuts and trace.calls and any(tensor.adjustment for tensor in trace.tensors)
     save_trace(trace, Path("again.gtrace"))
     assert load_trace(Path("again.gtrace")) == shareable_trace(trace)
-    monkeypatch.setattr("gradtrace_cli.model.storage.shareable_trace", lambda trace: trace)
+    monkeypatch.setattr("gradtrace_cli.model.formats.trace_file.shareable_trace", lambda trace: trace)
     save_trace(trace, Path("again.gtrace"))
     assert unpacked(Path("again.gtrace")) == unpacked(FORMAT_1)
 

@@ -18,8 +18,8 @@ import pytest
 import torch
 
 import gradtrace_cli as gt
+from gradtrace_cli.model.formats.history_file import load_history
 from gradtrace_cli.model.history import Alert, History, Parameter, Step, Track
-from gradtrace_cli.model.history_file import load_history
 from gradtrace_cli.model.thinning import MOST_STEPS, NEAR_AN_ALERT, RECENT_STEPS, thin
 from gradtrace_cli.monitoring import outlets, recorder
 from gradtrace_cli.monitoring.meter import Meter

@@ -7,7 +7,7 @@ import pytest
 
 from gradtrace_cli.model.edits import parse_edit
 from gradtrace_cli.model.errors import GradtraceError
-from gradtrace_cli.model.storage import load_trace
+from gradtrace_cli.model.formats.trace_file import load_trace
 from gradtrace_cli.names.globs import expand_ranges
 from gradtrace_cli.names.rolling import fold_numbered
 from gradtrace_cli.names.spelling import parse_name

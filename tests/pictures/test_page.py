@@ -15,8 +15,8 @@ from browsers import NotInstalledError, launch
 from page_user import PageUser
 from selenium.webdriver import Keys
 
+from gradtrace_cli.model.formats.trace_file import load_trace
 from gradtrace_cli.model.reporting import Remarks
-from gradtrace_cli.model.storage import load_trace
 from gradtrace_cli.names.resolve import Resolver
 
 STACK = """

@@ -21,9 +21,9 @@ def diff(
     """
     from gradtrace_cli.cli.request import output_for
     from gradtrace_cli.model.errors import GradtraceError
-    from gradtrace_cli.model.header import is_history
-    from gradtrace_cli.model.history_file import load_history
-    from gradtrace_cli.model.storage import load_trace
+    from gradtrace_cli.model.formats.header import is_history
+    from gradtrace_cli.model.formats.history_file import load_history
+    from gradtrace_cli.model.formats.trace_file import load_trace
     from gradtrace_cli.queries.diff import compare
     from gradtrace_cli.queries.history_diff import compare_histories
     from gradtrace_cli.report.diff import DiffReport

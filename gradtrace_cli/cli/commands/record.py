@@ -20,8 +20,8 @@ def record(
     """Save a trace that can be read later, without torch."""
     from gradtrace_cli.cli.request import OutputFile, Request
     from gradtrace_cli.model.files import on_real_disk
+    from gradtrace_cli.model.formats.trace_file import save_trace
     from gradtrace_cli.model.replacing import FileKind
-    from gradtrace_cli.model.storage import save_trace
     from gradtrace_cli.queries.inquiry import Inquiry
     from gradtrace_cli.report.recorded import Recorded, RecordedReport
     from gradtrace_cli.targets.own_commands import keep_command

@@ -31,7 +31,7 @@ def render(
 ) -> Outcome:
     """Draw where the gradient goes, as a picture or an interactive page."""
     from gradtrace_cli.cli.request import OutputFile, Request
-    from gradtrace_cli.model.header import is_history
+    from gradtrace_cli.model.formats.header import is_history
     from gradtrace_cli.pictures import PictureOptions, draw
     from gradtrace_cli.pictures.options import format_of
     from gradtrace_cli.queries.inquiry import Inquiry
@@ -64,7 +64,7 @@ def render(
 
 def _render_history(request: "Request", path: Path | None, options: "PictureOptions") -> int:
     from gradtrace_cli.model.errors import GradtraceError
-    from gradtrace_cli.model.history_file import load_history
+    from gradtrace_cli.model.formats.history_file import load_history
     from gradtrace_cli.pictures.history.picture import HistoryPicture
 
     where = request.target.where

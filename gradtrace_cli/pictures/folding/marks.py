@@ -51,18 +51,30 @@ def place_findings(trace: Trace) -> list[Mark]:
 
 def _place(trace: Trace, finding: Finding, number: int) -> Mark:
     mark = Mark(finding, number, _named_tensors(trace, finding))
-    nodes = [ref.node for ref in finding.nodes if ref.node < len(trace.nodes) and trace.refer_to(ref.node) == ref]
-    if finding.kind == "cut":
-        mark.cuts = [cut for cut in trace.cuts if _same_line(blamed_line(cut), finding.location)]
-        mark.cuts = [cut for cut in mark.cuts if cut.feeds_root] or mark.cuts
+    mark.cuts = _blamed_cuts(trace, finding)
+    nodes = _nodes_in_this_call(trace, finding)
     if not (nodes or mark.cuts or finding.kind in (*_ABOUT_TENSORS, *_GRADUAL)):
         nodes = _last_on_its_line(trace, finding)
-    mark.nodes = [node for node in sorted(nodes) if not trace.nodes[node].is_leaf]
-    mark.tensors = [trace.outputs[node][0] for node in nodes if trace.nodes[node].is_leaf]
-    if not (nodes or mark.cuts):
-        is_at_backward = _same_line(finding.location, trace.site.location)
-        mark.tensors = mark.affected or (trace.roots if is_at_backward else [])
+    if nodes or mark.cuts:
+        mark.nodes = [node for node in sorted(nodes) if not trace.nodes[node].is_leaf]
+        mark.tensors = [trace.outputs[node][0] for node in nodes if trace.nodes[node].is_leaf]
+    elif mark.affected:
+        mark.tensors = mark.affected
+    elif _same_line(finding.location, trace.site.location):
+        mark.tensors = trace.roots
     return mark
+
+
+def _nodes_in_this_call(trace: Trace, finding: Finding) -> list[int]:
+    """A finding may be from an earlier backward call, whose graph was another."""
+    return [ref.node for ref in finding.nodes if ref.node < len(trace.nodes) and trace.refer_to(ref.node) == ref]
+
+
+def _blamed_cuts(trace: Trace, finding: Finding) -> list[Cut]:
+    if finding.kind != "cut":
+        return []
+    on_its_line = [cut for cut in trace.cuts if _same_line(blamed_line(cut), finding.location)]
+    return [cut for cut in on_its_line if cut.feeds_root] or on_its_line
 
 
 def _named_tensors(trace: Trace, finding: Finding) -> list[int]:
@@ -78,7 +90,7 @@ def _same_line(first: Location | None, second: Location | None) -> bool:
 
 
 def _last_on_its_line(trace: Trace, finding: Finding) -> list[int]:
-    """For a finding that names no operation, as those of older traces do not."""
+    """For a finding whose rule names no operation, or only those of another backward call."""
     for line in (finding.location, *(location for _, location in finding.related)):
         on_line = [index for index, node in enumerate(trace.nodes) if _same_line(node.site.location, line)]
         if on_line:

@@ -16,16 +16,22 @@ Count = Annotated[int, Meta(ge=0)]
 
 
 class Reference(metaclass=ABCMeta):  # noqa: B024
-    """In the file, a position in one of the `Tables`; in memory, the value there. Many rows share each value."""
+    """A value that many rows share.
+
+    In the file it is a position in one of the `Tables`, and in memory the value there.
+    """
 
 
-class LocationAt(Reference): ...
+class LocationAt(Reference):
+    """A reference to a source line."""
 
 
-class SiteAt(Reference): ...
+class SiteAt(Reference):
+    """A reference to a call stack."""
 
 
-class GradAt(Reference): ...
+class GradAt(Reference):
+    """A reference to a gradient."""
 
 
 for _reference, _value in ((LocationAt, Location), (SiteAt, Site), (GradAt, Grad)):
@@ -34,16 +40,20 @@ for _reference, _value in ((LocationAt, Location), (SiteAt, Site), (GradAt, Grad
 
 
 class Tables(Struct):
+    """The shared values, each stored once."""
+
     grads: list[tuple[float | Literal["nan", "inf"], tuple[Count, ...], Count, Count, bytes | None, bytes | None]]
     sites: list[tuple[list[Count], Count | None, str | None]]
     locations: list[tuple[str, int, str, str]]
 
 
 class Row(Struct, array_like=True):
-    """Stored as a list, in the order of its fields."""
+    """A record that is stored as a list, in the order of its fields."""
 
 
 class NodeRow(Row):
+    """A stored `Node`."""
+
     grad_fn: str
     number: int
     site: SiteAt
@@ -52,6 +62,8 @@ class NodeRow(Row):
 
 
 class FactsRow(Row):
+    """A stored `TensorFacts`."""
+
     key: int
     requires_grad: bool
     is_leaf: bool
@@ -64,6 +76,8 @@ class FactsRow(Row):
 
 
 class TensorRow(Row):
+    """A stored `Tensor`."""
+
     node: int | None
     slot: int
     shape: tuple[int, ...] | None
@@ -77,6 +91,8 @@ class TensorRow(Row):
 
 
 class EdgeRow(Row):
+    """A stored `Edge`."""
+
     tensor: int
     consumer: int
     slot: int
@@ -85,6 +101,8 @@ class EdgeRow(Row):
 
 
 class CallRow(Row):
+    """A stored `Call`."""
+
     module: str | None
     kind: str
     parent: int | None
@@ -93,6 +111,8 @@ class CallRow(Row):
 
 
 class CutRow(Row):
+    """A stored `Cut`."""
+
     kind: str
     how: str
     site: SiteAt
@@ -108,6 +128,8 @@ class CutRow(Row):
 
 
 class LocalRow(Row):
+    """A stored `Local`."""
+
     function: str
     name: str
     values: Annotated[list[int], Meta(min_length=1)]
@@ -116,6 +138,8 @@ class LocalRow(Row):
 
 
 class EditRow(Row):
+    """A stored `EditedEdge`."""
+
     edit: str
     edge: int
     before: GradAt | None
@@ -123,12 +147,16 @@ class EditRow(Row):
 
 
 class NodeRefRow(Row):
+    """A stored `NodeRef`."""
+
     node: Count
     grad_fn: str
     module: str | None
 
 
 class FindingRow(Row):
+    """A stored `Finding`."""
+
     kind: Annotated[str, Meta(pattern=r"^[a-z_]+\Z")]
     severity: Literal["error", "warning", "note"]
     message: str
@@ -141,6 +169,8 @@ class FindingRow(Row):
 
 
 class Document(Struct, rename={"remarks": "notes"}):
+    """The whole file, less its `Tables`. Its key for the remarks is `notes`."""
+
     about: dict[str, str]
     remarks: list[str]
     site: SiteAt

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 import struct
 import zlib
 from array import array
@@ -13,7 +12,8 @@ import msgspec
 
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.files import written_whole
-from gradtrace_cli.model.header import HISTORY_FORMAT, format_of_file, header_of, is_history
+from gradtrace_cli.model.formats.header import HISTORY_FORMAT, format_of_file, header_of, is_history
+from gradtrace_cli.model.formats.migrations import migrate_history
 from gradtrace_cli.model.history import History
 from gradtrace_cli.model.sharing import shareable_history
 
@@ -56,21 +56,12 @@ def load_history(path: Path) -> History:
         _check(history)
     except (msgspec.DecodeError, ValueError) as error:
         raise GradtraceError(f"{path} is damaged: {error}. Copy it again.") from error
-    if format_of_file(path) == 2:
-        _migrate_from_format_2(history)
+    migrate_history(history, format_of_file(path))
     summary, last = history.summary, history.steps[-1].number
     if unread or last < summary.steps:
         summary.remarks.append(f"{path} is cut short or damaged, so what came after step {last:,} could not be read.")
         summary.steps = last
     return history
-
-
-def _migrate_from_format_2(history: History) -> None:
-    """It had a seed only in its command. Without one there, it does not say whether the run was seeded."""
-    words = shlex.split(history.summary.command)
-    options = words[: words.index("--")] if "--" in words else words
-    if "--seed" in options[:-1] and (seed := options[options.index("--seed") + 1]).isdecimal():
-        history.summary.seeds = [int(seed)]
 
 
 def _intact_frames(stored: memoryview) -> Iterator[memoryview]:

@@ -15,11 +15,12 @@ import msgspec
 from gradtrace_cli.model.collector import collector_paused
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.files import written_whole
-from gradtrace_cli.model.format1 import Document, GradAt, LocationAt, SiteAt, Tables
-from gradtrace_cli.model.header import HEADER, TRACE_FORMAT, header_of, is_history
+from gradtrace_cli.model.formats.header import HEADER, TRACE_FORMAT, header_of, is_history
+from gradtrace_cli.model.formats.migrations import migrate_trace
+from gradtrace_cli.model.formats.trace_document import Document, GradAt, LocationAt, SiteAt, Tables
+from gradtrace_cli.model.formats.validation import check_trace
 from gradtrace_cli.model.sharing import shareable_trace
 from gradtrace_cli.model.trace import Grad, Location, Site, Trace
-from gradtrace_cli.model.validation import check_trace
 
 MOST_BYTES = 2 << 30  # of JSON, once it is uncompressed
 
@@ -65,6 +66,7 @@ def load_trace(path: Path) -> Trace:
             check_trace(trace)
     except (ValueError, TypeError, IndexError, OverflowError, RecursionError, msgspec.ValidationError) as error:
         raise damaged(f"its contents are not a trace ({error})") from error
+    migrate_trace(trace)
     return trace
 
 
