@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from gradtrace_cli.findings.rules import KINDS_OF_LOSS
 from gradtrace_cli.model.formats.trace_file import load_trace, save_trace
 from gradtrace_cli.model.sharing import shareable_trace
 
@@ -99,7 +100,9 @@ def test_format_1_opens_whole_for_good(gradtrace, monkeypatch):
     assert load_trace(Path("again.gtrace")) == shareable_trace(trace)
     monkeypatch.setattr("gradtrace_cli.model.formats.trace_file.shareable_trace", lambda trace: trace)
     save_trace(trace, Path("again.gtrace"))
-    assert unpacked(Path("again.gtrace")) == unpacked(FORMAT_1)
+    again = unpacked(Path("again.gtrace"))
+    assert again["about"].pop("checked").split() == KINDS_OF_LOSS  # the file is older than that key
+    assert again == unpacked(FORMAT_1)
 
 
 @pytest.mark.parametrize(
