@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gradtrace_cli.api.recording import Recording
+from gradtrace_cli.api.recording import Recording, state_for_a_block
 from gradtrace_cli.model.errors import GradtraceError
+from gradtrace_cli.run.policies.tracing import Asserting
 
 Step = Callable[[], object]
 
@@ -29,27 +32,16 @@ def assert_gradients_ok(
     """
     __tracebackhide__ = True  # pytest shows the user's line, and not this one
     watched = [item for item in what if isinstance(item, (nn.Module, torch.optim.Optimizer))]
-    subjects = [item for item in what if not isinstance(item, (nn.Module, torch.optim.Optimizer))]
-    if len(subjects) != 1 or not (isinstance(subjects[0], (Recording, Tensor)) or callable(subjects[0])):
-        raise TypeError(
-            "Give one step function, trace or loss, as in assert_gradients_ok(lambda: model(x).sum(), model)."
-        )
+    subject = _only_subject([item for item in what if not isinstance(item, (nn.Module, torch.optim.Optimizer))])
     if steps < 1:
         raise ValueError(f"steps must be 1 or more, and is {steps}.")
-    subject = subjects[0]
-    recording = subject if isinstance(subject, Recording) else Recording(watched, keep_graph=False, thorough=True)
-    crash = None
-    if not isinstance(subject, Recording):
-        result: object = subject
-        recording.start(sys._getframe(1))
-        try:
-            for _ in range(0 if isinstance(subject, Tensor) else steps):
-                result = subject()  # type: ignore[operator]
-        except BaseException as error:
-            crash = error
-        recording.stop(crash, result if isinstance(result, Tensor) else None, by_name=False)
-        if crash is not None and not recording.crash_explained:
-            raise crash
+    if isinstance(subject, Recording):
+        recording, crash = subject, None
+    else:
+        recording = Recording(watched, Asserting(state_for_a_block()))
+        crash = _record(recording, subject, steps, sys._getframe(1))
+    if crash is not None and not recording.crash_explained:
+        raise crash
     report = recording.check(ignore)
     if report.findings:
         raise AssertionError(f"\n{report}") from crash
@@ -57,3 +49,30 @@ def assert_gradients_ok(
         raise crash
     if not recording.saw_backward:
         raise GradtraceError("Nothing was checked: the step neither called backward nor returned a loss.")
+
+
+def _only_subject(subjects: list[Any]) -> Recording | Tensor | Callable[[], object]:
+    if len(subjects) != 1 or not (isinstance(subjects[0], (Recording, Tensor)) or callable(subjects[0])):
+        raise TypeError(
+            "Give one step function, trace or loss, as in assert_gradients_ok(lambda: model(x).sum(), model)."
+        )
+    subject: Recording | Tensor | Callable[[], object] = subjects[0]
+    return subject
+
+
+def _record(
+    recording: Recording, subject: Tensor | Callable[[], object], steps: int, caller: FrameType
+) -> BaseException | None:
+    """Gives what the step raised, if anything."""
+    __tracebackhide__ = True
+    result: object = subject
+    crash = None
+    recording.start(caller)
+    try:
+        if not isinstance(subject, Tensor):
+            for _ in range(steps):
+                result = subject()
+    except BaseException as error:
+        crash = error
+    recording.stop(crash, result if isinstance(result, Tensor) else None, by_name=False)
+    return crash

@@ -19,9 +19,12 @@ from gradtrace_cli.model.trace import MOST_NODES, Trace
 from gradtrace_cli.names.spelling import Variable
 from gradtrace_cli.replay.held_graph import LiveInquiry
 from gradtrace_cli.report.findings import FindingsReport, Verdict, describe_watch
-from gradtrace_cli.run.controller import Controller
+from gradtrace_cli.run.examiner import Examiner
 from gradtrace_cli.run.paused import PausedProgram
-from gradtrace_cli.run.plan import Plan
+from gradtrace_cli.run.policies.tracing import Tracing
+from gradtrace_cli.run.roots import hold_graph
+from gradtrace_cli.run.sessions import session_under
+from gradtrace_cli.run.state import RunState
 from gradtrace_cli.source.scope import Scope
 from gradtrace_cli.targets.options import Invocation, RunOptions
 from gradtrace_cli.torch_compat.engine import BackwardCall
@@ -30,27 +33,24 @@ _OWN_PASS = "The block made no backward call, so gradtrace ran one from loss, ch
 _STEPPED = "This needs the weights that backward used, and the optimizer has stepped. Ask before the step."
 
 
+def state_for_a_block(edits: Sequence[str] = (), max_nodes: int = MOST_NODES) -> RunState:
+    options = RunOptions(Invocation(""), edits=[parse_edit(text) for text in edits], most_nodes=max_nodes)
+    return RunState(options, Checker())
+
+
 class Recording:
-    def __init__(
-        self,
-        watched: Sequence[nn.Module | torch.optim.Optimizer],
-        inputs: Sequence[str] = (),
-        edits: Sequence[str] = (),
-        keep_graph: bool = True,
-        thorough: bool = False,
-        max_nodes: int = MOST_NODES,
-    ) -> None:
+    """What was seen of one block of the user's code, between `start` and `stop`."""
+
+    def __init__(self, watched: Sequence[nn.Module | torch.optim.Optimizer], policy: Tracing) -> None:
         for item in watched:
             if not isinstance(item, (nn.Module, torch.optim.Optimizer)):
                 raise TypeError(f"Expected models and optimizers, and got a {type(item).__name__}.")
-        options = RunOptions(Invocation(""), edits=[parse_edit(text) for text in edits], most_nodes=max_nodes)
-        self._checker = Checker()
-        plan = Plan(options, inputs, self._checker, in_users_program=True, keep_graph=keep_graph, thorough=thorough)
-        plan.detailed = keep_graph
-        self._controller = Controller(plan, lambda call, proceed: proceed())
+        assert policy.state.checker is not None
+        self._policy, self._state, self._checker = policy, policy.state, policy.state.checker
+        self._session = session_under(policy)
         self._entered_from: FrameType | None = None
         self._used = False
-        forward = self._controller.session.forward
+        forward = self._session.forward
         for item in watched:
             if isinstance(item, nn.Module):
                 forward.models.append(item)
@@ -61,21 +61,21 @@ class Recording:
         if self._used:
             raise GradtraceError("A trace is for one block. Call gt.trace again for another.")
         self._used, self._entered_from = True, frame
-        self._controller.session.__enter__()
+        self._session.__enter__()
 
     def stop(self, error: BaseException | None, loss: Tensor | None = None, by_name: bool = True) -> None:
         """With no backward call in the block, the root is the variable called loss, or else the one given."""
-        controller, session = self._controller, self._controller.session
+        session = self._session
         frame, self._entered_from = self._entered_from, None
         try:
             with session.own_work():
                 where, frames = session.here(frame), session.forward.positions.user_frames(frame)
                 paused = partial(PausedProgram, session, where=where, scope=Scope.of_frames(frames), frames=frames)
                 root = Scope.of_frames(frames[:1]).look_up(Variable("loss")) if by_name else loss
-                if controller.held is None and error is None and isinstance(root, Tensor):
-                    controller.without_backward(paused(BackwardCall((root,), (torch.ones_like(root),))), (), _OWN_PASS)
+                if self._state.held is None and error is None and isinstance(root, Tensor):
+                    self._run_own_pass(paused(BackwardCall((root,), (torch.ones_like(root),))))
                 elif isinstance(error, Exception) and not self.crash_explained:
-                    controller.last_look(paused(BackwardCall((), ())), error)
+                    Examiner(paused(BackwardCall((), ())), self._state).last_look(error)
         finally:
             promotions = session.probe(Promotions)
             promoted = promotions.leaves() if promotions else []
@@ -83,24 +83,29 @@ class Recording:
             for tensor in promoted:
                 tensor.requires_grad_(False).grad = None
 
+    def _run_own_pass(self, paused: PausedProgram) -> None:
+        graph = hold_graph(paused, (), self._state.options)
+        graph.held.trace.remarks.append(_OWN_PASS)
+        self._policy.at_root(paused, graph)
+
     @property
     def crash_explained(self) -> bool:
         return self._checker.crash_explained
 
     @property
     def saw_backward(self) -> bool:
-        return self._controller.held is not None
+        return self._state.held is not None
 
     def check(self, ignore: Iterable[str] = ()) -> FindingsReport:
         """The findings of `gradtrace check`, for what ran in the block."""
         ignores = [parse_ignore(text) for text in ([ignore] if isinstance(ignore, str) else ignore)]
-        held, timeline = self._controller.held, self._checker.timeline
+        held, timeline = self._state.held, self._checker.timeline
         findings = apply_ignores(self._checker.findings(), ignores, self._checker.names)
         watched = describe_watch(timeline.calls, timeline.steps)
         return FindingsReport(
             Verdict(
                 held.trace if held else Trace(),
-                list(self._controller.remarks),
+                list(self._state.remarks),
                 findings,
                 watched,
                 unchecked=self._checker.unchecked(),
@@ -108,12 +113,12 @@ class Recording:
         )
 
     def _inquiry(self) -> LiveInquiry:
-        held, timeline = self._controller.held, self._checker.timeline
+        held, timeline = self._state.held, self._checker.timeline
         if held is None:
             raise GradtraceError(
                 "There is nothing to show: the block called no backward, and has no tensor called loss."
             )
-        if not self._controller.plan.keep_graph:
+        if not self._policy.keep_graph:
             held = replace(held, unusable="This needs the graph, and the trace was made with keep_graph=False.")
         elif timeline.stepped_since_call:
             held = replace(held, unusable=_STEPPED)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from gradtrace_cli.api.plain import unwatched
-from gradtrace_cli.api.recording import Recording
+from gradtrace_cli.api.recording import Recording, state_for_a_block
 from gradtrace_cli.findings.why import Why, explain_recorded
 from gradtrace_cli.model.formats.trace_file import save_trace
 from gradtrace_cli.model.replacing import FileKind, check_replaceable, keep_if_history
@@ -42,6 +42,7 @@ from gradtrace_cli.report.paths import PathsReport
 from gradtrace_cli.report.split import split_report
 from gradtrace_cli.report.split_samples import SamplesReport
 from gradtrace_cli.report.split_terms import TermsReport
+from gradtrace_cli.run.policies.tracing import Tracing
 
 if TYPE_CHECKING:
     from gradtrace_cli.pictures import Picture
@@ -50,7 +51,10 @@ Name = str | Tensor
 
 
 class Traced(Recording):
-    """Each method is the command of that name. A tensor can be given by any of its names, or as itself."""
+    """What `gt.trace` gives: a recorded block, of which questions can be asked.
+
+    Each method is the command of that name. A tensor can be given by any of its names, or as itself.
+    """
 
     def __enter__(self) -> Traced:
         self.start(sys._getframe(1))
@@ -206,4 +210,4 @@ def trace(
     `--edit` does. `keep_graph=False` frees the graph as backward would, and gives up `paths` and `flow`.
     """
     names, edits = ([given] if isinstance(given, str) else list(given) for given in (inputs, edit))
-    return Traced(watched, names, edits, keep_graph, max_nodes=max_nodes)
+    return Traced(watched, Tracing(state_for_a_block(edits, max_nodes), names, keep_graph))

@@ -26,7 +26,7 @@ from gradtrace_cli.model.reporting import Stdout
 
 if TYPE_CHECKING:
     from gradtrace_cli.run.child import Child
-    from gradtrace_cli.run.standstill import Standstill
+    from gradtrace_cli.run.policies.waiting_script import WaitingScript
 
 
 class Process:
@@ -39,7 +39,7 @@ class Process:
         self.arguments, self.script_arguments = list(words[:split]), list(words[split + 1 :])
         self.child: Child | None = None  # if this process is one
         self.is_in_shell = False  # this stands for one of its lines
-        self.standstill: Standstill | None = None  # the shell's script, which may be able to answer
+        self.waiting_script: WaitingScript | None = None  # the shell's script, which may be able to answer
         self.outcome: Outcome = 0
         self.late_remarks: list[str] = []  # those that are known only once the script has ended
         self.err: TextIO = sys.stderr
@@ -57,9 +57,9 @@ class Process:
     def runs_target(self) -> bool:
         return self.child is not None
 
-    def for_question(self, words: Sequence[str], standstill: Standstill | None, stdout: Stdout) -> Process:
+    def for_question(self, words: Sequence[str], script: WaitingScript | None, stdout: Stdout) -> Process:
         question = Process(words, self.run_in, stdout)
-        question.err, question.is_in_shell, question.standstill = self.err, True, standstill
+        question.err, question.is_in_shell, question.waiting_script = self.err, True, script
         return question
 
     def say(self, text: str, as_it_is: bool = False) -> None:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gradtrace_cli.cli.options import Shared
+from gradtrace_cli.cli.options import Running, Shared
 from gradtrace_cli.cli.output import Output, ProgressBar
+from gradtrace_cli.cli.process import Process
 from gradtrace_cli.findings.checker import Checker
 from gradtrace_cli.model.edits import parse_edit
 from gradtrace_cli.model.errors import GradtraceError, Outcome
@@ -21,7 +23,6 @@ from gradtrace_cli.names.indexing import INDEXED_ROOTS, Selection
 from gradtrace_cli.names.spelling import parse_name
 from gradtrace_cli.queries.inquiry import Inquiry
 from gradtrace_cli.report.base import Report
-from gradtrace_cli.run.plan import Plan
 from gradtrace_cli.targets import remembered
 from gradtrace_cli.targets.input_specs import parse_input
 from gradtrace_cli.targets.kinds import Kind, identify
@@ -30,8 +31,10 @@ from gradtrace_cli.targets.own_commands import WITHOUT_ARGUMENTS, own_command
 from gradtrace_cli.targets.watched_runs import find_watched
 
 if TYPE_CHECKING:
+    from gradtrace_cli.findings.why import Why
     from gradtrace_cli.run.child import Host
-    from gradtrace_cli.run.target_run import TargetRun
+    from gradtrace_cli.run.policies.base import CommandPolicy
+    from gradtrace_cli.run.state import RunState
 
 
 def output_for(shared: Shared) -> Output:
@@ -65,51 +68,66 @@ def _check_output(output: OutputFile, read: Sequence[str]) -> None:
     check_writable(path)
 
 
+def _invocation_of(running: Running, process: Process) -> Invocation:
+    if running.target and running.module:
+        raise GradtraceError(
+            f"There are two targets: {running.target} and -m {running.module}. A script's arguments go after --."
+        )
+    named = running.target or running.module or ""
+    invocation = Invocation(
+        named, bool(running.module), process.script_arguments, running.inputs or [], running.weights
+    )
+    if not named:
+        invocation, which = remembered.default_target(invocation)
+        if process.child is None:  # or else the parent has said it
+            process.note(which)
+    return invocation
+
+
+def _data_files(invocation: Invocation) -> list[str]:
+    files = [parse_input(spec).file for spec in invocation.inputs]
+    if invocation.weights and not os.path.isfile(invocation.weights):
+        raise GradtraceError(f"--weights: there is no file {invocation.weights}.")
+    return [file for file in (*files, invocation.weights) if file]
+
+
+def _options_of(running: Running, invocation: Invocation) -> RunOptions:
+    for name in running.to or ():
+        parse_name(name)
+    return RunOptions(
+        invocation,
+        to=running.to or [],
+        step=running.step,
+        seeds=parse_seeds(running.seed),
+        device=running.device and running.device.lower(),
+        train=running.train,
+        reduce=running.reduce.value if running.reduce else None,
+        edits=[parse_edit(text) for text in running.edit or ()],
+        most_nodes=running.max_nodes or MOST_NODES,
+        unpickle=running.unpickle,
+        write=running.write,
+        write_to=running.write_to or [],
+        allow_programs=running.allow_programs,
+    )
+
+
 class Request:
-    """Everything that can be found wrong without running the target is found when this is made."""
+    """A command's target and options. All that can be found wrong without running it is found when this is made."""
 
     def __init__(self, shared: Shared, writes: OutputFile | None = None) -> None:
         self.process = process = shared.process
         self.output = output_for(shared)
         running = shared.running
-        if running.target and running.module:
-            raise GradtraceError(
-                f"There are two targets: {running.target} and -m {running.module}. A script's arguments go after --."
-            )
-        named = running.target or running.module or ""
-        invocation = Invocation(
-            named, bool(running.module), process.script_arguments, running.inputs or [], running.weights
-        )
-        if not named:
-            invocation, which = remembered.default_target(invocation)
-            if process.child is None:  # the parent has said it
-                process.note(which)
-        files = (*(parse_input(spec).file for spec in invocation.inputs), invocation.weights)
-        self._data_files = [file for file in files if file]
-        if invocation.weights and not os.path.isfile(invocation.weights):
-            raise GradtraceError(f"--weights: there is no file {invocation.weights}.")
-        for name in running.to or ():
-            parse_name(name)
-        self.options = RunOptions(
-            invocation,
-            running.to or [],
-            running.step,
-            parse_seeds(running.seed),
-            running.device and running.device.lower(),
-            running.train,
-            running.reduce.value if running.reduce else None,
-            [parse_edit(text) for text in running.edit or ()],
-            running.max_nodes or MOST_NODES,
-            running.unpickle,
-            running.write,
-            running.write_to or [],
-            running.allow_programs,
-        )
+        invocation = _invocation_of(running, process)
+        self._data_files = _data_files(invocation)
+        self.options = _options_of(running, invocation)
         process.suggestions.run = remembered.command_line(invocation, self.options.flags)
         self.target = identify(invocation, running.unpickle)
-        if writes is not None and process.child is None:
+        if process.child is not None:  # the parent has done the rest
+            return
+        if writes is not None:
             self.check_output(writes)
-        if named and process.child is None:
+        if running.target or running.module:
             remembered.remember(invocation)
 
     def check_output(self, output: OutputFile) -> None:
@@ -143,42 +161,51 @@ class Request:
         if self.is_saved:
             return answer(self.saved_inquiry())
 
-        def respond(run: TargetRun) -> int:
+        progress, script = self.output.progress, self.process.waiting_script
+
+        def respond(state: RunState) -> int:
             from gradtrace_cli.run.answers import inquiry_of
 
-            code = answer(inquiry_of(run, needs_graph, one_pass))
-            run.ranks.gather(patient=True)
+            code = answer(inquiry_of(state, progress, needs_graph, one_pass and script is None))
+            state.ranks.gather(patient=True)
             return code
 
-        checker = Checker() if judged else None
-        plan = Plan(self.options, sources, checker, stops_before_backward=True, detailed=detailed)
-        return self.run(plan, respond, self.options.step)
+        def make_policy(state: RunState, finish: Callable[[], None]) -> CommandPolicy:
+            from gradtrace_cli.run.policies.asking import Asking
 
-    def run(self, plan: Plan, respond: Callable[[TargetRun], int], last_call: int | None = None) -> Outcome:
-        """`last_call` is the backward call that the user has asked to see, if any."""
+            return Asking(state, finish, sources, detailed)
+
+        if script is not None:
+            with closing(progress), (script.judged if judged else script.asked)(self.options, sources) as state:
+                return respond(state)
+        return self.run(make_policy, respond, self.options.step, Checker() if judged else None)
+
+    def run(
+        self,
+        make_policy: Callable[[RunState, Callable[[], None]], CommandPolicy],
+        respond: Callable[[RunState], int],
+        last_call: int | None,
+        checker: Checker | None = None,
+        why: Why | None = None,
+    ) -> Outcome:
+        """The first two are called in the child, which alone has torch. `last_call` is the one that the user named."""
         from gradtrace_cli.cli.launching import diagnostic_job, in_child
 
         process, progress, options = self.process, self.output.progress, self.options
+        watched = on_real_disk(find_watched, options, last_call) if last_call else None
+        hidden = watched.files.new() if watched and not options.write else []
+        has_watchs_loss = not (process.rank or options.to or options.edits)
 
         def work(host: Host) -> Outcome:
-            progress("Loading torch", 0, 0)
-            with host.child.importing_torch():
-                from gradtrace_cli.run.target_run import TargetRun
+            with closing(progress), host.child.importing_torch():  # the script may have bars of its own
+                progress("Loading torch", 0, 0)
+                from gradtrace_cli.run.state import RunState
+                from gradtrace_cli.run.target_run import TargetRun, Task
 
-            run = TargetRun(self.target, plan, host, respond)
-            progress.close()  # the script may have bars of its own
-            return run.run()
+            task = Task(RunState(options, checker, why), make_policy, respond, watched if has_watchs_loss else None)
+            return TargetRun(self.target, task, host).run()
 
-        try:
-            if process.standstill is not None:
-                return process.standstill.answer(plan, respond, progress)
-            watched = on_real_disk(find_watched, options, last_call) if last_call else None
-            if not (process.rank or options.to or options.edits):  # those change the loss
-                plan.watched = watched
-            hidden = watched.files.new() if watched and not options.write else []
-            return in_child(process, progress, diagnostic_job(process, self.target, options, hidden), work)
-        finally:
-            progress.close()
+        return in_child(process, progress, diagnostic_job(process, self.target, options, hidden), work)
 
     def saved_inquiry(self) -> Inquiry:
         trace, options = load_trace(Path(self.target.where)), self.options

@@ -2,63 +2,67 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import msgspec
 
 from gradtrace_cli.findings.checker import describe_coverage
 from gradtrace_cli.findings.common import merged
 from gradtrace_cli.model.errors import GradtraceError, RefusedWriteError, TargetError, UnknownNameError
-from gradtrace_cli.model.reporting import Remarks
+from gradtrace_cli.model.reporting import Progress, Remarks
 from gradtrace_cli.model.trace import Finding, Trace
 from gradtrace_cli.queries.common.absence import describe_absence
 from gradtrace_cli.queries.common.describe import names_of_roots
 from gradtrace_cli.queries.inquiry import Inquiry
 from gradtrace_cli.report.findings import Verdict, describe_watch
 from gradtrace_cli.run.ranks import Ranks
-from gradtrace_cli.run.target_run import TargetRun
+from gradtrace_cli.run.state import RunState
 from gradtrace_cli.targets.remembered import command_line
 
 
-def inquiry_of(run: TargetRun, needs_graph: bool, one_pass: bool) -> Inquiry:
-    held, options, checker = run.controller.held, run.options, run.controller.plan.checker
+def inquiry_of(state: RunState, progress: Progress, needs_graph: bool = False, one_pass: bool = False) -> Inquiry:
+    """The last two are as in a `Question`."""
+    held, options, checker = state.held, state.options, state.checker
     assert held is not None
     trace = held.trace
     if needs_graph and not held.has_graph:
         reason = describe_absence(trace, trace.roots[0], names_of_roots(trace))
-        is_scripts_own = run.controller.calls and not (run.is_model or options.to)
+        is_scripts_own = state.calls and not (state.is_model or options.to)
         kind = TargetError if is_scripts_own else GradtraceError
         raise kind(f"There is no graph to inspect. {reason} `gradtrace check` says more.")
     command = command_line(options.invocation, options.flags)
     trace.about.update(target=str(options.invocation), command=command, step=str(options.step))
-    trace.remarks += [remark for remark in run.controller.remarks if remark not in trace.remarks]
+    trace.remarks += [remark for remark in state.remarks if remark not in trace.remarks]
     if checker is not None:
-        trace.findings = checker.findings() if run.ended else checker.findings_so_far()
-        if checker.timeline.optimizers and not run.ended:
+        trace.findings = checker.findings_so_far()
+        if checker.timeline.optimizers:
             trace.about["training"] = "stopped"
         trace.about.update(describe_coverage(checker.unchecked()))
-    held.progress = run.host.progress
-    return held.inquiry(one_pass and not run.controller.plan.stays)
+    held.progress = progress
+    return held.inquiry(one_pass)
 
 
-def verdict_of(run: TargetRun) -> Verdict:
-    controller = run.controller
-    checker, why, remarks = controller.plan.checker, controller.plan.why, controller.remarks
+def verdict_of(state: RunState) -> Verdict:
+    checker, why = state.checker, state.why
     assert checker is not None
-    findings = _with_other_ranks(run.ranks, checker.findings(run.ended), remarks)
-    if controller.unmatched is not None and controller.edited is None:
-        raise run.failure or controller.unmatched
+    findings = _with_other_ranks(state.ranks, checker.findings(state.ended), state.remarks)
+    if state.unmatched is not None and state.edited is None:
+        raise state.failure or state.unmatched
     if why is not None:
         if not why.was_found and not checker.crash_explained:
-            raise run.failure or why.unresolved or UnknownNameError(f"Nothing is called '{why.name}'.")
+            raise state.failure or why.unresolved or UnknownNameError(f"Nothing is called '{why.name}'.")
         findings = why.conclude(findings, checker.timeline)
     watched = describe_watch(checker.timeline.calls, checker.timeline.steps)
-    verdict = Verdict(controller.edited or Trace(), remarks, findings, watched, unchecked=checker.unchecked())
-    verdict.was_stopped = not (run.ended or run.is_model)
+    verdict = Verdict(state.edited or Trace(), state.remarks, findings, watched, unchecked=checker.unchecked())
+    verdict.was_stopped = not (state.ended or state.is_model)
     return verdict
 
 
-def account_for_failure(run: TargetRun, verdict: Verdict, needs_all_calls: bool) -> None:
-    """Raises what the script died of, unless the verdict is worth giving all the same. It is never an all-clear."""
-    failure, checker = run.failure, run.controller.plan.checker
+def account_for_failure(
+    state: RunState, verdict: Verdict, needs_all_calls: bool, show_error: Callable[[BaseException], object]
+) -> None:
+    """Raises what the script died of, unless the verdict is worth giving all the same. A crash is never a pass."""
+    failure, checker = state.failure, state.checker
     assert checker is not None
     has_findings = any(finding.severity != "note" for finding in verdict.judged)
     if isinstance(failure, RefusedWriteError):
@@ -70,7 +74,7 @@ def account_for_failure(run: TargetRun, verdict: Verdict, needs_all_calls: bool)
         if not has_findings:
             raise failure
         if not checker.crash_explained:
-            run.host.show_error(failure)
+            show_error(failure)
             verdict.remarks.append("The script died of the error above. The findings are from what it did until then.")
 
 

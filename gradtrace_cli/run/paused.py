@@ -25,7 +25,7 @@ _MOST_NODES_AFTER_SCALING = 32  # as in (scaler.scale(first) + scaler.scale(seco
 
 @dataclass
 class PausedProgram:
-    """With no roots in `call`, the program has ended or died."""
+    """A program at one backward call. With no roots in `call`, it has ended or died."""
 
     session: Session
     call: BackwardCall

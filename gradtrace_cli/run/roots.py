@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,7 +25,22 @@ from gradtrace_cli.targets.options import RunOptions
 from gradtrace_cli.targets.reduction import DESCRIPTIONS, projection_generator, weights_for
 
 
-def hold_graph(paused: PausedProgram, to: Sequence[str], options: RunOptions) -> tuple[TraceBuilder, HeldGraph]:
+class Graph(NamedTuple):
+    """The graph of one backward call: as it was turned into a trace, and as it is kept alive for more passes."""
+
+    built: TraceBuilder
+    held: HeldGraph
+
+
+def graph_at_end(paused: PausedProgram, options: RunOptions) -> Graph:
+    """For a script that has ended with no backward call. Raises UnknownNameError if the root names nothing."""
+    to = options.to or ["loss"]
+    graph = hold_graph(paused, to, options)
+    graph.held.trace.remarks.append(f"The script ended without a backward call, so the root is {', '.join(to)}.")
+    return graph
+
+
+def hold_graph(paused: PausedProgram, to: Sequence[str], options: RunOptions) -> Graph:
     """Node ids are the same with `to` as without."""
     graph, names = LiveGraph(options.most_nodes), paused.session.probe(RequestedNames)
     graph.extend(paused.call.roots)
@@ -46,7 +62,7 @@ def hold_graph(paused: PausedProgram, to: Sequence[str], options: RunOptions) ->
             else:
                 built.trace.about[INDEXED_ROOTS] = ", ".join(to)
     built.trace.remarks += reductions or filter(None, [paused.root_remark])
-    return built, HeldGraph(built.snapshot, seeds, paused.scale)
+    return Graph(built, HeldGraph(built.snapshot, seeds, paused.scale))
 
 
 def _seeds(

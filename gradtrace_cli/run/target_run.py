@@ -1,24 +1,26 @@
-"""Runs a target of any kind under a controller, and stops it once the controller's plan is done."""
+"""Runs a target of any kind under a policy, and stops it once that has seen enough."""
 
 from __future__ import annotations
 
 import importlib
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
 
+from gradtrace_cli.capture.session import ProbeMaker
 from gradtrace_cli.model.errors import Ending, Failure, GradtraceError, Outcome, TargetError, UnknownNameError
-from gradtrace_cli.report.text import plural
 from gradtrace_cli.run.child import Host
 from gradtrace_cli.run.children import backward_in_other_process, watch_children
-from gradtrace_cli.run.controller import Controller, UsersError
 from gradtrace_cli.run.paused import PausedProgram
-from gradtrace_cli.run.plan import Plan
+from gradtrace_cli.run.policies.base import CommandPolicy, UsersError
 from gradtrace_cli.run.program import End, Program
-from gradtrace_cli.run.ranks import Ranks
+from gradtrace_cli.run.roots import graph_at_end, hold_graph
+from gradtrace_cli.run.sessions import session_under
+from gradtrace_cli.run.state import RunState
 from gradtrace_cli.source.positions import run_user_code
 from gradtrace_cli.source.scope import Scope
 from gradtrace_cli.targets import model_files, script
@@ -26,8 +28,8 @@ from gradtrace_cli.targets.devices import Steering, choose_device
 from gradtrace_cli.targets.kinds import Kind, Target
 from gradtrace_cli.targets.model_objects import build_model, only_model
 from gradtrace_cli.targets.model_run import run_model
-from gradtrace_cli.targets.options import RunOptions
 from gradtrace_cli.targets.tracebacks import crash_of, describe_exit, place_of, users_frames
+from gradtrace_cli.targets.watched_runs import WatchedRun
 from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.patches import Patches
 
@@ -42,28 +44,28 @@ class _TrainsOnImport(BaseException):
     """A file that was imported for its model has reached a backward call of its own."""
 
 
+@dataclass
+class Task:
+    """What a command wants of a run."""
+
+    state: RunState
+    make_policy: Callable[[RunState, Callable[[], None]], CommandPolicy]
+    answer: Callable[[RunState], int]  # called while the program is still paused; gives the exit code
+    watched: WatchedRun | None = None  # the run of `watch` whose alert this one is meant to show
+
+
 class TargetRun:
     """A diagnostic run, inside the child. It never returns: the child leaves as soon as there is an answer."""
 
-    def __init__(self, target: Target, plan: Plan, host: Host, answer: Callable[[TargetRun], int]) -> None:
-        """`answer` is called while the program is still paused, and gives the exit code."""
-        self.target, self.host, self._answer, options = target, host, answer, plan.options
-        self._device = choose_device(options.device)
-        steering = partial(Steering, device=self._device if options.device else None, train=options.train)
-        steers = target.kind not in _OPENERS and (options.device or options.train is not None)
-        self.controller = Controller(plan, self._gate, self._finish, [steering] if steers else [])
-        self.session = self.controller.session
-        self.ranks = Ranks()
-        self.is_model = False
-        self.ended = False  # the script ran to its end
-        self.failure: GradtraceError | None = None  # it died of a crash, or of a write that was refused
+    def __init__(self, target: Target, task: Task, host: Host) -> None:
+        self.target, self.host, self._task = target, host, task
+        self.options, self._state = task.state.options, task.state
+        self._device = choose_device(self.options.device)
+        self._policy = task.make_policy(task.state, self._finish)
+        self.session = session_under(self._policy, self._gate, self._steering())
         self._program = Program(target, host, self.session.forward.positions)
         self._unknown_root: GradtraceError | None = None  # what to say if the script has no model either
         self._importing = False
-
-    @property
-    def options(self) -> RunOptions:
-        return self.controller.plan.options
 
     def run(self) -> NoReturn:
         with self.session, Patches() as patches:
@@ -88,6 +90,13 @@ class TargetRun:
         if ending != Ending(0):  # they have answered
             self._leave(ending)
 
+    def _steering(self) -> list[ProbeMaker]:
+        """The probe that carries out --device, --train and --eval. A model file is loaded as they ask."""
+        device, train = self._device if self.options.device else None, self.options.train
+        if self.target.kind in _OPENERS or (device is None and train is None):
+            return []
+        return [partial(Steering, device=device, train=train)]
+
     def _model_of_target(self) -> model_files.Model:
         """Returns only for a bare model, or for a script that has ended without making a graph."""
         target, remarks = self.target, self.session.forward.remarks
@@ -109,7 +118,7 @@ class TargetRun:
     def _run_model(self, model: model_files.Model) -> NoReturn:
         if self.options.step > 1:
             raise GradtraceError(f"--step is for a training script, and {self.options.invocation} is a bare model.")
-        self.is_model, session = True, self.session
+        self._state.is_model, session = True, self.session
         if (steering := session.probe(Steering)) is not None:
             steering.prepares_models = False  # run_model does that
         session.start_afresh()
@@ -118,7 +127,8 @@ class TargetRun:
             loss, scope, remark = run_model(model, self.options, self._device, session)
         with session.own_work():
             call, top = BackwardCall((loss,), (torch.ones_like(loss),)), session.forward.positions.top
-            self.controller.at_backward(PausedProgram(session, call, top, scope, is_model=True, root_remark=remark))
+            paused = PausedProgram(session, call, top, scope, is_model=True, root_remark=remark)
+            self._policy.at_root(paused, hold_graph(paused, self.options.to, self.options))
         raise AssertionError("A bare model's only backward call is always answered.")
 
     def _import(self) -> Mapping[str, Any]:
@@ -158,64 +168,51 @@ class TargetRun:
             self._at_last_line(paused)
 
     def _at_death(self, paused: PausedProgram, error: BaseException) -> NoReturn:
-        plan, refusal = self.controller.plan, self.host.child.refusal_behind(error)
-        self.failure = refusal or self._crash_of(error)
-        if plan.checker is None or plan.stops_before_backward:
-            raise self.failure
-        self.controller.last_look(paused, None if refusal else error)
-        self._finish()
+        refusal = self.host.child.refusal_behind(error)
+        failure = self._state.failure = refusal or self._crash_of(error)
+        self._policy.at_death(paused, None if refusal else error)
+        raise failure
 
     def _crash_of(self, error: BaseException) -> TargetError:
         positions = self.session.forward.positions
         if not isinstance(error, SystemExit):
             return crash_of(error, positions)
-        when = "" if self.controller.calls else " before the backward call. Its own arguments go after --"
+        when = "" if self._state.calls else " before the backward call. Its own arguments go after --"
         return TargetError(f"{self.options.invocation} {describe_exit(error)}{when}.", *place_of(error, positions))
 
     def _at_last_line(self, paused: PausedProgram) -> None:
-        controller, options = self.controller, self.options
-        if self.host.child.rank is not None and not controller.calls and controller.unbound is None:
+        state, invocation = self._state, self.options.invocation
+        if self.host.child.rank is not None and not state.calls and state.unbound is None:
             self._leave(Ending(0))  # it was spawned for other work than training
-        if controller.skipped and not controller.calls:
-            raise GradtraceError("GradScaler skipped every step of the script, since its scaled gradients overflow.")
-        if controller.calls and controller.plan.stops_before_backward:
-            ended = f"the script ended after {plural(controller.calls, 'backward call')}"
-            wanted = "Call" if controller.plan.stays else "--step"
-            raise GradtraceError(f"{wanted} {options.step} was never reached: {ended}.")
-        if controller.calls:
-            self.ended = True
-            controller.last_look(paused)
-            self._finish()
-        if controller.unbound is not None and not options.to:
-            raise controller.unbound
-        if not (options.invocation.inputs or options.invocation.weights):
+        self._policy.at_last_line(paused)
+        if state.unbound is not None and not self.options.to:
+            raise state.unbound
+        if not (invocation.inputs or invocation.weights):
             self._try_without_backward(paused)
 
     def _try_without_backward(self, paused: PausedProgram) -> None:
-        controller = self.controller
         if (batched := self.session.batched_backward) is not None:
             raise GradtraceError(
                 f"The script's only backward calls run under vmap ({batched.site.location}), where gradients cannot "
                 "be measured. Try it with a plain loss.backward()."
             )
         try:
-            controller.at_end(paused)
+            graph = graph_at_end(paused, self.options)
         except UnknownNameError as error:
-            if controller.held is not None:  # the root was found, and the error is about another name
-                raise
-            if controller.unbound is not None:
-                raise controller.unbound from None
+            if self._state.unbound is not None:
+                raise self._state.unbound from None
             self._unknown_root = error if self.options.to else None
+        else:
+            self._policy.at_root(paused, graph)
 
     def _finish(self) -> NoReturn:
-        self.failure = self.failure or self.controller.crash
         try:
             with self._program.aside():
-                code = self._answer(self)
+                code = self._task.answer(self._state)
         except Exception as error:  # the script's own `except Exception` must not get it
             self._leave(error)
-        crash = Failure.of(self.failure) if isinstance(self.failure, TargetError) else None
-        self._leave(Ending(code, crash, was_stopped=True))
+        failure = self._state.failure
+        self._leave(Ending(code, Failure.of(failure) if isinstance(failure, TargetError) else None, was_stopped=True))
 
     def _leave(self, outcome: Outcome) -> NoReturn:
         promoted = ", ".join(dict.fromkeys(self.session.forward.promoted.values()))
@@ -231,10 +228,15 @@ class TargetRun:
             "`loss` and defines no model. Name the last tensor with --to."
         )
 
-    def _gate(self, call: BackwardCall, proceed: Callable[[], Any]) -> Any:
+    def _compare_with_watch(self, paused: PausedProgram) -> None:
+        watched, call = self._task.watched, self.session.forward.backward_calls + 1
+        if watched is not None and (doubt := watched.doubt(call, paused.loss)) is not None:
+            self._state.remarks.add(doubt)
+
+    def _gate(self, call: BackwardCall, pause: Callable[[], PausedProgram]) -> Any:
         if not self.host.child.is_this_process:
             return backward_in_other_process(self.host.child, call)
-        self.ranks.notice()
+        self._state.ranks.notice()
         if self._importing:
             raise _TrainsOnImport
         try:
@@ -244,7 +246,9 @@ class TargetRun:
                     f"--input and --weights are for a bare model, and {invocation} runs backward on inputs of its "
                     f"own. Leave them out, or name the model, as in {invocation.target}:Net."
                 )
-            return proceed()
+            paused = pause()
+            self._compare_with_watch(paused)
+            return self._policy.at_backward(paused)
         except UsersError:
             raise
         except Exception as ours:  # the script's own `except Exception` must not get it

@@ -15,6 +15,6 @@ def check(
 
     The script trains for a few steps, with its writes diverted. Exits with 1 if there are findings.
     """
-    from gradtrace_cli.cli.checking import check_or_why
+    from gradtrace_cli.cli.checking import Check
 
-    return check_or_why(shared, None, steps, ignore or (), until_nonfinite)
+    return Check(shared, None, ignore or ()).run(steps, until_nonfinite)

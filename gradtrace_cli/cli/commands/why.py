@@ -15,6 +15,6 @@ def why(
 
     The script trains for a few steps, with its writes diverted. Exits with 0 if the gradient is fine.
     """
-    from gradtrace_cli.cli.checking import check_or_why
+    from gradtrace_cli.cli.checking import Check
 
-    return check_or_why(shared, of, steps, ignore or ())
+    return Check(shared, of, ignore or ()).run(steps)

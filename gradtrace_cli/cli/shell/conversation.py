@@ -8,9 +8,10 @@ import os
 import shlex
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from subprocess import CompletedProcess
 from typing import TYPE_CHECKING, Any
@@ -31,12 +32,12 @@ from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.names.resolve import Resolver
 from gradtrace_cli.names.spelling import parse_name
 from gradtrace_cli.report.table import Table
-from gradtrace_cli.run.plan import Plan
 from gradtrace_cli.targets.remembered import command_line
 
 if TYPE_CHECKING:
-    from gradtrace_cli.run.standstill import Standstill
-    from gradtrace_cli.run.target_run import TargetRun
+    from gradtrace_cli.run.policies.waiting import Waiting
+    from gradtrace_cli.run.policies.waiting_script import WaitingScript
+    from gradtrace_cli.run.state import RunState
 
 _OWN_COMMANDS = {
     "next": "`next [N]` lets the script go on by one backward call, or by N.",
@@ -49,6 +50,8 @@ _WAYS_OUT = {"quit", "exit", "q", "quit()", "exit()"}
 
 
 class Conversation:
+    """One run of `gradtrace shell`."""
+
     def __init__(self, request: Request, program: Any) -> None:
         if request.process.is_in_shell:
             raise GradtraceError("This is already a shell. `quit` leaves it.")
@@ -57,7 +60,7 @@ class Conversation:
         self._lines = Lines(sys.stdin, self._process.err)
         self._interrupts = Interrupts(self._process.runs_target)
         self._environment = dict(os.environ)  # as it is before the script can change it
-        self._standstill: Standstill | None = None
+        self._policy: Waiting | None = None  # in the child
         self._has_greeted = False
 
     def hold(self, sources: Sequence[str]) -> Outcome:
@@ -67,30 +70,39 @@ class Conversation:
         if request.is_saved:
             self._converse(request.saved_inquiry().trace, "gradtrace> ")
             return 0
-        plan = Plan(request.options, sources, Checker(), stops_before_backward=True, detailed=True, stays=True)
+
+        def make_policy(state: RunState, finish: Callable[[], None]) -> Waiting:
+            from gradtrace_cli.run.policies.waiting import Waiting
+
+            self._policy = Waiting(state, finish, sources)
+            return self._policy
+
         with self._lines.kept_from_script():
-            return request.run(plan, lambda run: self._at_call(run, sources), request.options.step)
+            return request.run(make_policy, partial(self._at_call, sources), request.options.step, Checker())
 
-    def _at_call(self, run: TargetRun, sources: Sequence[str]) -> int:
-        from gradtrace_cli.run.standstill import Standstill
+    @property
+    def _script(self) -> WaitingScript | None:
+        """None for a saved trace."""
+        return None if self._policy is None else self._policy.script
 
-        if run.ranks.count > 1 or run.host.child.rank is not None:
+    def _at_call(self, sources: Sequence[str], state: RunState) -> int:
+        policy, script, child = self._policy, self._script, self._process.child
+        assert policy is not None and script is not None and child is not None
+        if state.ranks.count > 1 or child.rank is not None:
             raise GradtraceError(
                 "The shell needs one process, and the script runs several ranks. `gradtrace record` keeps a trace of "
                 "each, which the shell can open."
             )
-        standstill = self._standstill = Standstill(run)
         if not self._has_greeted:
-            standstill.check_known(sources)
-        self._process.say(standstill.description)
+            script.check_known(sources)
+        self._process.say(script.description)
         self._interrupts.end_the_question()
-        calls = self._converse(standstill.trace, f"call {run.options.step}> ")
-        self._standstill = None
+        calls = self._converse(script.trace, f"call {state.options.step}> ")
         if calls is None:
             self._interrupts.as_usual()
             return 0
-        self._interrupts.call_once(run.controller.stop_at_next_call)
-        return run.controller.go_on(calls)
+        self._interrupts.call_once(policy.stop_at_next_call)
+        return policy.go_on(calls)
 
     def _converse(self, trace: Trace, prompt: str) -> int | None:
         """Gives the number of calls to go on by, or None to leave."""
@@ -119,7 +131,7 @@ class Conversation:
                 self._process.show_error(error)
 
     def _calls_to_go(self, given: list[str]) -> int:
-        if self._standstill is None or not self._standstill.has_more_calls:
+        if self._script is None or not self._script.has_more_calls:
             raise GradtraceError("There is no later call: `next` is for a script that is waiting at a backward call.")
         count = " ".join(given) or "1"
         if not count.isdecimal() or len(count) > 18 or int(count) < 1:
@@ -141,8 +153,8 @@ class Conversation:
         answer = Collected()
         if self._carry_out(words, answer) and answer.text:
             self._request.make_way_for(OutputFile(file))
-            with written_whole(file) as partial:
-                partial.write_text(answer.text, encoding="utf-8")
+            with written_whole(file) as written:
+                written.write_text(answer.text, encoding="utf-8")
             self._process.say(f"Wrote {file}")
 
     def _carry_out(self, words: list[str], out: Stdout) -> bool:
@@ -154,7 +166,7 @@ class Conversation:
                 return True
             words = [topic, "--help"]
         arguments = self._with_target(words)
-        question, help_text = self._process.for_question(arguments, self._standstill, out), io.StringIO()
+        question, help_text = self._process.for_question(arguments, self._script, out), io.StringIO()
         # The parser prints help and usage errors by itself, and the script may have redirected either stream.
         help_goes_to = redirect_stdout(help_text) if _HELP_FLAGS.intersection(words) else nullcontext()
         with help_goes_to, redirect_stderr(question.err):
