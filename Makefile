@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 CORPUS_VENV ?= .venv-corpus
 
-.PHONY: setup demo test lint matrix bench corpus
+.PHONY: setup demo test test-slow lint matrix bench corpus
 
 setup: $(VENV)/.installed
 
@@ -21,7 +21,11 @@ demo: setup
 	$(BIN)/gradtrace render sample_models/branches.py -o build/demo.svg
 
 test: setup
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 -m "not slow"
+
+# Several ranks, the simulated devices, Firefox, real libraries under the guard, the wheel and the manual's examples.
+test-slow: setup
+	$(BIN)/pytest -n 2 -m slow
 
 lint: setup
 	$(BIN)/ruff check .
@@ -31,8 +35,8 @@ lint: setup
 
 # Each needs its Python on the path. The oldest torch has no build for the newest Python.
 matrix:
-	$(MAKE) test VENV=.venv-oldest PYTHON=python3.10 TORCH=torch==2.6.0
-	$(MAKE) test VENV=.venv-newest PYTHON=python3.14 TORCH=torch
+	$(MAKE) test test-slow VENV=.venv-oldest PYTHON=python3.10 TORCH=torch==2.6.0
+	$(MAKE) test test-slow VENV=.venv-newest PYTHON=python3.14 TORCH=torch
 
 bench: setup
 	$(BIN)/pip install --quiet --editable ".[bench]"

@@ -69,6 +69,7 @@ def words_and_numbers(text):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.name
 )
+@pytest.mark.slow
 def test_commands_print_what_the_page_shows(page):
     shutil.copytree(ROOT / "sample_models", "sample_models")
     for command, shown in examples_in(page):
@@ -113,6 +114,7 @@ for _ in range(3):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if RECIPE.search(page.read_text("utf-8"))], ids=lambda p: p.name
 )
+@pytest.mark.slow
 def test_commands_on_a_users_own_files_run(page, write):
     shutil.copytree(ROOT / "sample_models", "sample_models")
     write(USERS_MODEL + USERS_LOOP, "train.py")

@@ -9,6 +9,8 @@ import venv
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pytest
+
 CHECKOUT = Path(__file__).parent.parent
 
 
@@ -18,6 +20,7 @@ def run(*command):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_three_commands_from_an_installed_wheel(tmp_path, write, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, CHECKOUT)

@@ -262,6 +262,7 @@ def test_assert_gradients_ok_fails_with_the_line_and_passes_when_mended():
         gt.assert_gradients_ok(model)
 
 
+@pytest.mark.slow
 def test_a_deep_graph_is_walked_and_freed_without_a_crash():
     program = """
 import torch, gradtrace_cli as gt

@@ -21,6 +21,7 @@ def run_cell(monkeypatch, tmp_path):
     manager.shutdown_kernel(now=True)
 
 
+@pytest.mark.slow
 def test_a_real_kernel_shows_tables_and_pictures_with_the_names_from_its_cells(run_cell):
     assert sys.prefix in run_cell("import sys; sys.prefix")["text/plain"]
     run_cell("import torch, gradtrace_cli as gt\nx = torch.tensor(5.0, requires_grad=True)")

@@ -125,6 +125,7 @@ def test_a_script_that_wants_the_gradient_itself(prepare, script, gradtrace):
 
 
 @pytest.mark.parametrize(("data", "method"), [("x[None]", "fork"), ("x[None] * 1", "fork"), ("x[None] * 1", "spawn")])
+@pytest.mark.slow
 def test_dataloader_workers(data, method, script, gradtrace):
     script(f"""
         dataset = torch.utils.data.TensorDataset({data})

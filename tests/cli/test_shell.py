@@ -111,6 +111,7 @@ NESTED = """
 
 
 @pytest.mark.parametrize("script", [SCRIPT, NESTED], ids=["plain", "nested backward"])
+@pytest.mark.slow
 def test_questions_leave_the_training_as_it_was(script, write, shell, gradtrace):
     write(script)
     asked = ["leaves --json", "check --json", "paths --from h --edit 'h via loss: zero' --json", "leaves --json"]
@@ -149,6 +150,7 @@ def test_an_answer_can_go_to_a_file_which_a_mistake_leaves_alone(write, shell, g
     assert Path("my leaves.csv").read_text() == gradtrace("leaves train.py --csv").out and result.json["modules"]
 
 
+@pytest.mark.slow
 def test_what_the_paused_run_cannot_know_gets_a_run_of_its_own(write, shell, gradtrace):
     write(SCRIPT)
     result = shell("train.py --write", "next", "paths --from x --json")
@@ -181,11 +183,13 @@ def test_check_and_why_judge_the_call_and_say_so(write, shell):
 
 
 @pytest.mark.parametrize("case", ["silo_levels.py", "twin_objectives.py"], ids=["clipping", "tasks that take turns"])
+@pytest.mark.slow
 def test_check_raises_no_alarm_over_the_calls_that_it_did_not_see(case, shell):
     checks = answers(shell(Path(__file__).parents[1] / "cases" / case, "check --json", "next 3", "check --json"))
     assert [check["findings"] for check in checks] == [[], []]
 
 
+@pytest.mark.slow
 def test_check_is_not_misled_by_what_from_turned_on(write, shell, gradtrace):
     write(SCRIPT)
     assert shell("train.py --from x --write", "why --of x --json").json == gradtrace("why train.py --of x --json").json
@@ -256,6 +260,7 @@ SLOW = """
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+@pytest.mark.slow
 def test_on_a_terminal_ctrl_c_ends_the_question_and_history_is_kept(write, monkeypatch):
     pexpect = pytest.importorskip("pexpect")
     write(SLOW)

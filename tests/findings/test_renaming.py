@@ -64,6 +64,7 @@ def verdicts():
     suppress_health_check=list(HealthCheck),
 )
 @given(chance=st.randoms(use_true_random=True))
+@pytest.mark.slow
 def test_renaming_variables_parameters_and_files_changes_no_verdict(gradtrace, write, verdicts, group, chance):
     """Every case is renamed once, and a few again in other ways."""
     cases = CASES[group::4]

@@ -54,6 +54,7 @@ def test_a_known_cause_is_told(name):
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.slow
 def test_a_healthy_run_has_no_alert(name, seed):
     assert alerts_of(HEALTHY[name], seed) == []
 

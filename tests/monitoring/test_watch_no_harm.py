@@ -56,6 +56,7 @@ def test_however_the_script_ends_there_is_a_report_and_a_file(event, code, endin
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
+@pytest.mark.slow
 def test_a_signal_leaves_a_file_that_opens(name, write, gradtrace):
     write(SCRIPT.replace("EVENT", "time.sleep(600)"))
     command = [sys.executable, "-m", "gradtrace_cli", "watch", "train.py", "-o", "run.gtrace"]
@@ -130,6 +131,7 @@ def test_nothing_of_the_program_is_kept_alive():
     assert run.steps == 1
 
 
+@pytest.mark.slow
 def test_a_million_steps_are_thinned_to_the_extremes_and_those_near_an_alert():
     history, norms = History([Track("SGD", (Parameter("w", 0, True, False),))]), array("d", [1.0])
     history.summary.alerts = [Alert("spike", 5000, 5000, [], "", "")]
@@ -178,6 +180,7 @@ print()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+@pytest.mark.slow
 def test_the_live_line_stays_below_the_scripts_output_and_is_taken_away(write, monkeypatch):
     write(SCRIPT.replace("EVENT", f"exec({TALKING!r})"))
     monkeypatch.setenv("TERM", "xterm")
@@ -196,6 +199,7 @@ def test_the_live_line_stays_below_the_scripts_output_and_is_taken_away(write, m
     assert not any("gradtrace  step" in line for line in screen.display)
 
 
+@pytest.mark.slow
 def test_spawned_ranks_are_watched_together(write, gradtrace_process):
     write("""
         import os, torch

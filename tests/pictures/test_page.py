@@ -60,7 +60,7 @@ STACK = """
 in_one_browser = pytest.mark.parametrize("browser", ["chromium"], indirect=True)
 
 
-@pytest.fixture(scope="module", params=["chromium", "firefox"])
+@pytest.fixture(scope="module", params=["chromium", pytest.param("firefox", marks=pytest.mark.slow)])
 def browser(request):
     try:
         driver = launch(request.param)

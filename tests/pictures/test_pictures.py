@@ -296,6 +296,7 @@ def test_bad_options_name_their_cause(sample, gradtrace, arguments, words):
 
 
 @pytest.mark.pretrained
+@pytest.mark.slow
 def test_gpt2_fits_one_screen_and_a_small_page(sample, gradtrace, render):
     sample("gpt2.py")
     assert gradtrace("record gpt2.py -o run.gtrace").code == 0

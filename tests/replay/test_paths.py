@@ -143,6 +143,7 @@ def test_a_top_beyond_the_number_of_paths_costs_nothing(paths):
     assert len(paths("loss = x + x", f"--top {10**30}").json["rows"]) == 2
 
 
+@pytest.mark.slow
 def test_a_count_of_50_000_digits():
     """The graph is written by hand, since running 50,000 operations would add nothing but seconds."""
     trace = Trace(nodes=[Node("AccumulateGrad", 0)], roots=[50_000])
@@ -153,6 +154,7 @@ def test_a_count_of_50_000_digits():
     assert (exact_count(count), short_count(count)) == ("1" + "0" * 50_000, "1.00e50000")
 
 
+@pytest.mark.slow
 def test_a_tensor_with_100_000_uses(write, gradtrace):
     write(START + "loss = torch.stack([x] * 100_000).sum()\nloss.backward()")
     answer = gradtrace("paths train.py --from x --top 2 --json").json

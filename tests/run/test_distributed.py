@@ -10,6 +10,7 @@ import pytest
 import torch
 from plain_run import plain_run
 
+pytestmark = pytest.mark.slow
 needs_fsdp = pytest.mark.skipif(
     not hasattr(torch.cpu.Stream, "record_event"), reason="this torch has no FSDP2 on the CPU"
 )

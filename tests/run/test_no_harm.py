@@ -42,20 +42,21 @@ def test_a_name_that_is_not_bound_does_not_let_the_script_overwrite_a_checkpoint
 
 
 @pytest.mark.parametrize("status", [0, 7])
-def test_a_hard_exit_hides_no_finding(gradtrace_process, write, status):
+def test_a_hard_exit_hides_no_finding(gradtrace_forked, write, status):
     write(script(f"import os\n{CUT}os._exit({status})"))
-    result = gradtrace_process("check train.py --json")
+    result = gradtrace_forked("check train.py --json")
     assert (kinds(result), result.code) == (["cut"], 1)
 
 
-def test_a_hard_exit_in_a_finally_block_keeps_the_recording_and_the_exit_code(gradtrace_process, write):
+def test_a_hard_exit_in_a_finally_block_keeps_the_recording_and_the_exit_code(gradtrace_forked, write):
     write(script(f"import os\ntry:\n    {CUT}finally:\n    os._exit(9)"))
-    assert gradtrace_process("record train.py -o run.gtrace").code == 0
+    assert gradtrace_forked("record train.py -o run.gtrace").code == 0
     assert Path("run.gtrace").exists()
 
 
 @posix
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.slow
 def test_training_in_a_new_python_is_refused(gradtrace_process, write, method):
     write(f"""
         import multiprocessing, torch
@@ -76,6 +77,7 @@ def test_training_in_a_new_python_is_refused(gradtrace_process, write, method):
 
 
 @posix
+@pytest.mark.slow
 def test_a_forked_worker_that_does_not_train_says_nothing(gradtrace_process, write):
     body = """
         import os, sys
@@ -89,6 +91,7 @@ def test_a_forked_worker_that_does_not_train_says_nothing(gradtrace_process, wri
     assert (kinds(result), result.code, result.err) == ([], 0, "")
 
 
+@pytest.mark.slow
 def test_spawned_ranks_are_each_checked_and_one_of_them_talks(gradtrace_process, write):
     path = write("""
         import os, torch
@@ -117,6 +120,7 @@ def test_spawned_ranks_are_each_checked_and_one_of_them_talks(gradtrace_process,
     assert not Path("after").exists()
 
 
+@pytest.mark.slow
 def test_a_script_goes_on_after_spawned_processes_that_do_not_train(gradtrace_process, write):
     write(script(f'if __name__ == "__main__":\n    torch.multiprocessing.spawn(print)\n    {CUT}'))
     assert kinds(gradtrace_process("check train.py --json")) == ["cut"]
@@ -167,6 +171,7 @@ def test_a_dispatch_mode_sees_the_operations_of_a_plain_run(gradtrace, write):
 
 
 @posix
+@pytest.mark.slow
 def test_a_deep_graph_is_freed_on_a_stack_that_cannot_grow(write):
     write("""
         import torch
@@ -184,6 +189,7 @@ def test_a_deep_graph_is_freed_on_a_stack_that_cannot_grow(write):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_csv_is_utf8_whatever_the_console_uses(gradtrace_process, write):
     write("import torch\nθ = torch.ones(2, requires_grad=True)\nθ.sum().backward()")
     assert "θ" in gradtrace_process("leaves train.py --csv", env={**os.environ, "PYTHONIOENCODING": "cp1252"}).out

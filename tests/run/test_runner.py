@@ -22,6 +22,7 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends signals")
 UNUSED = "model.pooler = torch.nn.Linear(8, 8)\noptimizer = torch.optim.SGD(model.parameters(), 0.01)"
 
 
+@pytest.mark.slow
 def test_the_parent_does_without_torch(write):
     write(training())
     program = "import sys; from gradtrace_cli.cli.main import run\n"

@@ -26,6 +26,7 @@ def script(write):
 
 
 @pytest.mark.parametrize("target", [["tools/é 1/show.py"], ["-m", "pkg.show"], ["-m", "pkg"]])
+@pytest.mark.slow
 def test_a_script_sees_what_python_shows_it(target, write, gradtrace_process):
     source = """
         import json, os, sys
@@ -166,7 +167,7 @@ def test_a_stopped_script_cannot_go_on_or_save(body, script, gradtrace_forked):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="forks")
-def test_training_in_a_forked_child_is_refused(script, gradtrace_process):
+def test_training_in_a_forked_child_is_refused(script, gradtrace_forked):
     script("""
         import multiprocessing
 
@@ -175,12 +176,13 @@ def test_training_in_a_forked_child_is_refused(script, gradtrace_process):
         child.join()
         torch.save(w, "best.pt")
     """)
-    result = gradtrace_process("leaves train.py")
+    result = gradtrace_forked("leaves train.py")
     assert (result.code, result.out) == (2, "")
     assert result.err.startswith("error: The script trains in child processes")
     assert not Path("best.pt").exists()
 
 
+@pytest.mark.slow
 def test_whatever_the_script_prints_goes_to_standard_error(script, gradtrace_process):
     script("""
         import os
@@ -197,6 +199,7 @@ def test_whatever_the_script_prints_goes_to_standard_error(script, gradtrace_pro
 
 
 @pytest.mark.skipif(os.name != "posix", reason="sends SIGINT")
+@pytest.mark.slow
 def test_ctrl_c_ends_a_script_that_catches_it(script, folder):
     script("""
         import time

@@ -40,6 +40,7 @@ def simulated(*arguments):
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1200)
 
 
+@pytest.mark.slow
 def test_the_gpu_tests_pass_on_the_simulated_devices(tmp_path):
     tests = Path(__file__).with_name("test_gpu.py")
     done = simulated("pytest", tests, "-q", "-p", "no:cacheprovider", "--basetemp", tmp_path / "inner")
@@ -63,6 +64,7 @@ for _ in range(3):
 """
 
 
+@pytest.mark.slow
 def test_the_waits_of_check_do_not_grow_with_the_model(write):
     def waits(depth):
         done = simulated("gradtrace_cli", "check", write(COUNTED.replace("DEPTH", str(depth))), "--steps", 3)
@@ -71,6 +73,7 @@ def test_the_waits_of_check_do_not_grow_with_the_model(write):
     assert 0 < waits(8) <= waits(2) <= 10
 
 
+@pytest.mark.slow
 def test_watch_waits_for_the_device_at_most_once_in_20_steps(write):
     write("""
         import torch
@@ -93,6 +96,7 @@ def test_watch_waits_for_the_device_at_most_once_in_20_steps(write):
 
 
 @pytest.mark.parametrize("command", ["leaves", "check", "paths --from x", "flow"])
+@pytest.mark.slow
 def test_ctrl_c_ends_a_pass_on_a_device_thread(command, write):
     write("""
         import signal, threading, torch
@@ -110,6 +114,7 @@ def test_ctrl_c_ends_a_pass_on_a_device_thread(command, write):
     assert re.findall(r"passed (\d+)", done.stderr) == ["19"]
 
 
+@pytest.mark.slow
 def test_a_device_side_assert_does_not_lose_the_nan(write):
     script = write("""
         import torch

@@ -322,6 +322,7 @@ def test_a_missing_temp_folder_is_named(write, gradtrace_forked, monkeypatch):
     assert (result.code, result.err.startswith("error: The temp folder /no/such/folder does not exist.")) == (2, True)
 
 
+@pytest.mark.slow
 def test_after_a_kill_nothing_has_changed_and_the_next_run_cleans_up(write, gradtrace_forked, temp):
     write(training(f"{HARM}harm()\nprint(os.getpid(), flush=True)\nimport time; time.sleep(600)"), "stuck.py")
     write(training())

@@ -219,6 +219,7 @@ def test_reading_or_renaming_large_data_copies_nothing(write, gradtrace_forked):
     assert (result.code, stamps()) == (0, before), result.err
 
 
+@pytest.mark.slow
 def test_a_database_that_another_job_is_writing_is_seen_whole_and_left_alone(write, gradtrace_process):
     with closing(sqlite3.connect("runs.db", isolation_level=None)) as job:
         job.executescript("pragma journal_mode = wal; create table t(value); insert into t values (1)")
