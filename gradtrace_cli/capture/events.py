@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from gradtrace_cli.capture.building import TraceBuilder
 from gradtrace_cli.capture.operations import Operation
 from gradtrace_cli.capture.records import ModuleCall, Origin, tensors_in
+from gradtrace_cli.loop.events import LoopSubscriber
 from gradtrace_cli.model.evidence import Backward
 from gradtrace_cli.source.positions import CodePosition
 from gradtrace_cli.torch_compat.engine import BackwardCall
@@ -30,6 +31,8 @@ def not_callable(*args: object) -> NoReturn:
 
 @dataclass(slots=True)
 class OperationCall:
+    """One call of a torch function by the program, with its result once it has run."""
+
     operation: Operation
     function: Callable[..., Any]
     args: Sequence[Any]
@@ -65,7 +68,9 @@ class CheckedCall:
     nodes_run: Sequence[int] = ()  # by node, whether backward has been through it
 
 
-class Events:
+class Events(LoopSubscriber):
+    """All that a probe can be told: the events below, and those of the training loop in `loop/events.py`."""
+
     def install(self, patches: Patches) -> None:
         """The session begins. What is patched here is put back when it ends."""
 
@@ -120,7 +125,7 @@ class Events:
 
 
 class Subscribers:
-    """For each event, an attribute of its name that lists the methods to call."""
+    """The probes that want each event. An attribute with the event's name lists their methods."""
 
     before_model: list[Callable[[nn.Module], None]]
     after_module: list[Callable[[ModuleCall, Tensor], None]]

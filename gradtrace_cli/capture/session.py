@@ -18,17 +18,18 @@ from gradtrace_cli.capture.events import Events, OperationCall, Subscribers
 from gradtrace_cli.capture.forward import Forward
 from gradtrace_cli.capture.operations import Operation, Role, describe_function
 from gradtrace_cli.capture.records import ModuleCall, Origin, tensors_in
+from gradtrace_cli.loop.events import CallKind, LoopSubscriber
+from gradtrace_cli.loop.hooks import subscribe
 from gradtrace_cli.model.collector import CollectorAllowance
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.source.positions import CodePosition
-from gradtrace_cli.torch_compat.engine import BackwardCall, intercept_backward
+from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.nodes import hooks_registered
 from gradtrace_cli.torch_compat.patches import Patches
 from gradtrace_cli.torch_compat.stamps import NodeStamps
 from gradtrace_cli.torch_compat.tensors import (
     grad_fn_of,
     in_backward,
-    is_batched,
     is_stand_in,
     is_transforming,
     mode_lifted,
@@ -81,7 +82,9 @@ class _Mode(TorchFunctionMode):
         return self._session.run_operation(operation, func, args, kwargs, sys._getframe(1))
 
 
-class Session:
+class Session(LoopSubscriber):
+    """A stretch of the program during which probes are installed. Each backward call that counts goes to a handler."""
+
     active: ClassVar[Session | None] = None
 
     def __init__(
@@ -120,7 +123,7 @@ class Session:
         with Patches() as patches:
             patches.set(Session, "active", self)
             self._stamps = NodeStamps(patches, self._origin_of_new_node)
-            intercept_backward(patches, self._intercept)
+            subscribe(patches, self, *self.probes)
             self.subscribers.tell(Events.install, patches)
             self.forward.hooks_at_start = hooks_registered()
             self._mode.__enter__()  # type: ignore[no-untyped-call]
@@ -264,14 +267,16 @@ class Session:
             return self._backward_origin
         return Origin(self.forward.positions.locate(sys._getframe(1)), self.thread.call, self.forward.backward_calls)
 
-    def _intercept(self, call: BackwardCall) -> Any:
-        is_private = is_transforming() or any(map(is_batched, call.seeds))
-        if is_private and not self.thread.in_own_work and not any(map(is_stand_in, tensors_in(call.roots))):
+    def is_at_own_work(self) -> bool:
+        return self.thread.in_own_work
+
+    def make_backward_call(self, call: BackwardCall, kind: CallKind) -> Any:
+        if kind is CallKind.TRANSFORMED and not any(map(is_stand_in, tensors_in(call.roots))):
             self.batched_backward = self.forward.positions.locate(sys._getframe())
-        if is_private or in_backward() or self.thread.in_own_work:
+        if kind in (CallKind.TRANSFORMED, CallKind.NESTED):
             return call.run()
         where = self.here()
-        if call.create_graph and not call.accumulate_grad:  # a derivative within the forward pass
+        if kind is CallKind.DERIVATIVE:
             with self.aside():
                 return self.run_backward(call, where)
         with self.own_work():

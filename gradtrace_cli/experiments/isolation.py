@@ -18,8 +18,9 @@ import torch
 from torch import Tensor
 
 from gradtrace_cli.capture.guard import program_kept
+from gradtrace_cli.loop.backward import intercept_backward
 from gradtrace_cli.numerics.arithmetic import is_plain
-from gradtrace_cli.torch_compat.engine import BackwardCall, intercept_backward
+from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.patches import Patches
 
 _VALUES = (int, float, complex, str, bytes, type(None), torch.dtype, torch.device, slice, Enum)

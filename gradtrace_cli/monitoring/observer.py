@@ -1,4 +1,4 @@
-"""Turns the program's backward calls and optimizer steps into readings. `hooks.py` says when each method is called."""
+"""Turns the program's backward calls and optimizer steps into readings. `subscriber.py` calls the methods."""
 
 from __future__ import annotations
 
@@ -66,13 +66,13 @@ class Observer:
         for meter in self.optimizers.meters():
             meter.before_clipping()
 
-    def note_scale(self, scaler: torch.amp.GradScaler | None) -> None:
-        scale = scale_of(scaler) if scaler else None
-        self._scale = None if scale is None else self._gauge.value(scale)
+    def forget_scale(self) -> None:
+        self._scale = None
 
     def note_scaled(self, scaler: torch.amp.GradScaler, loss: object, scaled: object) -> None:
         """A scale that has grown for long can make the loss itself overflow, and then no division gives it back."""
-        self.note_scale(scaler)
+        scale = scale_of(scaler)
+        self._scale = None if scale is None else self._gauge.value(scale)
         if isinstance(loss, Tensor) and isinstance(scaled, Tensor) and _is_number(loss):
             self._scaled = weakref.ref(scaled), self._gauge.value(loss)
 
@@ -95,6 +95,10 @@ class Observer:
         reading = self._by_hand.close() if self._by_hand else None
         if reading is not None:
             self._add(reading)
+
+    def stop_sampling(self) -> None:
+        if self.sampler is not None:
+            self.sampler.hook.remove()
 
     def _add(self, reading: Reading) -> None:
         self.recorder.add(reading)

@@ -16,7 +16,7 @@ from gradtrace_cli.monitoring.pace import Pace
 from gradtrace_cli.monitoring.readings import Loss, Reading
 from gradtrace_cli.monitoring.updates import Update, described
 from gradtrace_cli.numerics.gauge import Gauge
-from gradtrace_cli.torch_compat.training import scale_still_in
+from gradtrace_cli.torch_compat.steps import scale_still_in
 
 
 @dataclass
@@ -40,6 +40,9 @@ class Optimizers:
             # A meter holds the parameters, so it must go when their optimizer does.
             self._followed[key] = Followed(weakref.ref(optimizer, lambda _: self._followed.pop(key, None)), label)
         return self._followed[key]
+
+    def mark_as_inner(self, optimizer: Optimizer) -> None:
+        self.follow(optimizer).is_inner = True
 
     def forget(self) -> None:
         self._followed.clear()

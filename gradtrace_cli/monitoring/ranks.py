@@ -1,8 +1,6 @@
 """Puts the numbers of all ranks together on the first.
 
-They travel through the job's key-value store, from a thread of our own. A collective would have to be made by every
-rank at the same moment, and would hang the training if one of them had stopped watching.
-
+They travel through the job's key-value store, from a thread of our own, so the training never waits for them.
 """
 
 from __future__ import annotations
@@ -12,20 +10,17 @@ import time
 import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from typing import Any
 
 import msgspec
-import torch
 
+from gradtrace_cli.loop.ranks import Mailbox, looks_within, while_store_lives
 from gradtrace_cli.model.history import MISSING, Track
 from gradtrace_cli.model.reporting import Remarks
 from gradtrace_cli.monitoring.readings import Measured, Shards
-from gradtrace_cli.torch_compat.wrappers import is_distributed, process_group_store
 
 _SECONDS_FOR_A_STEP = 6.0  # that the first rank waits for the others' numbers
 _SAME_WEIGHTS = 1e-6  # as a relative difference of norms, which other hardware may round otherwise
-_STOP = "gradtrace/watch/stop"
+_STOP = "stop"
 
 
 class Part(msgspec.Struct, array_like=True):
@@ -38,19 +33,23 @@ class Part(msgspec.Struct, array_like=True):
 
 
 class Letter(msgspec.Struct, array_like=True):
+    """One message to the first rank, with the steps that a rank has made since its last."""
+
     parts: list[Part]
     is_last: bool
     seed: int | None
 
 
 class Exchange:
-    def __init__(self, store: Any, rank: int, count: int, remarks: Remarks, seeds: list[int]) -> None:
+    """One rank's end of the traffic: the others send their numbers, and the first merges them with its own."""
+
+    def __init__(self, mailbox: Mailbox, remarks: Remarks, seeds: list[int]) -> None:
         """`seeds` has this rank's, if it has one. The first rank fills it with all of theirs."""
-        self.rank = rank
+        self.rank, count = mailbox.rank, mailbox.count
         self._seed, self._seeds = next(iter(seeds), None), seeds
         seeds *= count
         self.was_stop_seen = False
-        self._store, self._remarks = store, remarks
+        self._mailbox, self._remarks = mailbox, remarks
         self._own: deque[tuple[Part, float]] = deque()  # with the time at which each was made
         self._arrived: dict[int, deque[Part]] = {other: deque() for other in range(1, count)}
         self._letters = dict.fromkeys(range(count), 0)  # sent or read so far, by sender
@@ -60,11 +59,8 @@ class Exchange:
 
     @classmethod
     def join(cls, remarks: Remarks, seeds: list[int]) -> Exchange | None:
-        if not is_distributed() or torch.distributed.get_world_size() == 1:
-            return None
-        return cls(
-            process_group_store(), torch.distributed.get_rank(), torch.distributed.get_world_size(), remarks, seeds
-        )
+        mailbox = Mailbox.of_job("watch")
+        return None if mailbox is None else cls(mailbox, remarks, seeds)
 
     def add(self, measured: Measured, track: Track, shards: Shards) -> None:
         self._steps += 1
@@ -72,11 +68,11 @@ class Exchange:
         self._own.append((Part(self._steps, names, shards or ((),) * len(measured.grads), measured), time.monotonic()))
 
     def ask_all_to_stop(self) -> None:
-        self._store.set(_STOP, "")
+        self._mailbox.post(_STOP)
 
     def is_stop_asked(self) -> bool:
-        with suppress(RuntimeError):
-            self.was_stop_seen = self.was_stop_seen or self._store.check([_STOP])
+        with while_store_lives():
+            self.was_stop_seen = self.was_stop_seen or self._mailbox.read(_STOP) is not None
         return self.was_stop_seen
 
     def meet(self, patience: float | None) -> Iterator[tuple[Measured, dict[int, float]]]:
@@ -84,11 +80,11 @@ class Exchange:
 
         `patience` is given at the last meeting: the seconds that the others may yet take to end.
         """
-        with suppress(RuntimeError):  # the store went with the process that hosted it
+        with while_store_lives():
             if self.rank:
                 self._send(is_last=patience is not None)
             else:
-                self._receive(time.monotonic() + (patience or 0))
+                self._receive(patience or 0)
         while self._own and not self.rank:
             own, made = self._own[0]
             others = [self._part_of(rank, own.number) for rank in self._arrived]
@@ -101,29 +97,29 @@ class Exchange:
     def _send(self, is_last: bool) -> None:
         parts = [self._own.popleft()[0] for _ in range(len(self._own))]
         if parts or is_last:
-            self._store.set(self._key(self.rank), msgspec.msgpack.encode(Letter(parts, is_last, self._seed)))
+            self._mailbox.post(self._key(self.rank), msgspec.msgpack.encode(Letter(parts, is_last, self._seed)))
             self._letters[self.rank] += 1
         self.is_stop_asked()
 
-    def _receive(self, deadline: float) -> None:
-        while True:
+    def _receive(self, patience: float) -> None:
+        for _ in looks_within(patience):
             for rank in list(self._unfinished):
-                while self._store.check([key := self._key(rank)]):
-                    letter = msgspec.msgpack.decode(self._store.get(key), type=Letter)
-                    with suppress(RuntimeError):  # not every kind of store can
-                        self._store.delete_key(key)
-                    self._letters[rank] += 1
-                    self._arrived[rank] += letter.parts
-                    if self._seeds and letter.seed is not None:
-                        self._seeds[rank] = letter.seed
-                    if letter.is_last:
-                        self._unfinished.remove(rank)
-            if not self._unfinished or time.monotonic() >= deadline:
+                while (message := self._mailbox.take(self._key(rank))) is not None:
+                    self._read(rank, msgspec.msgpack.decode(message, type=Letter))
+            if not self._unfinished:
                 return
-            time.sleep(0.02)
 
-    def _key(self, rank: int) -> str:
-        return f"gradtrace/watch/{rank}/{self._letters[rank]}"
+    def _read(self, sender: int, letter: Letter) -> None:
+        self._letters[sender] += 1
+        self._arrived[sender] += letter.parts
+        if self._seeds and letter.seed is not None:
+            self._seeds[sender] = letter.seed
+        if letter.is_last:
+            self._unfinished.remove(sender)
+
+    def _key(self, sender: int) -> str:
+        """Of that rank's next letter."""
+        return f"{sender}/{self._letters[sender]}"
 
     def _part_of(self, rank: int, number: int) -> Part | None:
         parts = self._arrived[rank]

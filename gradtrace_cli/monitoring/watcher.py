@@ -10,12 +10,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradtrace_cli.findings.alerts.monitor import Monitor
+from gradtrace_cli.loop.hooks import subscribe
 from gradtrace_cli.model.history import History, Step, Summary
-from gradtrace_cli.monitoring.hooks import Hooks
 from gradtrace_cli.monitoring.naming import Naming
 from gradtrace_cli.monitoring.observer import Observer
 from gradtrace_cli.monitoring.outlets import Outlet
 from gradtrace_cli.monitoring.recorder import Recorder
+from gradtrace_cli.monitoring.subscriber import WatchSubscriber
 from gradtrace_cli.names.spelling import Variable
 from gradtrace_cli.source.positions import Positions
 from gradtrace_cli.torch_compat.patches import Patches
@@ -40,7 +41,8 @@ class Watcher:
         self.recorder = Recorder(monitor, setup.outlets, setup.say)
         self.observer = Observer(self.recorder, Naming(setup.positions, setup.models), setup.losses)
         self._patches = Patches()
-        Hooks(self.observer, setup.optimizers, between_steps).install(self._patches)
+        subscribe(self._patches, WatchSubscriber(self.observer, setup.optimizers, between_steps))
+        self._patches.callback(self.observer.stop_sampling)
 
     def stop(self, ending: str, patience: float = 5.0) -> History:
         """`patience` is how many seconds the other ranks may yet take."""

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
+from gradtrace_cli.loop.backward import intercept_backward
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.run.arrival import run_in_new_children
 from gradtrace_cli.run.child import Child
 from gradtrace_cli.run.guard.diversion import divert
-from gradtrace_cli.torch_compat.engine import BackwardCall, intercept_backward
+from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.patches import Patches
 
 _TRAINS_UNSEEN = GradtraceError(

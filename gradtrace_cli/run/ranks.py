@@ -1,17 +1,8 @@
-"""Lets the ranks of a torchrun job end together and talk with one voice.
-
-They meet in the job's key-value store and not in a collective, which a rank that is stuck or dead would never join.
-"""
+"""Lets the ranks of a torchrun job end together and talk with one voice."""
 
 from __future__ import annotations
 
-import time
-from contextlib import suppress
-from typing import Any
-
-import torch
-
-from gradtrace_cli.torch_compat.wrappers import process_group_store
+from gradtrace_cli.loop.ranks import Mailbox, looks_within, while_store_lives
 
 # A rank that waits for ever would keep another stuck in an all-reduce; leaving closes its sockets and frees it.
 _SECONDS_TO_LINGER = 5.0
@@ -19,26 +10,29 @@ _SECONDS_TO_COLLECT = 60.0
 
 
 class Ranks:
+    """The processes of this job, as one of them sees it. A plain run is a job of one rank."""
+
     def __init__(self) -> None:
         self.rank, self.count = 0, 1
-        self._store: Any = None
+        self._mailbox: Mailbox | None = None
 
     def notice(self) -> None:
         """Call while the process group lives: the script may destroy it before it ends."""
-        if self._store is None and torch.distributed.is_available() and torch.distributed.is_initialized():
-            self.rank, self.count = torch.distributed.get_rank(), torch.distributed.get_world_size()
-            self._store = process_group_store()
+        self._mailbox = self._mailbox or Mailbox.of_job("ending")
+        if self._mailbox is not None:
+            self.rank, self.count = self._mailbox.rank, self._mailbox.count
 
     def gather(self, message: str = "", patient: bool = False) -> dict[int, str]:
         """Every rank's message, or those that came in time."""
         messages = {self.rank: message}
-        if self.count > 1:
-            deadline = time.monotonic() + (_SECONDS_TO_COLLECT if patient else _SECONDS_TO_LINGER)
-            with suppress(RuntimeError):  # the store went with the rank that hosted it
-                self._store.set(f"gradtrace/{self.rank}", message)
-                while len(messages) < self.count and time.monotonic() < deadline:
-                    for rank in set(range(self.count)).difference(messages):
-                        if self._store.check([f"gradtrace/{rank}"]):
-                            messages[rank] = self._store.get(f"gradtrace/{rank}").decode()
-                    time.sleep(0.01)
+        if self._mailbox is None:
+            return messages
+        with while_store_lives():
+            self._mailbox.post(str(self.rank), message.encode())
+            for _ in looks_within(_SECONDS_TO_COLLECT if patient else _SECONDS_TO_LINGER):
+                for rank in set(range(self.count)).difference(messages):
+                    if (arrived := self._mailbox.read(str(rank))) is not None:
+                        messages[rank] = arrived.decode()
+                if len(messages) == self.count:
+                    break
         return dict(sorted(messages.items()))

@@ -56,7 +56,8 @@ class _EngineProxy:
         return getattr(self.real, name)
 
 
-def intercept_backward(patches: Patches, intercept: Callable[[BackwardCall], Any]) -> None:
+def put_proxy_before_engine(patches: Patches, intercept: Callable[[BackwardCall], Any]) -> None:
+    """For `loop/` alone. Only the latest proxy gets a call, since `BackwardCall.run` passes them all by."""
     patches.set(_Variable, "_execution_engine", _EngineProxy(_Variable._execution_engine, intercept))
 
 

@@ -34,11 +34,6 @@ def scale_of(scaler: torch.amp.GradScaler) -> Tensor | None:
     return scaler._scale if scaler.is_enabled() else None
 
 
-def scale_still_in(optimizer: Optimizer) -> Tensor | None:
-    """A fused optimizer is handed scaled gradients, and their scale for the length of the step."""
-    return getattr(optimizer, "grad_scale", None)
-
-
 def write_marks(gradients: Sequence[Tensor | None]) -> list[tuple[int, int]]:
     """Each gradient's identity and its count of writes. A write through `.data` is not counted."""
     return [(id(found), getattr(found, "_local_tensor", found)._version) for found in gradients if found is not None]

@@ -14,12 +14,13 @@ from torch.autograd.graph import get_gradient_edge
 from gradtrace_cli.capture.gradients.recorder import Recorder, add_gradients
 from gradtrace_cli.capture.live_graph import LiveGraph
 from gradtrace_cli.capture.snapshot import Snapshot
+from gradtrace_cli.loop.backward import intercept_backward
 from gradtrace_cli.model.operations import LEAF_NODE
 from gradtrace_cli.model.reporting import Remarks
 from gradtrace_cli.model.trace import Edge, Node
 from gradtrace_cli.numerics.arithmetic import cosine_of
 from gradtrace_cli.numerics.statistics import measure
-from gradtrace_cli.torch_compat.engine import BackwardCall, intercept_backward
+from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.patches import Patches
 from gradtrace_cli.torch_compat.tensors import Gradients, Root, current_node, current_task, in_backward
 

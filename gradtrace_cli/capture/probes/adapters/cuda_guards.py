@@ -13,11 +13,11 @@ from torch.optim import Optimizer
 
 from gradtrace_cli.capture.events import OperationCall
 from gradtrace_cli.capture.session import Probe, Session
+from gradtrace_cli.loop.backward import intercept_backward
 from gradtrace_cli.model import operations
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.reporting import Remarks
 from gradtrace_cli.source.positions import CodePosition
-from gradtrace_cli.torch_compat.engine import intercept_backward
 from gradtrace_cli.torch_compat.patches import Patches
 
 _NO_CUDNN = "cuDNN was switched off for recurrent layers in eval mode, where it has no backward."
@@ -45,14 +45,14 @@ def _without_cudnn(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -
 
 
 class CudaGuards(Probe):
+    """The probe that keeps gradtrace from doing what CUDA would refuse."""
+
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._capture: ExitStack | None = None  # undoes what is in force during one
 
     def install(self, patches: Patches) -> None:
-        patches.wrap(torch.cuda.CUDAGraph, "capture_begin", self._begin_capture)
-        patches.wrap(torch.cuda.CUDAGraph, "capture_end", self._end_capture)
-        patches.callback(self._listen_again)
+        patches.callback(self.graph_capture_ended)
 
     def prepare_operation(self, call: OperationCall) -> None:
         if self.forward.promoted:
@@ -62,19 +62,15 @@ class CudaGuards(Probe):
         if self._capture is not None:
             raise GradtraceError(_CAPTURED.format(f"The optimizer's step at {where.site.location}"))
 
-    def _begin_capture(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    def graph_capture_began(self) -> None:
         """gradtrace's own kernels must not end up in the user's graph."""
-        original(*args, **kwargs)
+        self.graph_capture_ended()  # an earlier one that the script has left unfinished
         self.forward.remarks.add(_NOT_SEEN)
         self._capture = patches = Patches()
         patches.enter_context(self.session.paused())
         intercept_backward(patches, self._refuse_backward)
 
-    def _end_capture(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        self._listen_again()
-        original(*args, **kwargs)
-
-    def _listen_again(self) -> None:
+    def graph_capture_ended(self) -> None:
         if self._capture is not None:
             self._capture.close()
             self._capture = None

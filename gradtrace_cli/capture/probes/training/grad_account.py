@@ -5,14 +5,12 @@ The values decide, since a script can change a gradient in ways that no call sho
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,11 +21,11 @@ from gradtrace_cli.capture.forward import parameters_of
 from gradtrace_cli.capture.operations import Role
 from gradtrace_cli.capture.records import TensorRecord, tensors_in
 from gradtrace_cli.capture.session import Probe, Session
+from gradtrace_cli.loop.events import Around, Clipping
 from gradtrace_cli.model.updates import GradEvent
 from gradtrace_cli.numerics.arithmetic import rough_norms
 from gradtrace_cli.source.positions import CodePosition
-from gradtrace_cli.torch_compat.patches import Patches
-from gradtrace_cli.torch_compat.steps import clipping_functions, unscales_by_itself
+from gradtrace_cli.torch_compat.steps import scale_still_in
 from gradtrace_cli.torch_compat.tensors import version_of
 
 
@@ -40,19 +38,14 @@ class _Entry:
 
 
 class GradAccount(Probe):
+    """The probe that reports each filling, change, use and clearing of a `.grad`, with its norm."""
+
     provides = (GradEvent,)
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._entries: dict[int, _Entry] = {}  # by key
         self._unmeasured: tuple[GradEvent, list[_Entry]] | None = None  # the last backward call
-
-    def install(self, patches: Patches) -> None:
-        patches.wrap(Optimizer, "zero_grad", self._clear)
-        patches.wrap(nn.Module, "zero_grad", self._clear)
-        patches.wrap(torch.amp.GradScaler, "unscale_", self._unscale)
-        for owner, name in clipping_functions():
-            patches.wrap(owner, name, self._clip)
 
     def before_special(self, call: OperationCall) -> None:
         if call.operation.role in (Role.READ_GRAD, Role.SET_GRAD) and call.args[0].is_leaf:
@@ -89,34 +82,21 @@ class GradAccount(Probe):
     def after_step(self, optimizer: Optimizer, where: CodePosition) -> None:
         parameters = parameters_of(optimizer)
         used = self._norms(parameters)
-        if unscales_by_itself(optimizer):
+        if scale_still_in(optimizer) is not None:
             self.session.emit(GradEvent("unscale", where.site, used))
         self.session.emit(GradEvent("step", where.site, used, self.forward.describe_optimizer(optimizer)))
         # Some optimizers use the gradient as scratch space.
         self._measure([entry for entry in map(self._entry, parameters) if entry.stamp != self._stamp(entry)])
 
-    def _clear(self, original: Callable[..., None], owner: Any, *args: Any, **kwargs: Any) -> None:
-        def leaves() -> Iterable[Tensor]:
-            return parameters_of(owner) if isinstance(owner, Optimizer) else owner.parameters()
+    def around_clearing(self, owner: Optimizer | nn.Module) -> Around:
+        return self._event("clear", partial(parameters_of, owner) if isinstance(owner, Optimizer) else owner.parameters)
 
-        with self._event("clear", leaves):
-            original(owner, *args, **kwargs)
+    def around_unscaling(self, scaler: torch.amp.GradScaler, optimizer: Optimizer) -> Around:
+        return self._event("unscale", partial(parameters_of, optimizer), scaler.get_scale())
 
-    def _unscale(self, original: Callable[..., None], scaler: torch.amp.GradScaler, optimizer: Optimizer) -> None:
-        if not scaler.is_enabled():
-            return original(scaler, optimizer)
-        with self._event("unscale", partial(parameters_of, optimizer), scaler.get_scale()):
-            return original(scaler, optimizer)
-
-    def _clip(self, original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        leaves = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        if inspect.isgenerator(parameters):  # torch warns of an empty one, so it gets one again
-            parameters = (leaf for leaf in leaves)
-        elif isinstance(parameters, Iterator):
-            parameters = leaves
-        limit = args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value", math.inf))
-        with self._event("clip", lambda: leaves, float(limit)):
-            return original(parameters, *args, **kwargs)
+    def around_clipping(self, clipping: Clipping) -> Around:
+        leaves = clipping.leaves()
+        return self._event("clip", lambda: leaves, float(clipping.limit))
 
     @contextmanager
     def _event(self, action: str, leaves: Callable[[], Iterable[Tensor]], amount: float = 1.0) -> Iterator[None]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 from torch.optim import Optimizer
@@ -13,61 +13,66 @@ from gradtrace_cli.capture.events import CheckedCall, Events, OperationCall
 from gradtrace_cli.capture.operations import Operation
 from gradtrace_cli.capture.records import Origin, tensors_in
 from gradtrace_cli.capture.session import Probe, Session
+from gradtrace_cli.loop.events import OptimizerStep
 from gradtrace_cli.model.evidence import OptimizerFacts
-from gradtrace_cli.torch_compat.patches import Patches
-from gradtrace_cli.torch_compat.steps import Arguments, around_steps, with_closure
+from gradtrace_cli.source.positions import CodePosition
+
+
+@dataclass
+class _Stepping:
+    where: CodePosition
+    was_listening: bool
+    pause: ExitStack
 
 
 class Optimizers(Probe):
+    """The probe that knows the program's optimizers. It passes each step on to the others, with the user's line."""
+
     provides = (OptimizerFacts,)
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self._stepping: set[Optimizer] = set()
-
-    def install(self, patches: Patches) -> None:
-        patches.wrap(Optimizer, "add_param_group", self._add_group)
-        around_steps(patches, self._step)
+        self._steps: dict[OptimizerStep, _Stepping] = {}
 
     def before_backward(self, checked: CheckedCall) -> Iterable[OptimizerFacts]:
         return map(self.forward.describe_optimizer, self.forward.optimizers)
 
-    def _add_group(self, original: Callable[..., None], optimizer: Optimizer, group: dict[str, Any]) -> None:
+    @contextmanager
+    def around_new_group(self, optimizer: Optimizer, group: dict[str, Any]) -> Iterator[None]:
         where = self.session.here()
         self.forward.add_optimizer(optimizer, where)
         with self.session.aside():
             try:
-                original(optimizer, group)
+                yield
             except ValueError:
                 refused = [tensor for tensor in tensors_in(group) if not tensor.is_leaf]
-                call = OperationCall(Operation("optimizer"), original, refused, {}, Origin(where, None), None)
+                add, origin = Optimizer.add_param_group, Origin(where, None)
+                call = OperationCall(Operation("optimizer"), add, refused, {}, origin, None)
                 self.session.subscribers.tell(Events.operation_failed, call)
                 raise
 
-    @contextmanager
-    def _step(self, optimizer: Optimizer, arguments: Arguments) -> Iterator[Arguments]:
-        if optimizer in self._stepping:  # a subclass's step may call its parent's
-            yield arguments
-            return
+    def step_began(self, step: OptimizerStep) -> None:
         session = self.session
-        where = session.here()
-        self.forward.add_optimizer(optimizer, where)
-        if session.listening:
-            arguments = with_closure(arguments, partial(self._observed, optimizer)) or arguments
-        with ExitStack() as step:
-            self._stepping.add(optimizer)
-            step.callback(self._stepping.remove, optimizer)
-            if session.on_own_thread:
-                step.enter_context(session.paused())  # the step's own arithmetic is of no interest
-            session.subscribers.tell(Events.before_step, optimizer, where)
-            yield arguments
-            session.subscribers.tell(Events.after_step, optimizer, where)
+        stepping = self._steps[step] = _Stepping(session.here(), session.listening, ExitStack())
+        self.forward.add_optimizer(step.optimizer, stepping.where)
+        if session.on_own_thread:
+            stepping.pause.enter_context(session.paused())  # the step's own arithmetic is of no interest
+        session.subscribers.tell(Events.before_step, step.optimizer, stepping.where)
 
-    def _observed(self, optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[..., Any]:
-        def observed(*args: Any, **kwargs: Any) -> Any:
-            with self.session.paused(False):
-                result = closure(*args, **kwargs)
-            self.session.subscribers.tell(Events.after_closure, optimizer)
-            return result
+    @contextmanager
+    def around_closure(self, step: OptimizerStep) -> Iterator[None]:
+        if step not in self._steps or not self._steps[step].was_listening:
+            yield
+            return
+        with self.session.paused(False):
+            yield
+        self.session.subscribers.tell(Events.after_closure, step.optimizer)
 
-        return observed
+    def step_ended(self, step: OptimizerStep) -> None:
+        if (stepping := self._steps.pop(step, None)) is not None:  # or it began before the session did
+            with stepping.pause:
+                self.session.subscribers.tell(Events.after_step, step.optimizer, stepping.where)
+
+    def step_failed(self, step: OptimizerStep) -> None:
+        if (stepping := self._steps.pop(step, None)) is not None:
+            stepping.pause.close()
