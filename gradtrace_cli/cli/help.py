@@ -14,6 +14,8 @@ _GROUPS = {
 
 
 class GroupedCommands(TyperGroup):
+    """typer's group of all the commands, with our layout for its help."""
+
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         others = [name for name in self.commands if not any(name in names for names in _GROUPS.values())]
         width = max(map(len, self.commands))

@@ -27,6 +27,8 @@ _STEPS_SHOWN = 256
 
 
 class LiveLine:
+    """An outlet of `watch` that keeps the latest step on the terminal's last line."""
+
     name = "the live line"
 
     @staticmethod

@@ -14,6 +14,8 @@ from gradtrace_cli.model.errors import Outcome
 
 
 class Reduce(str, Enum):
+    """The values of --reduce."""
+
     sum = "sum"
     mean = "mean"
     square = "square"
@@ -36,6 +38,8 @@ Steps = Annotated[
 
 @dataclass
 class Formats:
+    """The options that choose how a result is printed."""
+
     json: Annotated[bool, option("--json", None, "Print one JSON object.")] = False
     csv: Annotated[bool, option("--csv", None, "Print CSV.")] = False
     everything: Annotated[bool, option("--all", None, "Leave no row out of the table.")] = False
@@ -43,6 +47,8 @@ class Formats:
 
 @dataclass
 class Running:
+    """The options that say what to run, and how."""
+
     target: Annotated[
         str | None,
         typer.Argument(
@@ -95,6 +101,8 @@ class Running:
 
 @dataclass
 class Shared:
+    """What every command is given, beside its own options."""
+
     process: Process
     running: Running
     formats: Formats

@@ -21,7 +21,7 @@ _QUIET_SECONDS = 0.5
 
 
 class ProgressBar:
-    """Appears only on a terminal, and only once the work has lasted a moment."""
+    """A progress bar, which appears only on a terminal and only once the work has lasted a moment."""
 
     def __init__(self, process: Process) -> None:
         self._console = Console(file=process.err) if process.err.isatty() and not process.rank else None
@@ -49,6 +49,8 @@ class ProgressBar:
 
 @dataclass
 class Output:
+    """Prints reports in the format that the command line asks for."""
+
     process: Process
     progress: ProgressBar
     format: str = "table"

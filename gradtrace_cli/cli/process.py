@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class Process:
-    """The parent and its child each have one for the same command. So has each line of the shell."""
+    """One command line as it is carried out. The parent, its child and each line of the shell have their own."""
 
     def __init__(self, words: Sequence[str], run_in: Callable[[Child], int], stdout: Stdout | None = None) -> None:
         """`run_in` carries out a child's command line."""

@@ -25,7 +25,7 @@ from gradtrace_cli.queries.inquiry import Inquiry
 from gradtrace_cli.report.base import Report
 from gradtrace_cli.targets import remembered
 from gradtrace_cli.targets.input_specs import parse_input
-from gradtrace_cli.targets.kinds import Kind, identify
+from gradtrace_cli.targets.kinds import TargetKind, identify
 from gradtrace_cli.targets.options import Invocation, RunOptions, parse_seeds
 from gradtrace_cli.targets.own_commands import WITHOUT_ARGUMENTS, own_command
 from gradtrace_cli.targets.watched_runs import find_watched
@@ -141,7 +141,7 @@ class Request:
 
     @property
     def is_saved(self) -> bool:
-        return self.target.kind is Kind.TRACE
+        return self.target.kind is TargetKind.TRACE
 
     def show(self, report: Report[Any]) -> int:
         return self.output.show(report)

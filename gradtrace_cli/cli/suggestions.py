@@ -51,6 +51,8 @@ def on_the_run(words: Sequence[str], run: str) -> list[str]:
 
 @dataclass
 class Suggestions:
+    """Completes the commands that messages suggest, with the target and options of this run."""
+
     run: str = ""  # the target with its options, as a shell would take them
     saved: str = ""  # the trace that is being read, if `run` is what it recorded
     program: str = "gradtrace "

@@ -22,7 +22,7 @@ from gradtrace_cli.names.spelling import Variable, parse_name
 from gradtrace_cli.queries.history import watched
 from gradtrace_cli.report.tensorboard import TensorBoardLog
 from gradtrace_cli.report.watch import WatchReport
-from gradtrace_cli.targets.kinds import Kind
+from gradtrace_cli.targets.kinds import TargetKind
 from gradtrace_cli.targets.own_commands import WITHOUT_ARGUMENTS, keep_command, own_command
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def follow(
         if steps or until_alert or options.to or any(options.seeds):
             raise GradtraceError("--steps, --until-alert, --to and --seed are for a script, and this run is over.")
         return _show_kept(request, globs, path, board)
-    if request.target.kind not in (Kind.SCRIPT, Kind.MODULE):
+    if request.target.kind not in (TargetKind.SCRIPT, TargetKind.MODULE):
         raise GradtraceError(f"watch follows a training script, and {options.invocation} is a bare model.")
     losses = [_variable(name) for name in options.to]
 

@@ -27,7 +27,7 @@ from gradtrace_cli.run.guard import trackers
 from gradtrace_cli.run.guard.diversion import Diversion, divert_and_guard
 from gradtrace_cli.run.guard.journal import Journal
 from gradtrace_cli.run.guard.settings import Settings
-from gradtrace_cli.run.link import Link
+from gradtrace_cli.run.link import ParentLink
 
 _SECONDS_TO_END = 1.0
 _SECONDS_OF_QUIET, _MOST_SECONDS_FOR_WRITES = 0.25, 60.0
@@ -39,7 +39,7 @@ class Assignment:
     """What the parent tells a child. The child carries out the same command line, and this time runs the target."""
 
     words: list[str]
-    link: Link
+    link: ParentLink
     is_terminal: bool  # of the parent's standard output
     encoding: str
     settings: Settings | None  # None if it is the user's own run

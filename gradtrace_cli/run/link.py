@@ -12,8 +12,8 @@ from multiprocessing.connection import Client, Connection, Listener
 from typing import Any, NamedTuple
 
 
-class Link(NamedTuple):
-    """The child's end. Each call has a connection of its own, so any thread or process may make one."""
+class ParentLink(NamedTuple):
+    """A child's line to the parent. Each call has its own connection, so any thread or process may make one."""
 
     address: str
     key: bytes
@@ -33,14 +33,14 @@ class Link(NamedTuple):
 
 
 class Server:
-    """The parent's end."""
+    """The parent's end of the line, which answers each call in a thread."""
 
     def __init__(self) -> None:
         key = os.urandom(32)
         # On Linux a name that starts with a zero is no file, so the guard and a missing temp folder do not matter.
         address = f"\0gradtrace-{os.urandom(8).hex()}" if sys.platform == "linux" else None
         self._listener = Listener(address, authkey=key, backlog=64)
-        self.link = Link(address or str(self._listener.address), key)
+        self.link = ParentLink(address or str(self._listener.address), key)
         self._accepting: threading.Thread | None = None
         self._is_closing = False
 

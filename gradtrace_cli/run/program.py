@@ -16,7 +16,7 @@ from gradtrace_cli.run.child import Host
 from gradtrace_cli.run.spawning import Spawning
 from gradtrace_cli.source.positions import Positions, run_user_code
 from gradtrace_cli.targets import module_path, script
-from gradtrace_cli.targets.kinds import Kind, Target
+from gradtrace_cli.targets.kinds import Target, TargetKind
 from gradtrace_cli.targets.tracebacks import users_frames, users_traceback
 from gradtrace_cli.torch_compat.patches import Patches
 
@@ -48,7 +48,7 @@ class Program:
     def __init__(self, target: Target, host: Host, positions: Positions) -> None:
         self._target, self._host, self._positions = target, host, positions
         self.first_folder = os.getcwd()
-        is_file = target.kind in (Kind.SCRIPT, Kind.OBJECT) and os.path.isfile(target.where)
+        is_file = target.kind in (TargetKind.SCRIPT, TargetKind.OBJECT) and os.path.isfile(target.where)
         self.folder = script.folder_of(target.where) if is_file else self.first_folder
 
     def prepare(self, arguments: list[str], overseer: Overseer, patches: Patches) -> None:

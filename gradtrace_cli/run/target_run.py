@@ -25,7 +25,7 @@ from gradtrace_cli.source.positions import run_user_code
 from gradtrace_cli.source.scope import Scope
 from gradtrace_cli.targets import model_files, script
 from gradtrace_cli.targets.devices import Steering, choose_device
-from gradtrace_cli.targets.kinds import Kind, Target
+from gradtrace_cli.targets.kinds import Target, TargetKind
 from gradtrace_cli.targets.model_objects import build_model, only_model
 from gradtrace_cli.targets.model_run import run_model
 from gradtrace_cli.targets.tracebacks import crash_of, describe_exit, place_of, users_frames
@@ -34,9 +34,9 @@ from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.patches import Patches
 
 _OPENERS = {
-    Kind.TORCHSCRIPT: model_files.open_torchscript,
-    Kind.EXPORT: model_files.open_export,
-    Kind.PICKLED: model_files.open_pickled,
+    TargetKind.TORCHSCRIPT: model_files.open_torchscript,
+    TargetKind.EXPORT: model_files.open_export,
+    TargetKind.PICKLED: model_files.open_pickled,
 }
 
 
@@ -103,7 +103,7 @@ class TargetRun:
         if target.kind in _OPENERS:
             with self.session.own_work():
                 return _OPENERS[target.kind](target.where, self._device)
-        if target.kind is Kind.OBJECT:
+        if target.kind is TargetKind.OBJECT:
             variables = self._must_succeed(self._import)
         else:
             if self.options.device is not None:

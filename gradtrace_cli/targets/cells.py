@@ -21,7 +21,7 @@ _COMMENTS_ABOVE_MAGIC = re.compile(r"\A(?:[ \t]*(?:#.*)?\n)+(?=%%)")
 
 
 @dataclass
-class Cell:
+class CodeCell:
     file: str  # what its lines are named by, such as /home/me/train.ipynb:cell_3
     text: str
     may_raise: bool
@@ -54,7 +54,7 @@ def _tidied(source: str) -> str:
     return _COMMENTS_ABOVE_MAGIC.sub(lambda comments: "\n" * comments[0].count("\n"), text)
 
 
-def read_cells(path: str) -> list[Cell]:
+def read_cells(path: str) -> list[CodeCell]:
     """Numbered as Jupyter numbers them after "Restart and run all": code cells that are not empty, from 1."""
     try:
         notebook = nbformat.convert(nbformat.reader.reads(Path(path).read_bytes()), 4)  # type: ignore[no-untyped-call]
@@ -72,6 +72,6 @@ def read_cells(path: str) -> list[Cell]:
         raise GradtraceError(f"{path} has no code cells.")
     run = [(text, tags) for text, tags in tagged if "skip-execution" not in tags]
     return [
-        Cell(f"{os.path.abspath(path)}:cell_{number}", text, "raises-exception" in tags)
+        CodeCell(f"{os.path.abspath(path)}:cell_{number}", text, "raises-exception" in tags)
         for number, (text, tags) in enumerate(run, 1)
     ]

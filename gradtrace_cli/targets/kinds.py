@@ -23,7 +23,7 @@ _FILE_SUFFIXES = (".py", ".ipynb", ".gtrace", *_BINARY_SUFFIXES)
 _OBJECT = re.compile(r"(?P<where>.+?):(?P<name>[^\W\d][\w.]*)\s*(?P<call>\(.*)?", re.DOTALL)
 
 
-class Kind(Enum):
+class TargetKind(Enum):
     SCRIPT = auto()  # a file of Python, or a notebook
     MODULE = auto()
     OBJECT = auto()  # a class, instance or factory
@@ -35,7 +35,7 @@ class Kind(Enum):
 
 @dataclass
 class Target:
-    kind: Kind
+    kind: TargetKind
     where: str  # a path, or the name of a module
     name: str = ""
     called: bool = False
@@ -46,7 +46,7 @@ class Target:
 def identify(invocation: Invocation, unpickle: bool = False) -> Target:
     text = invocation.target
     if invocation.is_module:
-        return Target(Kind.MODULE, text)
+        return Target(TargetKind.MODULE, text)
     match = None if os.path.lexists(text) else _OBJECT.fullmatch(text)
     if match is None:
         return Target(_kind_of_file(Path(text), unpickle), text)
@@ -54,7 +54,7 @@ def identify(invocation: Invocation, unpickle: bool = False) -> Target:
         _check_is_file(Path(match["where"]))
     elif match["where"].endswith(_BINARY_SUFFIXES) and os.path.isfile(match["where"]):
         raise GradtraceError(f"{match['where']} is not Python source, so it has no classes to name. Give it alone.")
-    target = Target(Kind.OBJECT, match["where"], match["name"], bool(match["call"]))
+    target = Target(TargetKind.OBJECT, match["where"], match["name"], bool(match["call"]))
     if match["call"]:
         try:
             call = ast.parse(f"f{match['call']}", mode="eval").body
@@ -85,7 +85,7 @@ def _check_is_file(path: Path) -> None:
         raise GradtraceError(f"{path} is a notebook, and running one takes `pip install ipython nbformat`.")
 
 
-def _kind_of_file(path: Path, unpickle: bool) -> Kind:
+def _kind_of_file(path: Path, unpickle: bool) -> TargetKind:
     _check_is_file(path)
     try:
         with path.open("rb") as file:
@@ -95,7 +95,7 @@ def _kind_of_file(path: Path, unpickle: bool) -> Kind:
     if not head:
         raise GradtraceError(f"{path} is empty. Save or copy it again.")
     if looks_like_trace(head) or path.suffix == ".gtrace":
-        return Kind.TRACE
+        return TargetKind.TRACE
     if head.startswith((b"PK\3\4", b"PK\5\6")):
         return _kind_of_archive(path, unpickle)
     if head.startswith(_LEGACY_SAVE):
@@ -104,21 +104,21 @@ def _kind_of_file(path: Path, unpickle: bool) -> Kind:
     if head[8:9] == b"{" and b"\0" in head[:8]:  # safetensors: a length of eight bytes, then JSON
         raise _only_weights(path)
     if is_notebook(path):
-        return Kind.SCRIPT
+        return TargetKind.SCRIPT
     if b"\0" in head or path.suffix in _BINARY_SUFFIXES:
         lfs = " It is a Git LFS pointer: run `git lfs pull`." if head.startswith(b"version https://git-lfs") else ""
         raise GradtraceError(f"{path} is not a Python script, TorchScript file, torch.export file or trace.{lfs}")
-    return Kind.SCRIPT
+    return TargetKind.SCRIPT
 
 
-def _kind_of_archive(path: Path, unpickle: bool) -> Kind:
+def _kind_of_archive(path: Path, unpickle: bool) -> TargetKind:
     try:
         with zipfile.ZipFile(path) as archive:
             entries = {name.partition("/")[2] or name: name for name in archive.namelist()}
             if "archive_format" in entries or "serialized_exported_program.json" in entries:
-                return Kind.EXPORT
+                return TargetKind.EXPORT
             if "constants.pkl" in entries:
-                return Kind.TORCHSCRIPT
+                return TargetKind.TORCHSCRIPT
             if "data.pkl" not in entries:
                 raise GradtraceError(f"{path} is a zip archive, but not one that PyTorch saved.")
             words = {word for _, word, _ in pickletools.genops(archive.read(entries["data.pkl"])) if type(word) is str}
@@ -127,7 +127,7 @@ def _kind_of_archive(path: Path, unpickle: bool) -> Kind:
     return _kind_of_pickle(path, {"_modules", "_parameters"} <= words, unpickle)
 
 
-def _kind_of_pickle(path: Path, holds_module: bool, unpickle: bool) -> Kind:
+def _kind_of_pickle(path: Path, holds_module: bool, unpickle: bool) -> TargetKind:
     if not holds_module:
         raise _only_weights(path)
     if not unpickle:
@@ -135,7 +135,7 @@ def _kind_of_pickle(path: Path, holds_module: bool, unpickle: bool) -> Kind:
             f"{path} is a pickled module, and unpickling runs whatever code is in it. If you trust it, add "
             "--unpickle. Or name the class and its weights: model.py:Net --weights state.pt."
         )
-    return Kind.PICKLED
+    return TargetKind.PICKLED
 
 
 def _only_weights(path: Path) -> GradtraceError:

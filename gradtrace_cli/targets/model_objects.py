@@ -13,7 +13,7 @@ from torch import nn
 
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.source.positions import run_user_code
-from gradtrace_cli.targets.kinds import Kind, Target
+from gradtrace_cli.targets.kinds import Target, TargetKind
 
 
 def build_model(target: Target, namespace: Mapping[str, Any]) -> nn.Module:
@@ -51,7 +51,7 @@ def only_model(where: str, namespace: Mapping[str, Any]) -> Target | None:
     if len(names) > 1:
         listed = "".join(f"\n  {where}:{name}" for name in names)
         raise GradtraceError(f"{where} never calls backward, and defines several models. Name one:{listed}")
-    return Target(Kind.OBJECT, where, names[0]) if names else None
+    return Target(TargetKind.OBJECT, where, names[0]) if names else None
 
 
 def _models_in(namespace: Mapping[str, Any]) -> list[str]:

@@ -22,12 +22,12 @@ import torch
 
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.source.positions import Positions, run_user_code
-from gradtrace_cli.targets.kinds import Kind, Target, is_notebook
+from gradtrace_cli.targets.kinds import Target, TargetKind, is_notebook
 
 
 def run_main(target: Target, positions: Positions) -> dict[str, Any]:
     """Runs a file, a notebook or a module as the main program. Gives its variables."""
-    if target.kind is Kind.MODULE:
+    if target.kind is TargetKind.MODULE:
         return run_module(target.where, positions)
     return run_file(new_module("__main__", target.where), positions)
 

@@ -21,6 +21,8 @@ _MOST_OFFERED = 200
 
 
 class Completions(Completer):
+    """What Tab offers in the shell."""
+
     def __init__(self, commands: Mapping[str, Any], own_commands: Iterable[str], trace: Trace) -> None:
         self._commands, self._first_words, self._trace = commands, [*commands, *own_commands], trace
 

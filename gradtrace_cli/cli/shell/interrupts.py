@@ -11,6 +11,8 @@ from typing import Any
 
 
 class Interrupts:
+    """Switches what Ctrl-C does as the shell goes from a question to the script and back."""
+
     def __init__(self, runs_script: Callable[[], bool]) -> None:
         """`runs_script` tells whether this is the script's process, and not its parent."""
         self._usual: Any = None

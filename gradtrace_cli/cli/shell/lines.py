@@ -19,6 +19,8 @@ from prompt_toolkit.shortcuts import CompleteStyle
 
 
 class Lines:
+    """The source of the shell's lines."""
+
     def __init__(self, source: TextIO, screen: TextIO) -> None:
         self._source = source
         self._prompt: PromptSession[str] | None = None

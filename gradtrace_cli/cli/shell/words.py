@@ -11,6 +11,8 @@ from gradtrace_cli.model.errors import GradtraceError
 
 @dataclass
 class Line:
+    """One line of the shell, split into words."""
+
     words: list[str]
     file: Path | None = None  # after `>`, which takes the answer
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 
 class Argument(NamedTuple):
-    """Native functions have no signature to ask. The position counts `self`; None is for a keyword alone."""
+    """One argument of a function that has no signature to ask. Its position counts `self`; a keyword has none."""
 
     position: int | None
     keyword: str

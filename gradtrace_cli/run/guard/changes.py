@@ -14,7 +14,7 @@ from gradtrace_cli.run.guard import real
 from gradtrace_cli.run.guard.copying import bytes_on_disk, copy_file, has_room, move
 from gradtrace_cli.run.guard.refusals import ADVICE, refuse
 from gradtrace_cli.run.guard.settings import Settings
-from gradtrace_cli.run.guard.view import Place, View, mode_of, os_error
+from gradtrace_cli.run.guard.view import Resolved, View, mode_of, os_error
 
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 _EXCLUSIVE = os.O_CREAT | os.O_EXCL
@@ -23,7 +23,10 @@ _UNNAMED = getattr(os, "O_TMPFILE", -1)
 
 
 class Changes:
-    """A method whose name starts with `for` gives the path on which the system may then do the work itself."""
+    """Carries out the script's writes, renames and deletions.
+
+    A method whose name starts with `for` gives the path on which the system may then do the work itself.
+    """
 
     def __init__(self, settings: Settings, view: View) -> None:
         self._settings, self._view, self._journal = settings, view, view.journal
@@ -143,7 +146,7 @@ class Changes:
         if not source.is_through:
             self._journal.hide(source.path)
 
-    def _check_can_rename(self, source: Place, destination: Place) -> None:
+    def _check_can_rename(self, source: Resolved, destination: Resolved) -> None:
         if is_within(destination.path, source.path):
             raise os_error(errno.EINVAL)
         if is_within(source.path, destination.path):
@@ -162,7 +165,7 @@ class Changes:
                 f"It would be lost with the scratch folder. {ADVICE}",
             )
 
-    def _move_for_real(self, source: Place, destination: Place) -> None:
+    def _move_for_real(self, source: Resolved, destination: Resolved) -> None:
         if source.is_through:
             return move(source.real, destination.real)
         partial = f"{destination.path}.{os.getpid()}.partial"
@@ -173,11 +176,11 @@ class Changes:
         os.replace(partial, destination.path)
         return shutil.rmtree(source.path) if S_ISDIR(source.mode) else self.remove(source.path)
 
-    def _own_entry(self, name: str) -> Place:
+    def _own_entry(self, name: str) -> Resolved:
         """A link stands for itself here, even with a slash after it."""
         return self._view.locate(name.rstrip(os.sep) or name, follow=False)
 
-    def _existing_entry(self, name: str) -> Place:
+    def _existing_entry(self, name: str) -> Resolved:
         place = self._own_entry(name)
         if not place.mode:
             raise os_error(errno.ENOENT)
@@ -185,23 +188,23 @@ class Changes:
             raise os_error(errno.ENOTDIR)
         return place
 
-    def _check_is_empty_folder(self, place: Place) -> None:
+    def _check_is_empty_folder(self, place: Resolved) -> None:
         if not S_ISDIR(place.mode):
             raise os_error(errno.ENOTDIR)
         if self._view.names_in(self._view.folder(place.path)):
             raise os_error(errno.ENOTEMPTY)
 
-    def _check_folder_is_writable(self, place: Place) -> None:
+    def _check_folder_is_writable(self, place: Resolved) -> None:
         _check_writable(self._view.folder(os.path.dirname(place.path)).place.real)
 
-    def _take_away(self, place: Place) -> None:
+    def _take_away(self, place: Resolved) -> None:
         self._check_folder_is_writable(place)
         if mode_of(place.original):
             self._journal.hide(place.path)  # first, or another rank could see the real one for a moment
         _remove_copy(place)
         self._journal.note_change()
 
-    def _make_way(self, place: Place) -> str:
+    def _make_way(self, place: Resolved) -> str:
         self._check_folder_is_writable(place)
         self._make_folders(os.path.dirname(place.copy))
         # Python lists a folder of modules again when its time changes, and that of the real one will not.
@@ -216,7 +219,7 @@ class Changes:
                 real.mkdir(copy)
         self._journal.note_change()
 
-    def _copy(self, place: Place, with_contents: bool) -> str:
+    def _copy(self, place: Resolved, with_contents: bool) -> str:
         size = bytes_on_disk(real.stat(place.real))
         if with_contents and not has_room(self._settings.scratch, size):
             raise refuse(
@@ -234,7 +237,7 @@ def _check_writable(path: str) -> None:
         raise os_error(errno.EACCES)
 
 
-def _remove_copy(place: Place) -> None:
+def _remove_copy(place: Resolved) -> None:
     mode = mode_of(place.copy)
     if S_ISDIR(mode):
         real.rmdir(place.copy)

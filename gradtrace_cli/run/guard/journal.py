@@ -26,7 +26,7 @@ class Refusal(NamedTuple):
 
 
 class Journal:
-    """The files that the script wrote are in the scratch folder. This has the rest, such as what it deleted."""
+    """The record of what the script deleted, renamed or was refused. What it wrote is in the scratch folder."""
 
     def __init__(self, scratch: str) -> None:
         # By folder and name: the real file that a name now stands for, or None if the real one is hidden.

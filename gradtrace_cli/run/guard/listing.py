@@ -8,7 +8,7 @@ from stat import S_ISDIR, S_ISLNK, S_ISREG
 from typing import Any
 
 
-class Entry:
+class DivertedEntry:
     """As `os.DirEntry`, which cannot be made from Python. It asks the diverted `os.stat`."""
 
     def __init__(self, name: Any, path: Any, whole_path: str) -> None:

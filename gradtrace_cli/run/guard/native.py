@@ -27,7 +27,7 @@ class Use(Enum):
 
 
 class PathArgument(NamedTuple):
-    """`mode` is another argument, which decides the use if its value is one of `by_mode`."""
+    """An argument of a native function that is a path. Another argument, the `mode`, may decide its use."""
 
     path: Argument
     use: Use

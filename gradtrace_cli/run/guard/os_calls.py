@@ -14,7 +14,7 @@ from typing import Any
 
 from gradtrace_cli.run.guard import real
 from gradtrace_cli.run.guard.changes import WRITING, Changes
-from gradtrace_cli.run.guard.listing import Entry, Scan
+from gradtrace_cli.run.guard.listing import DivertedEntry, Scan
 from gradtrace_cli.run.guard.stand_ins import Around, replace_everywhere
 from gradtrace_cli.run.guard.view import Folder, View
 
@@ -23,7 +23,7 @@ _NAMES = (str, bytes, os.PathLike)
 
 
 class OsCalls:
-    """Each method stands in for functions of `os` or `io`, and gets the original first."""
+    """The stand-ins for the functions of `os` and `io`. Each gets the original first."""
 
     def __init__(self, view: View, changes: Changes) -> None:
         self._view, self._changes = view, changes
@@ -197,8 +197,8 @@ class OsCalls:
             return original(path)
         given = "" if isinstance(path, int) else os.curdir if path is None else os.fspath(path)
 
-        def entry(name: Any) -> Entry:
-            return Entry(name, os.path.join(given, name), os.path.join(folder.place.path, os.fsdecode(name)))
+        def entry(name: Any) -> DivertedEntry:
+            return DivertedEntry(name, os.path.join(given, name), os.path.join(folder.place.path, os.fsdecode(name)))
 
         def with_links_diverted(scan: Any) -> Generator[Any, None, None]:
             with scan:

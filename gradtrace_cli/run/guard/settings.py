@@ -10,7 +10,7 @@ VARIABLE = "GRADTRACE_DIVERSION"  # carries the settings to a Python that the sc
 
 
 class Settings(NamedTuple):
-    """All paths are absolute, with their links resolved."""
+    """Where a run diverts to, and what it lets through. The paths are absolute, with their links resolved."""
 
     scratch: str
     temp: str  # where temporary files go; it is in the scratch folder, or is a link to there

@@ -30,7 +30,7 @@ def mode_of(path: str | None) -> int:
         return 0
 
 
-class Place(NamedTuple):
+class Resolved(NamedTuple):
     """What a name leads to, whether or not anything is there."""
 
     path: str  # as the script knows it: absolute, with links resolved
@@ -50,7 +50,7 @@ class Place(NamedTuple):
 class Folder(NamedTuple):
     """A folder that exists, with what is needed to look up a name in it."""
 
-    place: Place
+    place: Resolved
     has_copies: bool
     originals: dict[str, str | None]  # the journal's entries for it
     is_through: bool  # what is in it is written for real
@@ -86,7 +86,7 @@ class View:
         place = self.locate(name, follow)
         return name if place.is_plain else place.real
 
-    def locate(self, name: str, follow: bool = True) -> Place:
+    def locate(self, name: str, follow: bool = True) -> Resolved:
         """Raises what the system would if a folder on the way is missing. `follow` is about the last link."""
         self._catch_up()
         if not name:
@@ -136,7 +136,7 @@ class View:
             self.journal.catch_up()
             self._folders, self._version = {}, version
 
-    def _walk(self, name: str, follow: bool, links_left: int) -> Place:
+    def _walk(self, name: str, follow: bool, links_left: int) -> Resolved:
         head, last = os.path.split(name)
         if not last and head == name:
             return self._start(name)
@@ -155,11 +155,11 @@ class View:
         target = os.path.join(folder.place.path, real.readlink(place.real))
         return _reached_from(place, self._walk(target.rstrip(_SEPARATORS) or target, True, links_left - 1))
 
-    def _start(self, name: str) -> Place:
+    def _start(self, name: str) -> Resolved:
         """The root, or for no name the working folder."""
         if name:
             root = os.path.abspath(name).replace("//", "/")
-            return Place(root, self._copy_of(root), root, mode_of(root), False, False, True)
+            return Resolved(root, self._copy_of(root), root, mode_of(root), False, False, True)
         working = self.working_folder()
         place = self._walk(working, True, _MOST_LINKS)
         return place._replace(is_plain=place.is_plain and working == real.getcwd())
@@ -178,7 +178,7 @@ class View:
         known[name] = Folder(place, has_copies, originals, is_through, is_untouched)
         return known[name]
 
-    def _entry(self, folder: Folder, name: str) -> Place:
+    def _entry(self, folder: Folder, name: str) -> Resolved:
         parent = folder.place
         path, copy = os.path.join(parent.path, name), os.path.join(parent.copy, name)
         if path == self._copies:  # a native library has handed back a path that it was given
@@ -193,8 +193,8 @@ class View:
         is_copied = bool(copy_mode) and not (S_ISDIR(copy_mode) and S_ISDIR(original_mode))
         is_plain = parent.is_plain and original == usual and not is_copied
         mode = copy_mode if is_copied else original_mode
-        return Place(path, copy, original, mode, is_copied, folder.is_through, is_plain)
+        return Resolved(path, copy, original, mode, is_copied, folder.is_through, is_plain)
 
 
-def _reached_from(start: Place, end: Place) -> Place:
+def _reached_from(start: Resolved, end: Resolved) -> Resolved:
     return end if start.is_plain else end._replace(is_plain=False)
