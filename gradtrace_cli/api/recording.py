@@ -18,7 +18,8 @@ from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.trace import MOST_NODES, Trace
 from gradtrace_cli.names.spelling import Variable
 from gradtrace_cli.replay.held_graph import LiveInquiry
-from gradtrace_cli.report.findings import FindingsReport, Verdict, describe_watch
+from gradtrace_cli.report.findings import FindingsReport, describe_watch
+from gradtrace_cli.report.verdict import Verdict
 from gradtrace_cli.run.examiner import Examiner
 from gradtrace_cli.run.paused import PausedProgram
 from gradtrace_cli.run.policies.tracing import Tracing

@@ -17,7 +17,7 @@ from gradtrace_cli.model.files import check_writable
 from gradtrace_cli.model.history import Alert, History, Step, Summary
 from gradtrace_cli.monitoring.outlets import HistoryFile, Outlet
 from gradtrace_cli.monitoring.watcher import Setup, Watcher
-from gradtrace_cli.queries.history import watched
+from gradtrace_cli.queries.watched import watched
 from gradtrace_cli.report.tensorboard import TensorBoardLog
 from gradtrace_cli.report.watch import WatchReport
 from gradtrace_cli.torch_compat.training import unwrap_optimizer
@@ -65,7 +65,7 @@ class Run:
     @property
     def history(self) -> dict[str, Any]:
         """The series as lists, under the keys of `watch --json`."""
-        return self.report().series()
+        return self.report().answer.series
 
     def report(self, *of: str) -> WatchReport:
         return WatchReport(watched(self._so_far(), of))

@@ -17,7 +17,8 @@ from gradtrace_cli.findings.why import Why, explain_recorded
 from gradtrace_cli.model.errors import NeedsOwnRunError, Outcome
 from gradtrace_cli.model.trace import Names
 from gradtrace_cli.names.spelling import parse_name
-from gradtrace_cli.report.findings import FindingsReport, Verdict
+from gradtrace_cli.report.findings import FindingsReport
+from gradtrace_cli.report.verdict import Verdict
 
 if TYPE_CHECKING:
     from gradtrace_cli.run.policies.base import CommandPolicy

@@ -19,7 +19,7 @@ from gradtrace_cli.model.sharing import ARGUMENTS, restore_commands
 from gradtrace_cli.monitoring.outlets import HistoryFile, Outlet
 from gradtrace_cli.names.globs import check_glob
 from gradtrace_cli.names.spelling import Variable, parse_name
-from gradtrace_cli.queries.history import watched
+from gradtrace_cli.queries.watched import watched
 from gradtrace_cli.report.tensorboard import TensorBoardLog
 from gradtrace_cli.report.watch import WatchReport
 from gradtrace_cli.targets.kinds import TargetKind

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated
+from dataclasses import dataclass, field
+from typing import Annotated, NamedTuple
 
 from gradtrace_cli.model.corridor import carries_gradient, corridor, count_paths, downstream, shortest_route
 from gradtrace_cli.model.trace import Grad, Trace
@@ -14,29 +14,42 @@ from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor
 from gradtrace_cli.queries.common.labels import route_label
 from gradtrace_cli.queries.inquiry import Inquiry
 from gradtrace_cli.queries.picked import Pick
+from gradtrace_cli.queries.printing import CsvOnly, Flat, Hidden, PathCount, Renamed, Rows
 from gradtrace_cli.queries.question import Answer, Flag, Question, Save
 
 
 @dataclass
 class Descent:
+    """Whether the root descends from one tensor: by how many paths, by which route, and with what gradient."""
+
     name: str
     is_ancestor: bool
-    path_count: int
-    witness: list[TensorInfo]
-    route: str
+    path_count: PathCount
+    witness: list[TensorInfo]  # the tensors on one route
+    route: CsvOnly[str]
     grad: Grad | None
-    why_not: str | None = None
-    is_indexed: bool = False  # it or the root is a part of a tensor, which the graph's edges do not tell apart
+    why_not: Annotated[str | None, Renamed("reason")] = None
+    in_history_of: CsvOnly[list[str]] = field(default_factory=list)  # other sources of the same question
+    is_indexed: Hidden[bool] = False  # it or the root is a part of a tensor, which the graph's edges do not tell apart
+
+
+class Overlap(NamedTuple):
+    """Two sources of which one is in the history of the other, so that their gradients share paths."""
+
+    earlier: str
+    later: str
 
 
 @dataclass
 class Ancestry(Answer):
-    sources: list[Descent]
-    overlaps: list[tuple[str, str]]  # the first is in the history of the second
+    """The answer of `ancestry`."""
 
-    @property
-    def is_ancestor(self) -> bool:
-        return all(source.is_ancestor for source in self.sources)
+    first: Flat[Descent]  # so that a question with one source can be read without `sources`
+    is_ancestor: bool  # every source is
+    sources: Rows[list[Descent]]
+    overlaps: list[Overlap]
+
+    columns = ("name", "is_ancestor", "path_count", "norm", "value", "route", "in_history_of", "reason")
 
 
 @dataclass
@@ -60,19 +73,22 @@ class AncestryQuestion(Question[Ancestry]):
         selections = {name: inquiry.selection(name) for name in self.names}
         found = inquiry.gradients({name: Pick(selection) for name, selection in selections.items()}, self.save)
         sources = [describe_descent(trace, name, selection.tensor) for name, selection in selections.items()]
+        overlaps = _overlaps(trace, selections) if len(sources) > 1 else []
         for source in sources:
+            source.in_history_of = [later for earlier, later in overlaps if earlier == source.name]
             source.grad = found[source.name].grad if source.is_ancestor else None
             source.is_indexed = selections[source.name].axes is not None or INDEXED_ROOTS in trace.about
-        return Ancestry(trace, inquiry.remarks, sources, _overlaps(trace, selections) if len(sources) > 1 else [])
+        is_ancestor = all(source.is_ancestor for source in sources)
+        return Ancestry(trace, inquiry.remarks, sources[0], is_ancestor, sources, overlaps)
 
 
-def _overlaps(trace: Trace, selections: dict[str, Selection]) -> list[tuple[str, str]]:
+def _overlaps(trace: Trace, selections: dict[str, Selection]) -> list[Overlap]:
     overlaps = []
     for position, (name, own) in enumerate(selections.items()):
         later = downstream(trace, [own.tensor]) - {own.tensor}
         for other_position, (other_name, other) in enumerate(selections.items()):
             if other.tensor in later or (other_position > position and own.overlaps(other)):
-                overlaps.append((name, other_name))
+                overlaps.append(Overlap(name, other_name))
     return overlaps
 
 

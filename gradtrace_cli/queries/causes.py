@@ -6,9 +6,11 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
+from typing import Annotated
 
 from gradtrace_cli.model.trace import Grad, Shape, Site
 from gradtrace_cli.names.indexing import Selection
+from gradtrace_cli.queries.printing import Hidden, Renamed
 
 # The inner product of each pair of some gradients.
 Products = list[list[float]]
@@ -16,6 +18,8 @@ Products = list[list[float]]
 
 @dataclass
 class TermGradient:
+    """The gradient that one term of the loss gives."""
+
     grad: Grad | None  # over all the targets together, with the term's weight in it
     weight: float | None = None
     value: float | None = None
@@ -23,6 +27,8 @@ class TermGradient:
 
 @dataclass
 class TermGradients:
+    """The gradients of all the terms of a loss, and how they relate at each target."""
+
     total: Grad | None
     parts: list[TermGradient]  # one for each term, and one more if some gradient passes through none of them
     products: dict[int, Products]  # by target: of the parts and, last, of the total
@@ -68,6 +74,8 @@ Batch = list[Stop]
 
 @dataclass
 class SampleRequest:
+    """Where to split a gradient by sample, and whose gradient it is."""
+
     batches: list[Batch]
     targets: list[int]
     reductions: list[int]  # the scalars that the loss is a weighted sum of
@@ -77,9 +85,11 @@ class SampleRequest:
 
 @dataclass
 class SampleShare:
+    """One sample's part in a gradient."""
+
     share: float | None
     loss: float | None = None
-    finite: bool = True  # is the gradient that arrives at its elements
+    finite: bool = True  # the gradient that arrives at its elements has no NaN or inf
     grad: Grad | None = None  # only if it got a pass of its own
     cosine: float | None = None  # of that with the total
 
@@ -89,6 +99,8 @@ class SampleShare:
 
 @dataclass
 class SampleShares:
+    """A gradient split by sample: for each batch, a share for each of its positions."""
+
     total: Grad | None
     batches: list[list[SampleShare]]
     rest: float | None  # None if every path passes a sample
@@ -106,14 +118,16 @@ class State(str, Enum):
 
 @dataclass
 class SavedStorage:
+    """One block of memory that the graph has saved for backward."""
+
     bytes: int  # that it takes on its device until backward
-    spared: int  # that it would take besides, with no checkpoint or hook
-    state: State
-    node: int  # the one that made it, or else the first that saved it
-    tensors: list[int]  # those of the trace that lie in it
-    buffer: str | None  # its path, if it is a module's buffer
-    site: Site
-    module: str | None
-    shape: Shape | None
+    spared: Annotated[int, Renamed("spared_bytes")]  # that it would take besides, with no checkpoint or hook
+    state: Hidden[State]
+    node: Hidden[int]  # the one that made it, or else the first that saved it
+    tensors: Hidden[list[int]]  # those of the trace that lie in it
+    buffer: Hidden[str | None]  # its path, if it is a module's buffer
+    site: Hidden[Site]
+    module: Hidden[str | None]
+    shape: Hidden[Shape | None]
     dtype: str
     device: str

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.reporting import Remarks
-from gradtrace_cli.model.trace import Grad, Trace, norm_or_zero
+from gradtrace_cli.model.trace import Grad, Location, Trace, norm_or_zero
 from gradtrace_cli.queries.common.absence import explain_absence
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor, label_of
 from gradtrace_cli.queries.common.matching import in_graph, match_tensors
+from gradtrace_cli.queries.printing import CsvOnly, Flat, Rows
 from gradtrace_cli.queries.question import Answer
 
 _HALF_TYPES = ("float16", "bfloat16")
@@ -22,82 +25,141 @@ _BY_NORM_ALONE = "Some large gradients were compared by norm alone. `gradtrace r
 
 @dataclass
 class LeafChange:
+    """A leaf that only one of the runs has."""
+
     name: str
     only_in: str  # "a" or "b"
     reason: str  # why the other run lacks it
+    row: CsvOnly[str] = "leaf"
 
 
 @dataclass
 class EdgeChange:
+    """A use of a tensor that only one of the runs has."""
+
     source: str
     consumer: TensorInfo
     only_in: str
+    row: CsvOnly[str] = "edge"
+
+    @property
+    def name(self) -> CsvOnly[str]:
+        return self.source
+
+    @property
+    def location(self) -> CsvOnly[Flat[Location | None]]:
+        return self.consumer.location
 
 
 @dataclass
 class GradChange:
-    step: TensorInfo
+    """A tensor whose gradient differs between the runs."""
+
+    step: Flat[TensorInfo]
     a: Grad | None
     b: Grad | None
     change: float  # ‖a - b‖ / max(‖a‖, ‖b‖)
     method: str  # exact, estimate or norms
+    row: CsvOnly[str] = "grad"
+
+    @property
+    def name(self) -> CsvOnly[str]:
+        return self.step.label
 
 
 @dataclass
 class Diff(Answer):
+    """The answer of `diff` on two traces."""
+
+    differs: bool
     rtol: float
     compared: int
-    leaves: list[LeafChange]
-    edges: list[EdgeChange]
-    grads: list[GradChange]  # in backward order
-    first: TensorInfo | None
+    first: TensorInfo | None  # where the runs first part, going backward
+    leaves: Rows[list[LeafChange]]
+    edges: Rows[list[EdgeChange]]
+    grads: Rows[list[GradChange]]  # in backward order
 
-    @property
-    def differs(self) -> bool:
-        return bool(self.leaves or self.edges or self.grads)
+    columns = ("row", "name", "only_in", "consumer", "norm_a", "norm_b", "change", "method", "file", "line")
+
+
+class _Side(NamedTuple):
+    """One of the two runs, as it is held against the other."""
+
+    name: str  # "a" or "b"
+    trace: Trace
+    other: Trace
+    matches: dict[int, int]  # its tensors that the other run has too, each with its number there
+
+    def in_a(self, tensor: int) -> int:
+        return tensor if self.name == "a" else self.matches[tensor]
+
+    def lone_leaves(self) -> list[int]:
+        return [leaf for leaf in self.trace.leaves if leaf not in self.matches]
 
 
 def compare(a: Trace, b: Trace, rtol: float | None = None) -> Diff:
+    rtol, noise = _tolerances(a, b, rtol)
+    pairs, remarks = match_tensors(a, b), Remarks()
+    sides = _Side("a", a, b, pairs), _Side("b", b, a, {other: one for one, other in pairs.items()})
+    grads = _changed_grads(sides[0], rtol, noise, remarks)
+    leaves = [change for side in sides for change in _leaf_changes(side)]
+    edges = []
+    differing = list(grads)  # as tensors of a
+    for side, source, user in [*_lone_links(*sides), *_links_of_lone_leaves(sides)]:
+        edges.append(EdgeChange(source, describe_tensor(side.trace, user), side.name))
+        differing.append(side.in_a(user))
+    first = describe_tensor(a, max(differing)) if differing else None
+    differs = bool(leaves or edges or grads)
+    return Diff(Trace(names=a.names), remarks, differs, rtol, len(pairs), first, leaves, edges, list(grads.values()))
+
+
+def _tolerances(a: Trace, b: Trace, rtol: float | None) -> tuple[float, float]:
+    """The relative change that counts as one, and the relative size of rounding errors."""
     if rtol is not None and not 0 <= rtol < math.inf:
         raise GradtraceError(f"--rtol must be a finite number that is not negative, and is {rtol}.")
     half = any(tensor.dtype in _HALF_TYPES and tensor.node is not None for tensor in (*a.tensors, *b.tensors))
     if rtol is None:
         rtol = _HALF_RTOL if half else _RTOL
-    noise = min(rtol, _HALF_NOISE if half else _NOISE)
-    pairs = match_tensors(a, b)
-    back = {other: one for one, other in pairs.items()}
-    remarks = Remarks()
+    return rtol, min(rtol, _HALF_NOISE if half else _NOISE)
 
-    grads = {}
-    for one in sorted(pairs, reverse=True):
-        first, second = a.tensors[one].grad, b.tensors[pairs[one]].grad
+
+def _changed_grads(side: _Side, rtol: float, noise: float, remarks: Remarks) -> dict[int, GradChange]:
+    """By tensor of that side, in backward order."""
+    changes = {}
+    for one in sorted(side.matches, reverse=True):
+        first, second = side.trace.tensors[one].grad, side.other.tensors[side.matches[one]].grad
         change, method = _change(first, second)
         if method == "norms":
             remarks.add(_BY_NORM_ALONE)
         if change > rtol:
-            if max(norm_or_zero(first), norm_or_zero(second)) < noise * _scale_around(a, one) * 0.1:
+            if max(norm_or_zero(first), norm_or_zero(second)) < noise * _scale_around(side.trace, one) * 0.1:
                 remarks.add("Gradients that are only rounding noise in both runs were not compared.")
             else:
-                grads[one] = GradChange(describe_tensor(a, one), first, second, change, method)
+                changes[one] = GradChange(describe_tensor(side.trace, one), first, second, change, method)
+    return changes
 
-    links_a, links_b = _links(a, set(pairs)), _links(b, set(back))
-    gone = sorted(links_a - {(back[source], back[user]) for source, user in links_b}, key=lambda link: -link[1])
-    added = sorted(links_b - {(pairs[source], pairs[user]) for source, user in links_a}, key=lambda link: -link[1])
-    edges = [EdgeChange(label_of(a, source), describe_tensor(a, user), "a") for source, user in gone]
-    edges += [EdgeChange(label_of(b, source), describe_tensor(b, user), "b") for source, user in added]
-    leaves: list[LeafChange] = []
-    differing = [*grads, *(user for _, user in gone), *(back[user] for _, user in added)]  # as tensors of a
-    for own, other, matched, side in ((a, b, pairs, "a"), (b, a, back, "b")):
-        lone = [leaf for leaf in own.leaves if leaf not in matched]
-        if not lone:
-            continue
-        leaves += [LeafChange(own.name_of(leaf), side, _why_missing(other, own.name_of(leaf))) for leaf in lone]
-        for leaf, user in _links(own, {*matched, *lone}):
-            if leaf not in matched:
-                edges.append(EdgeChange(own.name_of(leaf), describe_tensor(own, user), side))
-                differing.append(user if side == "a" else back[user])
-    first_in_backward = describe_tensor(a, max(differing)) if differing else None
-    return Diff(Trace(names=a.names), remarks, rtol, len(pairs), leaves, edges, list(grads.values()), first_in_backward)
+
+def _leaf_changes(side: _Side) -> list[LeafChange]:
+    names = map(side.trace.name_of, side.lone_leaves())
+    return [LeafChange(name, side.name, _why_missing(side.other, name)) for name in names]
+
+
+def _lone_links(a: _Side, b: _Side) -> Iterator[tuple[_Side, str, int]]:
+    """Edges that only one run has, between tensors that both have: that run, the source's label, and its user."""
+    links = {side.name: _links(side.trace, set(side.matches)) for side in (a, b)}
+    for side, other in ((a, b), (b, a)):
+        theirs = {(other.matches[source], other.matches[user]) for source, user in links[other.name]}
+        for source, user in sorted(links[side.name] - theirs, key=lambda link: -link[1]):
+            yield side, label_of(side.trace, source), user
+
+
+def _links_of_lone_leaves(sides: Sequence[_Side]) -> Iterator[tuple[_Side, str, int]]:
+    """The same for the edges by which a leaf that only one run has joins what both have."""
+    for side in sides:
+        if lone := side.lone_leaves():
+            for leaf, user in _links(side.trace, {*side.matches, *lone}):
+                if leaf not in side.matches:
+                    yield side, side.trace.name_of(leaf), user
 
 
 def _scale_around(trace: Trace, tensor: int) -> float:

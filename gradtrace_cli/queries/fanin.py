@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.trace import Grad, Trace, size_of
@@ -15,37 +15,66 @@ from gradtrace_cli.queries.common.absence import describe_absence
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor, describe_use, label_of
 from gradtrace_cli.queries.common.terms import TermsAhead
 from gradtrace_cli.queries.inquiry import Inquiry
+from gradtrace_cli.queries.printing import CsvOnly, Flat, Hidden, Joined, Rows
 from gradtrace_cli.queries.question import Answer, Flag, Question, Save
 
 _TOP = Flag("--top", "N", "Only the N most interesting junctions. The table shows 4 kinds.", least=1)
 
 
 @dataclass
-class Branch:
-    step: TensorInfo
+class JunctionBranch:
+    """One use of a tensor, with the gradient that it brings to the sum."""
+
+    step: Flat[TensorInfo]
     grad: Grad | None
     share: float | None
     cosine: float | None  # with the junction's total
-    terms: Sequence[str] = ()  # those of the loss that it leads to
+    terms: Annotated[Sequence[str], Joined("; ")] = ()  # those of the loss that it leads to
 
 
 @dataclass
 class Junction:
+    """A tensor at which the gradients of several uses are summed."""
+
+    step: Flat[TensorInfo]
     name: str
-    step: TensorInfo
     total: Grad | None
     cancellation: float | None
-    branches: list[Branch]
     adjustment: Grad | None  # what a hook on the tensor changed after the sum
-    is_root: bool = False  # backward also starts here
+    branches: list[JunctionBranch]
+    is_root: Hidden[bool] = False  # backward also starts here
+
+
+class BranchLine(NamedTuple):
+    """A line of the CSV: one branch, after the facts of its junction."""
+
+    junction: str
+    total_norm: float | None
+    cancellation: float | None
+    branch: Flat[JunctionBranch]
 
 
 @dataclass
 class Fanin(Answer):
+    """The answer of `fanin`."""
+
     junctions: list[Junction]
-    chosen: bool  # the user said which, or how many
-    left_out: int
-    term_count: int = 1
+    chosen: Hidden[bool]  # the user said which, or how many
+    left_out: Hidden[int]
+    term_count: Hidden[int] = 1
+
+    columns = (
+        "junction", "total_norm", "cancellation",
+        "label", "name", "op", "module", "file", "line", "norm", "value", "share", "cosine", "terms",
+    )  # fmt: skip
+
+    @property
+    def rows(self) -> CsvOnly[Rows[list[BranchLine]]]:
+        return [
+            BranchLine(junction.name, junction.total.norm if junction.total else None, junction.cancellation, branch)
+            for junction in self.junctions
+            for branch in junction.branches
+        ]
 
 
 @dataclass
@@ -103,11 +132,11 @@ def describe_junction(trace: Trace, tensor: int, ahead: TermsAhead | None = None
     branches = []
     for edge in trace.uses[tensor]:
         numbers = trace.edges[edge].grad, trace.share_of(edge), trace.cosine_of(edge)
-        branches.append(Branch(describe_use(trace, edge), *numbers, ahead.of(edge) if ahead else ()))
+        branches.append(JunctionBranch(describe_use(trace, edge), *numbers, ahead.of(edge) if ahead else ()))
     branches.sort(key=lambda branch: -size_of(branch.grad))
     info = describe_tensor(trace, tensor)
     is_root = tensor in trace.roots
-    return Junction(info.label, info, found.grad, cancellation(trace, tensor), branches, found.adjustment, is_root)
+    return Junction(info, info.label, found.grad, cancellation(trace, tensor), found.adjustment, branches, is_root)
 
 
 def _norms(trace: Trace, tensor: int) -> tuple[float, list[float]]:

@@ -14,32 +14,44 @@ from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.queries.common.absence import describe_absence
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_use, label_of
 from gradtrace_cli.queries.inquiry import EdgeShares, Inquiry
+from gradtrace_cli.queries.printing import CsvOnly, Hidden, Renamed, Rows
 from gradtrace_cli.queries.question import Answer, Flag, Question
 
 
 @dataclass
 class ModuleShare:
+    """The share of a gradient that passes through one module."""
+
     module: str
-    kind: str
     share: float | None
+    kind: Annotated[str, Renamed("class")]
+    row: CsvOnly[str] = "module"
 
 
 @dataclass
 class EdgeShare:
-    source: str  # node ids
+    """The share of a gradient that passes along one edge, whose ends are given as node ids."""
+
+    source: str
     consumer: str
     share: float | None
-    edge: int
+    edge: Hidden[int]
+    row: CsvOnly[str] = "edge"
 
 
 @dataclass
 class Flow(Answer):
-    source: str | None
+    """The answer of `flow`."""
+
+    source: Annotated[str | None, Renamed("from")]
     norm: float
-    modules: list[ModuleShare]
-    edges: list[EdgeShare]
-    depth: int | None
-    list_edges: bool
+    modules_in_depth: Annotated[Rows[list[ModuleShare]], Renamed("modules")]
+    edges: Rows[list[EdgeShare]]
+    modules: Hidden[list[ModuleShare]]  # also those that --depth leaves out
+    depth: Hidden[int | None]
+    list_edges: Hidden[bool]
+
+    columns = ("row", "module", "source", "consumer", "share")
 
     def describe(self, edge: EdgeShare) -> tuple[str, TensorInfo]:
         return label_of(self.trace, self.trace.edges[edge.edge].tensor), describe_use(self.trace, edge.edge)
@@ -70,7 +82,8 @@ class FlowQuestion(Question[Flow]):
             maker = trace.nodes[trace.tensors[edge.tensor].node or 0]
             edges.append(EdgeShare(maker.id, trace.nodes[edge.consumer].id, found.shares.get(index), index))
         modules = _module_shares(trace, found)
-        return Flow(trace, remarks, self.source, found.norm, modules, edges, self.depth, self.edges)
+        in_depth = [row for row in modules if self.depth is None or row.module.count(".") < self.depth]
+        return Flow(trace, remarks, self.source, found.norm, in_depth, edges, modules, self.depth, self.edges)
 
 
 def _used_source(inquiry: Inquiry, name: str) -> int:
@@ -108,7 +121,7 @@ def _module_shares(trace: Trace, found: EdgeShares) -> list[ModuleShare]:
             share = sum(found.shares[edge] for edge in edges) if found.shares else None
             if found.shares and _can_reenter(trace, edges, exits[module]):
                 share = found.share_through({node for node in between.nodes if module in modules_of(node)})
-            rows.append(ModuleShare(module, trace.names.modules.get(module, ""), share))
+            rows.append(ModuleShare(module, share, trace.names.modules.get(module, "")))
     return _as_tree(rows)
 
 

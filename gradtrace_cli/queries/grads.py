@@ -5,45 +5,84 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from gradtrace_cli.model.errors import GradtraceError
-from gradtrace_cli.model.trace import Trace
+from gradtrace_cli.model.trace import Grad, Trace
 from gradtrace_cli.names.indexing import Selection, checked_axis
 from gradtrace_cli.names.naming import every_name
 from gradtrace_cli.queries.common.absence import describe_absence
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor
-from gradtrace_cli.queries.common.listing import Arrangement, Entry, Group, Listing
+from gradtrace_cli.queries.common.listing import Arrangement, Entry, Listing, ModuleGroup, Stats
 from gradtrace_cli.queries.common.picking import pick_many, single_names
 from gradtrace_cli.queries.inquiry import Inquiry
 from gradtrace_cli.queries.picked import Pick, Picked
+from gradtrace_cli.queries.printing import CsvOnly, Flat, Hidden, Rows, UnlessNone
 from gradtrace_cli.queries.question import Answer, Flag, Question, Save
 
 _MOST_EXPLAINED = 20
+_COLUMNS = ("name", "op", "module", "shape", "norm", "value", "file", "line")
+_ALONG_COLUMNS = ("name", "position", "norm", "op", "module", "shape", "file", "line")
+
+
+class Profile(NamedTuple):
+    """A gradient's norm at each position of an axis. Both are None if there is no gradient, or no such axis."""
+
+    along: list[float] | None
+    positions: Sequence[int] | None
 
 
 @dataclass(kw_only=True)
 class NamedGrad(Entry):
-    step: TensorInfo
+    """A named tensor with its gradient."""
+
+    step: Flat[TensorInfo]
+    grad: Grad | None
     aliases: list[str]
-    why_not: str | None = None
-    along: list[float] | None = None  # a norm for each of `positions`
-    positions: Sequence[int] = ()
+    why_not: Hidden[str | None] = None
+    with_profile: Hidden[bool] = False  # --along was given
+    along: Hidden[list[float] | None] = None  # a norm for each of `positions`
+    positions: Hidden[Sequence[int]] = ()
+
+    @property
+    def profile(self) -> UnlessNone[Flat[Profile | None]]:
+        if not self.with_profile:
+            return None
+        return Profile(self.along, None if self.along is None else self.positions)
+
+
+class PositionLine(NamedTuple):
+    """A line of the CSV under --along: one position of one tensor."""
+
+    step: Flat[TensorInfo]
+    position: int
+    norm: float
+    stats: Flat[Stats | None]
 
 
 @dataclass
 class Grads(Answer):
-    listing: Listing[NamedGrad]
-    chosen: bool
-    axis: int | None = None
+    """The answer of `grads`."""
+
+    tensors: list[NamedGrad]
+    groups: UnlessNone[list[ModuleGroup] | None]
+    listing: Hidden[Listing[NamedGrad]]
+    chosen: Hidden[bool]  # the user named the tensors
+    axis: Hidden[int | None]
 
     @property
-    def tensors(self) -> list[NamedGrad]:
-        return self.listing.entries
+    def rows(self) -> CsvOnly[Rows[Sequence[Entry | PositionLine]]]:
+        if self.axis is None:
+            return self.tensors if self.groups is None else self.groups
+        return [
+            PositionLine(row.step, position, norm, row.stats)
+            for row in self.tensors
+            for position, norm in zip(row.positions, row.along or (), strict=True)
+        ]
 
     @property
-    def groups(self) -> list[Group] | None:
-        return self.listing.groups
+    def columns(self) -> list[str]:
+        return self.listing.columns(_COLUMNS if self.axis is None else _ALONG_COLUMNS)
 
 
 @dataclass
@@ -74,11 +113,13 @@ class GradsQuestion(Arrangement, Question[Grads]):
         for name, pick in picks.items():
             tensor, is_whole = pick.selection.tensor, pick.selection.axes is None
             row = _row(trace, name, pick, found[name], self.weight_norm(inquiry, pick.selection))
+            row.with_profile = self.along is not None
             row.aliases = [alias for alias in aliases[tensor] if alias != name and is_whole]
             if self.of and len(picks) < _MOST_EXPLAINED and not trace.uses[tensor] and tensor not in trace.roots:
                 row.why_not = describe_absence(trace, tensor, name)
             rows.append(row)
-        return Grads(trace, inquiry.remarks, self.arrange(inquiry, rows), bool(self.of), self.along)
+        listing = self.arrange(inquiry, rows)
+        return Grads(trace, inquiry.remarks, listing.entries, listing.groups, listing, bool(self.of), self.along)
 
     def _picks(self, inquiry: Inquiry) -> dict[str, Pick]:
         if not self.of:

@@ -9,10 +9,8 @@ from dataclasses import dataclass
 from gradtrace_cli.model.errors import UnknownNameError
 from gradtrace_cli.model.history import MISSING, MOST_SAMPLED, History, Step, present, whole_norm
 from gradtrace_cli.model.thinning import NEAR_AN_ALERT, RECENT_STEPS
-from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.names.matching import Matcher
 from gradtrace_cli.names.rolling import fold_numbered, split_at_number
-from gradtrace_cli.queries.question import Answer
 
 Series = list[float | None]
 
@@ -20,23 +18,12 @@ _ESTIMATE = f"The update of a parameter with over {MOST_SAMPLED:,} elements is e
 
 
 @dataclass
-class Watched(Answer):
-    history: History
-    parameters: list[str]  # those that were asked for
-    is_narrowed: bool
-
-
-@dataclass
 class Measures:
-    """Of some parameters together, at each of some steps."""
+    """The series of some parameters taken together, with one number for each of some steps."""
 
     grad_norm: Series
     weight_norm: Series
     update_ratio: Series
-
-
-def watched(history: History, globs: Sequence[str] = ()) -> Watched:
-    return Watched(Trace(), remarks_on(history), history, picked(history, globs), bool(globs))
 
 
 def remarks_on(history: History) -> list[str]:

@@ -16,6 +16,7 @@ from gradtrace_cli.names.indexing import Selection
 from gradtrace_cli.names.resolve import LiveLookup, Region, Resolver
 from gradtrace_cli.queries.causes import SampleRequest, SampleShares, SavedStorage, TermGradients
 from gradtrace_cli.queries.picked import Pick, Picked, pick_from_values
+from gradtrace_cli.queries.printing import Hidden, PathCount
 
 By = Literal["path", "edge", "length"]
 # A torch tensor, which questions pass on and never look into.
@@ -26,12 +27,16 @@ Route = tuple[list[int], list[int]]
 
 @dataclass
 class WholeGradients:
+    """Gradients with all their elements, by tensor and by edge, as --save writes them."""
+
     tensors: Mapping[int, WholeGradient] = field(default_factory=dict)
     edges: Mapping[int, WholeGradient] = field(default_factory=dict)
 
 
 @dataclass
 class SplitRequest:
+    """Which paths to split a gradient by, and how to group them into rows."""
+
     between: Corridor
     by: By = "path"
     top: int = 10
@@ -44,7 +49,7 @@ class SplitRequest:
 class Part:
     """Some paths, and the gradient that they carry together."""
 
-    path_count: int
+    path_count: PathCount
     grad: Grad | None
     share: float | None
 
@@ -56,18 +61,20 @@ class Part:
 
 @dataclass(kw_only=True)
 class Sums:
-    """What goes with the rows when a gradient is split."""
+    """The totals that go with the rows when a gradient is split by path."""
 
     total: Grad | None = None
     selected: Part
     remainder: Part | None = None
     adjustment: Grad | None = None
-    adjustment_share: float | None = None
+    adjustment_share: Hidden[float | None] = None
     exhaustive: bool = True
 
 
 @dataclass
 class Split(Sums):
+    """A gradient split by path, as the pass found it and before the rows have labels."""
+
     rows: list[tuple[int | Route, Part]]  # a row's key is its length, its first edge or its route
     whole_rows: Sequence[WholeGradient] = ()
     whole_sums: Mapping[str, WholeGradient] = field(default_factory=dict)
@@ -75,7 +82,7 @@ class Split(Sums):
 
 @dataclass
 class EdgeShares:
-    """An edge's share is that of all the paths through it. Empty if the gradient is zero or not finite."""
+    """The share of a gradient that passes each edge. It is empty if the gradient is zero or not finite."""
 
     between: Corridor
     norm: float
@@ -84,7 +91,10 @@ class EdgeShares:
 
 
 class Inquiry:
-    """Made anew for each question. By itself it serves a saved trace, whose graph is gone."""
+    """What one question works with: a trace, names, remarks, and ways to measure more.
+
+    It is made anew for each question. This class serves a saved trace, whose graph is gone; `LiveInquiry` runs passes.
+    """
 
     reads_only_leaves = False  # a question sets it to say that no other gradient need be measured
     live = False

@@ -12,38 +12,51 @@ from gradtrace_cli.model.trace import Tensor, Trace
 from gradtrace_cli.names.indexing import Selection
 from gradtrace_cli.queries.common.absence import Absence, explain_absence
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor
-from gradtrace_cli.queries.common.listing import Arrangement, Entry, Group, Listing
+from gradtrace_cli.queries.common.listing import Arrangement, Entry, Listing, ModuleGroup
 from gradtrace_cli.queries.common.picking import pick_parameters
 from gradtrace_cli.queries.inquiry import Inquiry
+from gradtrace_cli.queries.printing import CsvOnly, Flat, Hidden, Rows, UnlessNone
 from gradtrace_cli.queries.question import Answer, Flag, Question, Save
+
+_COLUMNS = ("name", "reached", "shape", "dtype", "device", "norm", "value", "reason", "file", "line")
 
 
 @dataclass(kw_only=True)
 class Leaf(Entry):
-    step: TensorInfo
+    """A leaf that the loss depends on, with its gradient."""
+
+    step: Flat[TensorInfo]
     dtype: str
     device: str
+    reached: CsvOnly[bool] = True
 
 
 @dataclass
 class Unreached:
+    """A parameter that the loss does not depend on, with the reason."""
+
     name: str
-    absence: Absence
+    absence: Flat[Absence]
+    reached: CsvOnly[bool] = False
 
 
 @dataclass
 class Leaves(Answer):
-    listing: Listing[Leaf]
+    """The answer of `leaves`."""
+
+    leaves: list[Leaf]
     unreached: list[Unreached]
-    left_out: int = 0  # the leaves that --of did not pick
+    groups: UnlessNone[list[ModuleGroup] | None]
+    listing: Hidden[Listing[Leaf]]
+    left_out: Hidden[int]  # how many leaves --of did not pick
 
     @property
-    def leaves(self) -> list[Leaf]:
-        return self.listing.entries
+    def rows(self) -> CsvOnly[Rows[Sequence[Entry | Unreached]]]:
+        return [*self.leaves, *self.unreached] if self.groups is None else self.groups
 
     @property
-    def groups(self) -> list[Group] | None:
-        return self.listing.groups
+    def columns(self) -> list[str]:
+        return self.listing.columns(_COLUMNS)
 
 
 @dataclass
@@ -66,7 +79,8 @@ class LeavesQuestion(Arrangement, Question[Leaves]):
         unreached = [Unreached(trace.name_of(index), explain_absence(trace, index)) for index in missed]
         leaves = [_leaf(trace, index, self.weight_norm(inquiry, Selection(index))) for index in found]
         listing = self.arrange(inquiry, leaves)
-        return Leaves(trace, inquiry.remarks, listing, unreached, len(trace.leaves) - len(found))
+        left_out = len(trace.leaves) - len(found)
+        return Leaves(trace, inquiry.remarks, listing.entries, unreached, listing.groups, listing, left_out)
 
     def _chosen(self, inquiry: Inquiry) -> tuple[list[int], list[int]]:
         """The leaves to list that the loss reaches, and those that it misses."""

@@ -13,6 +13,7 @@ from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.queries.causes import SavedStorage, State
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor
 from gradtrace_cli.queries.inquiry import Inquiry
+from gradtrace_cli.queries.printing import Flat, Renamed
 from gradtrace_cli.queries.question import Answer, Flag, Question
 
 Owner = Literal["line", "module"]
@@ -20,36 +21,42 @@ Owner = Literal["line", "module"]
 
 @dataclass
 class Saved:
-    step: TensorInfo
-    storage: SavedStorage
+    """A saved storage, under the name and line that users know it by."""
+
+    step: Flat[TensorInfo]
+    storage: Flat[SavedStorage]
 
 
 @dataclass
 class MemoryRow:
-    step: TensorInfo  # of the largest storage
+    """The storages that one line or module saved, and that are kept in the same way."""
+
+    step: Flat[TensorInfo]  # of the largest storage
+    bytes: int
+    spared_bytes: int
     state: State
-    members: list[Saved]  # largest first
-
-    @property
-    def bytes(self) -> int:
-        return sum(member.storage.bytes for member in self.members)
-
-    @property
-    def spared_bytes(self) -> int:
-        return sum(member.storage.spared for member in self.members)
+    count: int
+    members: Annotated[list[Saved], Renamed("storages")]  # largest first
 
 
 @dataclass
 class Memory(Answer):
+    """The answer of `memory`."""
+
     by: Owner
+    total_bytes: int
+    recomputed_bytes: int
+    offloaded_bytes: int
     rows: list[MemoryRow]  # largest first
 
-    @property
-    def total_bytes(self) -> int:
-        return sum(row.bytes for row in self.rows)
+    columns = ("file", "line", "module", "name", "op", "shape", "state", "count", "bytes", "spared_bytes")
 
     def spared_bytes(self, state: State) -> int:
-        return sum(row.spared_bytes for row in self.rows if row.state is state)
+        return _spared_bytes(self.rows, state)
+
+
+def _spared_bytes(rows: list[MemoryRow], state: State) -> int:
+    return sum(row.spared_bytes for row in rows if row.state is state)
 
 
 @dataclass
@@ -71,12 +78,16 @@ class MemoryQuestion(Question[Memory]):
         for storage in sorted(inquiry.saved_storages(), key=lambda storage: (-storage.bytes, -storage.spared)):
             step = _describe(trace, storage)
             groups[self._owner(step), storage.state].append(Saved(step, storage))
-        rows = [
-            MemoryRow(replace(members[0].step, module=self._module(members[0].step)), state, members)
-            for (_, state), members in groups.items()
-        ]
+        rows = [self._row(state, members) for (_, state), members in groups.items()]
         rows.sort(key=lambda row: (-row.bytes, -row.spared_bytes))
-        return Memory(trace, inquiry.remarks, self.by, rows)
+        recomputed, offloaded = _spared_bytes(rows, State.RECOMPUTED), _spared_bytes(rows, State.OFFLOADED)
+        return Memory(trace, inquiry.remarks, self.by, sum(row.bytes for row in rows), recomputed, offloaded, rows)
+
+    def _row(self, state: State, members: list[Saved]) -> MemoryRow:
+        step = replace(members[0].step, module=self._module(members[0].step))
+        held = sum(member.storage.bytes for member in members)
+        spared = sum(member.storage.spared for member in members)
+        return MemoryRow(step, held, spared, state, len(members), members)
 
     def _owner(self, step: TensorInfo) -> Hashable:
         """One line of the user's, such as `model(ids)`, can stand for all of a library's model."""
@@ -102,7 +113,7 @@ def _describe(trace: Trace, storage: SavedStorage) -> TensorInfo:
         step = describe_tensor(trace, min(usable, key=rank))
     else:  # such as a dropout mask, which only its node knows
         node = trace.nodes[storage.node]
-        step = TensorInfo(node.op, None, None, None, None, node.id, storage.shape, node.id)
+        step = TensorInfo(node.op, None, None, None, id=node.id, label=node.id, shape=storage.shape, library=None)
     site, name = storage.site, storage.buffer or step.name
     library = site.library if site.frames else None
     return replace(

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache, partial
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from gradtrace_cli.model.corridor import Corridor, corridor, count_paths, count_paths_by_first_edge
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.modules import calls_within
-from gradtrace_cli.model.trace import Trace, size_of
+from gradtrace_cli.model.trace import Grad, Trace, size_of
 from gradtrace_cli.names.matching import calls_matching
 from gradtrace_cli.names.resolve import Region
 from gradtrace_cli.queries.common.absence import describe_absence
-from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor, describe_use
+from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor, describe_use, names_of_roots
 from gradtrace_cli.queries.common.labels import ARROW, path_labels
 from gradtrace_cli.queries.inquiry import By, Inquiry, Part, Split, SplitRequest, Sums
+from gradtrace_cli.queries.printing import CsvOnly, Flat, Hidden, PathCount, Renamed, Rows
 from gradtrace_cli.queries.question import Answer, Flag, Question, Save
 
 _DO_NOT_ADD_UP = "Warning: the rows do not add up to the total. A hook on the node may have changed the sum."
@@ -25,19 +26,50 @@ _DO_NOT_ADD_UP = "Warning: the rows do not add up to the total. A hook on the no
 
 @dataclass
 class PathRow(Part):
+    """One row of `paths`: a path, a direct use or a length, with the gradient that it carries."""
+
     label: str = ""
     steps: list[TensorInfo] = field(default_factory=list)
     length: int | None = None
 
 
-@dataclass
+class PathLine(NamedTuple):
+    """A line of the CSV: a row, or one of the sums below the rows."""
+
+    row: str
+    label: str | None
+    length: int | None
+    part: Flat[Part]
+
+
+@dataclass(kw_only=True)
 class Paths(Answer, Sums):
-    source: str
+    """The answer of `paths`."""
+
+    source: Annotated[str, Renamed("from")]
+    to: str
     by: By
-    filters: list[str]
-    path_count: int = 0
+    path_count: PathCount = 0
+    total: Grad | None = None
+    selected: Part
     rows: list[PathRow] = field(default_factory=list)
-    why_not: str | None = None
+    filters: Hidden[list[str]]
+    why_not: Hidden[str | None] = None
+
+    def sums(self) -> Iterator[tuple[str, Part]]:
+        """What is printed below the rows, by name."""
+        if self.remainder is not None:
+            yield "remainder", self.remainder
+        if self.adjustment is not None:
+            yield "adjustment", Part(0, self.adjustment, self.adjustment_share)
+        if self.filters:
+            yield "selected", self.selected
+        yield "total", Part.whole(self.path_count, self.total)
+
+    @property
+    def rows_and_sums(self) -> CsvOnly[Rows[list[PathLine]]]:
+        rows = [PathLine(self.by, row.label, row.length, row) for row in self.rows]
+        return rows + [PathLine(name, None, None, part) for name, part in self.sums()]
 
 
 @dataclass
@@ -73,7 +105,9 @@ class PathsQuestion(Question[Paths]):
         tensor = inquiry.source(self.source)
         via, avoid = _regions(inquiry, self.via or ()), _regions(inquiry, self.avoid or ())
         filters = [f"via {name}" for name in self.via or ()] + [f"avoiding {name}" for name in self.avoid or ()]
-        make_answer = partial(Paths, trace, inquiry.remarks, self.source, self.by, filters)
+        make_answer = partial(
+            Paths, trace, inquiry.remarks, source=self.source, to=names_of_roots(trace), by=self.by, filters=filters
+        )
         between = corridor(trace, [tensor], trace.roots)
         if tensor not in between.tensors or trace.tensors[tensor].node is None:
             return make_answer(selected=Part(0, None, None), why_not=describe_absence(trace, tensor, self.source))
@@ -85,7 +119,7 @@ class PathsQuestion(Question[Paths]):
             labels = [f"{number}: {row.label}" for number, row in enumerate(rows, 1)]
             inquiry.save(self.save, {**dict(zip(labels, split.whole_rows, strict=True)), **split.whole_sums})
         sums = {one.name: getattr(split, one.name) for one in fields(Sums)}
-        return make_answer(count_paths(trace, between), rows, **sums)
+        return make_answer(path_count=count_paths(trace, between), rows=rows, **sums)
 
     def _split(self, inquiry: Inquiry, request: SplitRequest) -> Split:
         trace, tensor = inquiry.trace, request.between.sources[0]

@@ -10,12 +10,23 @@ from typing import Annotated, ClassVar, Generic, TypeVar
 
 from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.queries.inquiry import Inquiry
+from gradtrace_cli.queries.printing import Hidden
 
 
 @dataclass
 class Answer:
-    trace: Trace
-    remarks: list[str]
+    """The result of a question, as plain values. A subclass adds fields, and those are its JSON keys.
+
+    `printing.py` has the marks that rename, flatten or hide a field, and that pick the rows of the CSV.
+    """
+
+    trace: Hidden[Trace]
+    remarks: Hidden[list[str]]  # every report prints these itself
+
+    @property
+    def columns(self) -> Sequence[str]:
+        """The columns of the CSV. A subclass lists them only if it wants fewer than its rows have, or another order."""
+        return ()
 
 
 @dataclass(frozen=True)
@@ -33,7 +44,10 @@ A = TypeVar("A", bound=Answer)
 
 
 class Question(ABC, Generic[A]):
-    """A subclass is a dataclass. Its fields are the command's flags, and its docstring is the command's help."""
+    """A request that can be made of a trace, and so one command.
+
+    A subclass is a dataclass. Its fields are the command's flags, and its docstring is the command's help.
+    """
 
     needs_graph: ClassVar[bool] = True  # it has no answer if the root has no history
     one_pass: ClassVar[bool] = False  # it measures once, so that pass may free the graph as it goes

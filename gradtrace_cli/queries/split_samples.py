@@ -6,6 +6,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Annotated
 
 from gradtrace_cli.model.corridor import downstream, in_history
 from gradtrace_cli.model.errors import GradtraceError
@@ -19,34 +20,53 @@ from gradtrace_cli.queries.common.picking import pick_many
 from gradtrace_cli.queries.common.targets import pick_targets, remark_if_no_shares
 from gradtrace_cli.queries.common.terms import LossSum
 from gradtrace_cli.queries.inquiry import Inquiry
+from gradtrace_cli.queries.printing import Flat, Hidden, Renamed, Rows
 from gradtrace_cli.queries.question import Answer
+from gradtrace_cli.queries.split_terms import REST
 
 
 @dataclass(kw_only=True)
 class SamplePart(SampleShare):
+    """One sample or position, with its part in the gradient."""
+
     label: str
     tensor: str  # the first of those that it is a position of
     index: tuple[int, ...]  # on each axis that is split
 
 
+@dataclass(kw_only=True)
+class RestPart(SampleShare):
+    """The part of the gradient that passes through no sample, with the same keys as a sample."""
+
+    label: str = REST
+    tensor: None = None
+    index: None = None
+
+
 @dataclass
-class Place:
+class SplitPlace:
     """A tensor at which the gradient is split."""
 
-    step: TensorInfo
+    step: Flat[TensorInfo]
     axes: tuple[int, ...]
-    positions: Shape  # how many there are on each of those axes
+    positions: Hidden[Shape]  # how many there are on each of those axes
 
 
-@dataclass
+@dataclass(kw_only=True)
 class SampleSplit(Answer):
-    of: str
+    """The answer of `split --by sample`."""
+
+    by: str = "sample"
     total: Grad | None
-    parts: list[SamplePart]  # the largest first, whatever its sign
-    rest: float | None  # the share of what passes through no sample, if anything does
-    places: list[Place]
-    are_samples: bool  # the positions are those of the batch, and not the user's choice
-    top: int  # rows in the table
+    rows: Annotated[Rows[list[SampleShare]], Renamed("parts")]  # the parts, and then the rest
+    places: Annotated[list[SplitPlace], Renamed("at")]
+    of: Hidden[str]
+    parts: Hidden[list[SamplePart]]  # the largest first, whatever its sign
+    rest: Hidden[float | None]  # the share of what passes through no sample, if anything does
+    are_samples: Hidden[bool]  # the positions are those of the batch, and not the user's choice
+    top: Hidden[int]  # rows in the table
+
+    columns = ("label", "tensor", "index", "share", "loss", "finite", "norm", "cosine")
 
 
 def split_by_sample(
@@ -73,8 +93,18 @@ def split_by_sample(
             label = f"sample {index[0]}" if are_samples and len(batches) == 1 else spelled
             parts.append(SamplePart(label=label, tensor=name, index=index, **vars(share)))
     parts.sort(key=SampleShare.rank)
-    places = [_place(trace, name, stop) for name, stop in stops.items()]
-    return SampleSplit(trace, inquiry.remarks, whose, found.total, parts, found.rest, places, are_samples, top)
+    return SampleSplit(
+        trace,
+        inquiry.remarks,
+        total=found.total,
+        rows=[*parts] if found.rest is None else [*parts, RestPart(found.rest)],
+        places=[_place(trace, name, stop) for name, stop in stops.items()],
+        of=whose,
+        parts=parts,
+        rest=found.rest,
+        are_samples=are_samples,
+        top=top,
+    )
 
 
 def _found_stops(inquiry: Inquiry, axes: Sequence[int], targets: Sequence[int]) -> dict[str, Stop]:
@@ -123,7 +153,7 @@ def _positions(stop: Stop, name: str) -> Iterator[tuple[tuple[int, ...], str]]:
         yield index, stop.at(number).spelled(name, stop.whole)
 
 
-def _place(trace: Trace, name: str, stop: Stop) -> Place:
+def _place(trace: Trace, name: str, stop: Stop) -> SplitPlace:
     is_own = name == label_of(trace, stop.selection.tensor)
     step = describe_tensor(trace, stop.selection.tensor, None if is_own else name)
-    return Place(replace(step, shape=stop.selection.shape(stop.whole)), stop.axes, stop.positions)
+    return SplitPlace(replace(step, shape=stop.selection.shape(stop.whole)), stop.axes, stop.positions)

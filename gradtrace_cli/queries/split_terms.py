@@ -7,11 +7,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Annotated, NamedTuple
 
 from gradtrace_cli.model.corridor import in_history, upstream
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.modules import path_prefixes
-from gradtrace_cli.model.trace import Cut, Grad, Trace
+from gradtrace_cli.model.trace import Grad, Location, Trace
 from gradtrace_cli.queries.causes import Products, TermGradients
 from gradtrace_cli.queries.common.absence import describe_absence
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor
@@ -19,6 +20,7 @@ from gradtrace_cli.queries.common.picking import pick_many
 from gradtrace_cli.queries.common.targets import pick_targets, remark_if_no_shares
 from gradtrace_cli.queries.common.terms import LossSum, Term
 from gradtrace_cli.queries.inquiry import Inquiry
+from gradtrace_cli.queries.printing import CsvOnly, Flat, Hidden, Renamed, Rows, UnlessNone
 from gradtrace_cli.queries.question import Answer
 
 REST = "(the rest)"
@@ -28,28 +30,32 @@ _CONFLICT_COSINE = -0.1  # as in `fanin`: unrelated gradients are nearly orthogo
 
 @dataclass
 class TermPart:
+    """One term of the loss, with the gradient that it gives."""
+
+    step: UnlessNone[Flat[TensorInfo | None]]  # None for the rest
     label: str
-    step: TensorInfo | None  # None for the rest
-    tensors: list[int]
     weight: float | None
     value: float | None
-    grad: Grad | None
     share: float | None
+    grad: Grad | None
+    tensors: Hidden[list[int]]
 
 
 @dataclass
 class ModuleTerms:
-    """Of the gradient of a module's parameters, with those of the modules inside it."""
+    """How the terms share the gradient of a module's parameters, with those of the modules inside it."""
 
     module: str
-    norm: float
     shares: list[float | None]
+    norm: float
     norms: list[float]
     cosines: list[list[float | None]]
 
 
 @dataclass
 class Drowned:
+    """A term whose gradient is so much smaller than another's that it has no say."""
+
     term: str
     by: str
     ratio: float  # of the two norms, over the parameters that both terms reach
@@ -58,22 +64,77 @@ class Drowned:
 
 @dataclass
 class Conflict:
+    """The two terms whose gradients are most opposed, and where."""
+
     terms: tuple[str, str]
     module: str | None  # None where the gradient has no modules
     cosine: float
 
 
-@dataclass
+class ConstantTerm(NamedTuple):
+    """A value that was cut from the graph and then added to the loss, to which it gives no gradient."""
+
+    how: str
+    location: Flat[Location | None]
+
+
+class TermLine(NamedTuple):
+    """A line of the CSV: a term, a term within one module, or a pair of terms."""
+
+    row: str
+    label: str
+    module: str | None = None
+    other: str | None = None
+    value: float | None = None
+    weight: float | None = None
+    norm: float | None = None
+    share: float | None = None
+    cosine: float | None = None
+    location: Flat[Location | None] = None
+
+
+@dataclass(kw_only=True)
 class TermSplit(Answer):
-    of: str
+    """The answer of `split --by term`."""
+
+    by: str = "term"
     total: Grad | None
     parts: list[TermPart]
     cosines: list[list[float | None]]
-    modules: list[ModuleTerms]  # each after the module that holds it
+    modules_in_depth: Annotated[list[ModuleTerms], Renamed("modules")]
     drowned: list[Drowned]
     conflict: Conflict | None
-    constants: list[Cut]  # values without history that were added to the loss
-    depth: int | None = None
+    constants: list[ConstantTerm]
+    of: Hidden[str]
+    modules: Hidden[list[ModuleTerms]]  # also those that --depth leaves out; each after the module that holds it
+    depth: Hidden[int | None]
+
+    @property
+    def rows(self) -> CsvOnly[Rows[list[TermLine]]]:
+        lines = []
+        for part in self.parts:
+            norm, location = part.grad.norm if part.grad else None, part.step.location if part.step else None
+            lines.append(
+                TermLine(
+                    "term",
+                    part.label,
+                    value=part.value,
+                    weight=part.weight,
+                    norm=norm,
+                    share=part.share,
+                    location=location,
+                )
+            )
+        for row in self.modules_in_depth:
+            for part, share, norm in zip(self.parts, row.shares, row.norms, strict=True):
+                lines.append(TermLine("module", part.label, row.module, norm=norm, share=share))
+        for (first, one), (second, other) in itertools.combinations(enumerate(self.parts), 2):
+            lines.append(TermLine("pair", one.label, other=other.label, cosine=self.cosines[first][second]))
+        return lines
+
+
+def within_depth(modules: Sequence[ModuleTerms], depth: int | None) -> list[ModuleTerms]:
+    return [row for row in modules if depth is None or row.module.count(".") < depth]
 
 
 def split_by_term(
@@ -88,29 +149,24 @@ def split_by_term(
     parts = []
     for term, part, share in zip([*terms, Term(REST, [])], found.parts, whole.shares, strict=False):
         step = describe_tensor(trace, term.tensors[0]) if term.tensors else None
-        parts.append(TermPart(term.label, step, term.tensors, part.weight, part.value, part.grad, share))
+        parts.append(TermPart(step, term.label, part.weight, part.value, share, part.grad, term.tensors))
     labels, members = [part.label for part in parts], _members(trace, targets)
     modules = [_summary(module, found.products_within(inside)) for module, inside in members.items()]
     innermost = [_owner(trace, target) for target in targets]
-    conflict = _worst_conflict(labels, [row for row in modules if row.module in innermost] or [whole])
-    drowned = list(_drowned(labels, found, members))
-    constants = _constant_terms(trace, loss, terms)
     return TermSplit(
-        trace, inquiry.remarks, whose, found.total, parts, whole.cosines, modules, drowned, conflict, constants, depth
+        trace,
+        inquiry.remarks,
+        total=found.total,
+        parts=parts,
+        cosines=whole.cosines,
+        modules_in_depth=within_depth(modules, depth),
+        drowned=list(_drowned(labels, found, members)),
+        conflict=_worst_conflict(labels, [row for row in modules if row.module in innermost] or [whole]),
+        constants=_constant_terms(trace, loss, terms),
+        of=whose,
+        modules=modules,
+        depth=depth,
     )
-
-
-def term_shares(inquiry: Inquiry, tensors: Sequence[int]) -> tuple[list[str], dict[int, list[float | None]]]:
-    """The terms' labels, and each term's share of the gradient of each tensor by itself. Both are empty if the loss
-    has one term. A tensor that comes after the terms, as their sum does, has no entry."""
-    terms = LossSum(inquiry.trace).terms()
-    if len(terms) < 2:
-        return [], {}
-    ends = [tensor for term in terms for tensor in term.tensors]
-    before = upstream(inquiry.trace, ends).difference(_up_to(inquiry.trace, terms).difference(ends))
-    found = inquiry.term_gradients([term.tensors for term in terms], [t for t in tensors if t in before])
-    shares = {tensor: _summary("", products).shares for tensor, products in found.products.items()}
-    return [term.label for term in terms], shares
 
 
 def _named_terms(inquiry: Inquiry, names: Sequence[str]) -> list[Term]:
@@ -139,12 +195,12 @@ def _up_to(trace: Trace, terms: Sequence[Term]) -> set[int]:
     return upstream(trace, trace.roots, lambda edge: edge.consumer not in ends)
 
 
-def _constant_terms(trace: Trace, loss: LossSum, terms: Sequence[Term]) -> list[Cut]:
+def _constant_terms(trace: Trace, loss: LossSum, terms: Sequence[Term]) -> list[ConstantTerm]:
     between = _up_to(trace, terms).difference(tensor for term in terms for tensor in term.tensors)
     sums = {trace.tensors[tensor].node for tensor in between if tensor in loss.operands}
     if len(terms) == 1:  # `mse + reg.item()` has one operand with history, and so is not opened
         sums.update(trace.tensors[tensor].node for tensor in loss.operands if trace.tensors[tensor].shape == ())
-    return [cut for cut in trace.cuts if not sums.isdisjoint(cut.added_at)]
+    return [ConstantTerm(cut.how, cut.site.location) for cut in trace.cuts if not sums.isdisjoint(cut.added_at)]
 
 
 def _owner(trace: Trace, tensor: int) -> str | None:
@@ -170,7 +226,7 @@ def _summary(module: str, products: Products) -> ModuleTerms:
     positions = range(len(norms))
     shares = [_quotient(products[at][-1], products[-1][-1]) for at in positions]
     cosines = [[_cosine(products[a][b], norms[a] * norms[b]) for b in positions] for a in positions]
-    return ModuleTerms(module, norm, shares, norms, cosines)
+    return ModuleTerms(module, shares, norm, norms, cosines)
 
 
 def _quotient(above: float, below: float) -> float | None:

@@ -1,3 +1,5 @@
+"""The text and table of `ancestry`."""
+
 from __future__ import annotations
 
 import shlex
@@ -8,41 +10,19 @@ from rich.console import RenderableType
 from gradtrace_cli.queries.ancestry import Ancestry, Descent
 from gradtrace_cli.queries.common.describe import TensorInfo, names_of_roots
 from gradtrace_cli.report import base
-from gradtrace_cli.report.base import Report, Row, Table, places, plain
-from gradtrace_cli.report.text import exact_count, grad_text, plural
+from gradtrace_cli.report.base import Report, Table, places, plain
+from gradtrace_cli.report.text import grad_text, plural
 
 _ROWS_AT_EACH_END = 6
 _ROOM = 24  # for a name and its module
 
 
-def _descent_json(source: Descent) -> Row:
-    return {
-        "name": source.name,
-        "is_ancestor": source.is_ancestor,
-        "path_count": exact_count(source.path_count),
-        "witness": list(map(base.info_json, source.witness)),
-        "grad": base.grad_json(source.grad),
-        "reason": source.why_not,
-    }
-
-
 class AncestryReport(Report[Ancestry]):
-    columns = ("name", "is_ancestor", "path_count", "norm", "value", "route", "in_history_of", "reason")
+    """Shows a yes or no for each source, with one route to the root."""
 
     @property
     def exit_code(self) -> int:
         return int(not self.answer.is_ancestor)
-
-    def fields(self) -> Row:
-        answer = self.answer
-        sources = [_descent_json(source) for source in answer.sources]
-        overlaps = [{"earlier": earlier, "later": later} for earlier, later in answer.overlaps]
-        return {**sources[0], "is_ancestor": answer.is_ancestor, "sources": sources, "overlaps": overlaps}
-
-    def csv_rows(self) -> Iterator[Row]:
-        for source in self.answer.sources:
-            later = " ".join(later for earlier, later in self.answer.overlaps if earlier == source.name)
-            yield {**_descent_json(source), **base.grad_csv(source.grad), "route": source.route, "in_history_of": later}
 
     def blocks(self) -> Iterator[RenderableType]:
         answer = self.answer

@@ -2,45 +2,71 @@
 
 from __future__ import annotations
 
-import csv
 import html
-import io
 import json
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from rich.console import Console, ConsoleOptions, RenderableType
 from rich.padding import Padding
 from rich.segment import Segment
 from rich.text import Text
 
-from gradtrace_cli.model.trace import Grad, Location
+from gradtrace_cli.model.collector import collector_paused
+from gradtrace_cli.model.trace import Grad, Location, Trace
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_use, label_of
+from gradtrace_cli.queries.printing import Flat
 from gradtrace_cli.queries.question import Answer
+from gradtrace_cli.report import serializer
 from gradtrace_cli.report.endings import path_shorteners
 from gradtrace_cli.report.table import Labelled, Shortener
 from gradtrace_cli.report.table import Table as Table
 from gradtrace_cli.report.table import left_out as left_out
 from gradtrace_cli.report.table import plain as plain
-from gradtrace_cli.report.text import grad_text, printable, trouble_of
+from gradtrace_cli.report.text import grad_text, number, printable, trouble_of
 from gradtrace_cli.report.wrapping import as_they_are, wrapped
 
 SCHEMA = 1
 SCREEN = 24  # rows; with its title and footnotes, an answer is then about 30 lines
 _TROUBLE_STYLES = {None: "", "zero": "yellow", "nonfinite": "bold red"}
 
-Row = dict[str, Any]
 T = TypeVar("T")
 A = TypeVar("A", bound=Answer)
 
 
+class PrintedEdit(NamedTuple):
+    """An edge that --edit changed, with its gradient before and after."""
+
+    step: Flat[TensorInfo]
+    edit: str
+    tensor: str
+    before: Grad | None
+    after: Grad | None
+
+
+class JsonDocument(NamedTuple):
+    """All that --json prints: the answer's own keys, between those that every command has."""
+
+    schema: int
+    answer: Flat[Answer]
+    edits: list[PrintedEdit]
+    remarks: list[str]
+
+
+def _edits(trace: Trace) -> Iterator[PrintedEdit]:
+    for edit in trace.edits:
+        tensor = label_of(trace, trace.edges[edit.edge].tensor)
+        yield PrintedEdit(describe_use(trace, edit.edge), edit.edit, tensor, edit.before, edit.after)
+
+
 class Report(Generic[A]):
-    """Shows an answer. By itself it lists the answer's `rows`, which are dataclasses of plain values."""
+    """An answer as users get it: a table, JSON or CSV.
+
+    JSON and CSV come from the answer's type. The table has the CSV's cells, unless a subclass lays out `blocks` itself.
+    """
 
     limit: int | None = 30  # rows in the table; None shows all
-    columns: Sequence[str] = ()  # of the CSV; by default, the keys of its first row
 
     def __init__(self, answer: A) -> None:
         self.answer = answer
@@ -54,44 +80,27 @@ class Report(Generic[A]):
     def exit_code(self) -> int:
         return 0
 
-    def fields(self) -> Row:
-        """The JSON keys of this result."""
-        return {"rows": list(self.csv_rows())}
-
-    def csv_rows(self) -> Iterator[Row]:
-        return map(vars, self.rows)
-
     def blocks(self) -> Iterator[RenderableType]:
-        rows = list(self.csv_rows())
-        table = Table(*next(iter(rows), ()))
+        """The lines and tables that are shown, from top to bottom."""
+        columns, rows = serializer.as_cells(self.answer)
+        numeric = {column for row in rows for column, cell in row.items() if type(cell) in (int, float)}
+        table = Table(*(f">{column}" if column in numeric else column for column in columns))
         for row in self.shown(rows):
-            table.add_row(*map(str, row.values()))
+            table.add_row(*(_plain_cell(row.get(column)) for column in columns))
         yield from table.with_left_out(rows, "rows")
 
-    def to_dict(self) -> Row:
-        trace = self.trace
-        edits = [
-            {
-                **info_json(describe_use(trace, edit.edge)),
-                "edit": edit.edit,
-                "tensor": label_of(trace, trace.edges[edit.edge].tensor),
-                "before": grad_json(edit.before),
-                "after": grad_json(edit.after),
-            }
-            for edit in trace.edits
-        ]
-        return {"schema": SCHEMA, **self.fields(), "edits": edits, "remarks": self.remarks}
+    def to_dict(self) -> dict[str, Any]:
+        document = JsonDocument(SCHEMA, self.answer, list(_edits(self.trace)), self.remarks)
+        with collector_paused():
+            return dict(serializer.as_json(document))
 
     def to_json(self) -> str:
-        return json.dumps(self.to_dict(), allow_nan=False) + "\n"
+        with collector_paused():
+            return json.dumps(self.to_dict(), allow_nan=False, check_circular=False) + "\n"
 
     def to_csv(self) -> str:
-        out = io.StringIO()
-        columns = self.columns or list(next(self.csv_rows(), ()))
-        writer = csv.DictWriter(out, columns, extrasaction="ignore", lineterminator="\n")
-        writer.writeheader()
-        writer.writerows({key: _csv_cell(value) for key, value in row.items()} for row in self.csv_rows())
-        return out.getvalue()
+        with collector_paused():
+            return serializer.as_csv(self.answer)
 
     def lines(self, width: int, completed: Callable[[Text], Text] = lambda text: text) -> Iterator[Text]:
         """`completed` fills in the commands that the report suggests."""
@@ -136,57 +145,10 @@ def _lines_of(block: RenderableType, width: int, shorteners: Sequence[Shortener]
     return min(wrapped(text, width), wrapped(shorteners[0](text), width), key=len)
 
 
-def _csv_cell(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
-    if not isinstance(value, str):
-        return value
-    return f"'{printable(value)}" if value.lstrip()[:1] in tuple("=+-@") else printable(value)
-
-
-# JSON and CSV
-
-
-def number_json(value: float | None) -> float | str | None:
-    return value if value is None or math.isfinite(value) else str(value)
-
-
-def grad_json(grad: Grad | None) -> Row | None:
-    if grad is None:
-        return None
-    found: Row = {"norm": number_json(grad.norm), "shape": list(grad.shape)}
-    if (values := grad.values) is not None:
-        found["values"] = values if grad.finite else list(map(number_json, values))
-    return found if grad.finite else {**found, "nan_count": grad.nans, "inf_count": grad.infs}
-
-
-def location_json(location: Location | None) -> Row:
-    return {"file": location.file if location else None, "line": location.line if location else None}
-
-
-def info_json(info: TensorInfo) -> Row:
-    return {
-        "op": info.op,
-        "name": info.name,
-        "module": info.module,
-        **location_json(info.location),
-        "id": info.id,
-        "label": info.label,
-        "shape": None if info.shape is None else list(info.shape),
-        "library": location_json(info.library) if info.library else None,
-    }
-
-
-def grad_csv(grad: Grad | None) -> Row:
-    """The norm, and for a scalar also the value with its sign."""
-    values = grad.values if grad else None
-    return {"norm": grad.norm if grad else None, "value": values[0] if values and len(values) == 1 else None}
-
-
-def info_csv(info: TensorInfo) -> Row:
-    return {**info_json(info), "shape": None if info.shape is None else "x".join(map(str, info.shape))}
-
-
-# Tables
+def _plain_cell(value: object) -> str:
+    if value is None:
+        return "-"
+    return number(value) if isinstance(value, float) else str(value)
 
 
 def grad_cell(grad: Grad | None) -> Text:

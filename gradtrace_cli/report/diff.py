@@ -1,3 +1,5 @@
+"""The tables of `diff` on two traces."""
+
 from __future__ import annotations
 
 import math
@@ -7,7 +9,7 @@ from rich.console import RenderableType
 
 from gradtrace_cli.queries.diff import Diff, GradChange
 from gradtrace_cli.report import base
-from gradtrace_cli.report.base import Report, Row, Table, plain
+from gradtrace_cli.report.base import Report, Table, plain
 from gradtrace_cli.report.text import percent, plural
 
 _MARKS = {"exact": "", "estimate": "~", "norms": "≥"}
@@ -20,44 +22,13 @@ def _change_text(row: GradChange) -> str:
 
 
 class DiffReport(Report[Diff]):
-    columns = ("row", "name", "only_in", "consumer", "norm_a", "norm_b", "change", "method", "file", "line")
+    """Shows where two traces first part, and the leaves, edges and gradients that differ."""
+
     limit: int | None = 15
 
     @property
     def exit_code(self) -> int:
         return int(self.answer.differs)
-
-    def fields(self) -> Row:
-        answer = self.answer
-        return {
-            "differs": answer.differs,
-            "rtol": answer.rtol,
-            "compared": answer.compared,
-            "first": base.info_json(answer.first) if answer.first else None,
-            "leaves": [vars(leaf) for leaf in answer.leaves],
-            "edges": [{**vars(edge), "consumer": base.info_json(edge.consumer)} for edge in answer.edges],
-            "grads": [
-                {
-                    **base.info_json(row.step),
-                    "a": base.grad_json(row.a),
-                    "b": base.grad_json(row.b),
-                    "change": base.number_json(row.change),
-                    "method": row.method,
-                }
-                for row in answer.grads
-            ],
-        }
-
-    def csv_rows(self) -> Iterator[Row]:
-        answer = self.answer
-        yield from ({"row": "leaf", **vars(leaf)} for leaf in answer.leaves)
-        for edge in answer.edges:
-            values = {"name": edge.source, "consumer": edge.consumer.label, "only_in": edge.only_in}
-            yield {"row": "edge", **base.info_csv(edge.consumer), **values}
-        for row in answer.grads:
-            norms = {"norm_a": row.a.norm if row.a else None, "norm_b": row.b.norm if row.b else None}
-            values = {"name": row.step.label, "method": row.method}
-            yield {"row": "grad", **base.info_csv(row.step), **values, **norms, "change": row.change}
 
     def blocks(self) -> Iterator[RenderableType]:
         answer = self.answer

@@ -1,3 +1,5 @@
+"""The tables of `fanin`."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
@@ -8,28 +10,12 @@ from rich.padding import Padding
 
 from gradtrace_cli.names.rolling import without_numbers
 from gradtrace_cli.queries.common.describe import TensorInfo, some_of
-from gradtrace_cli.queries.fanin import Branch, Fanin, Junction
+from gradtrace_cli.queries.fanin import Fanin, Junction, JunctionBranch
 from gradtrace_cli.report import base
-from gradtrace_cli.report.base import Report, Row, Table, places, plain
+from gradtrace_cli.report.base import Report, Table, places, plain
 from gradtrace_cli.report.text import cosine_text, grad_text, percent, plural, trouble_of
 
 _MOST_BRANCHES = 8
-
-
-def _branch_json(branch: Branch) -> Row:
-    numbers = {"grad": base.grad_json(branch.grad), "share": branch.share, "cosine": branch.cosine}
-    return {**base.info_json(branch.step), **numbers, "terms": list(branch.terms)}
-
-
-def _junction_json(junction: Junction) -> Row:
-    return {
-        **base.info_json(junction.step),
-        "name": junction.name,
-        "total": base.grad_json(junction.total),
-        "cancellation": junction.cancellation,
-        "adjustment": base.grad_json(junction.adjustment),
-        "branches": list(map(_branch_json, junction.branches)),
-    }
 
 
 def _cosine_between(junction: Junction) -> float | None:
@@ -64,26 +50,14 @@ def _like_it(others: Sequence[Junction]) -> str:
 
 
 class FaninReport(Report[Fanin]):
-    columns = (
-        "junction", "total_norm", "cancellation",
-        "label", "name", "op", "module", "file", "line", "norm", "value", "share", "cosine", "terms",
-    )  # fmt: skip
+    """Shows a table of branches for each junction. Junctions that the same lines make are shown once."""
+
     limit: int | None = 4
 
     def __init__(self, answer: Fanin) -> None:
         super().__init__(answer)
         if answer.chosen:
             self.limit = len(answer.junctions)
-
-    def fields(self) -> Row:
-        return {"junctions": list(map(_junction_json, self.answer.junctions))}
-
-    def csv_rows(self) -> Iterator[Row]:
-        for junction in self.answer.junctions:
-            total = base.grad_csv(junction.total)["norm"]
-            common = {"junction": junction.name, "total_norm": total, "cancellation": junction.cancellation}
-            for branch in junction.branches:
-                yield {**common, **_branch_json(branch), **base.grad_csv(branch.grad), "terms": "; ".join(branch.terms)}
 
     def blocks(self) -> Iterator[RenderableType]:
         answer = self.answer
@@ -102,7 +76,7 @@ class FaninReport(Report[Fanin]):
             yield ""
             yield from base.left_out(hidden, "junctions", "use --top N, --all or --at NAME")
 
-    def _terms(self, branch: Branch) -> str:
+    def _terms(self, branch: JunctionBranch) -> str:
         return "every term" if len(branch.terms) == self.answer.term_count else some_of(branch.terms, 2)
 
     def _junction(self, junction: Junction) -> Iterator[RenderableType]:

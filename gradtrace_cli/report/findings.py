@@ -6,38 +6,22 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 from rich.console import RenderableType
 from rich.text import Text
 
-from gradtrace_cli.findings.rules import KINDS, KINDS_OF_LOSS
+from gradtrace_cli.findings.rules import KINDS_OF_LOSS
 from gradtrace_cli.findings.why import Comparisons
 from gradtrace_cli.model.trace import Finding, Location
 from gradtrace_cli.names.rolling import families, name_of_family
 from gradtrace_cli.queries.ancestry import Descent
-from gradtrace_cli.queries.question import Answer
-from gradtrace_cli.report import base
-from gradtrace_cli.report.base import Report, Row, plain
+from gradtrace_cli.report.base import Report, plain
 from gradtrace_cli.report.table import Labelled
-from gradtrace_cli.report.text import exact_count, grad_text, plural
+from gradtrace_cli.report.text import grad_text, plural
+from gradtrace_cli.report.verdict import Verdict
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold"}
 _ROOM_FOR_NAMES = 120
-
-
-def finding_json(finding: Finding) -> Row:
-    return {
-        "kind": finding.kind,
-        "severity": finding.severity,
-        "tensors": finding.tensors,
-        **base.location_json(finding.location),
-        "source": finding.location.text if finding.location else None,
-        "message": finding.message,
-        "fix": finding.fix,
-        "evidence": finding.evidence,
-        "related": [{"role": role, **base.location_json(location)} for role, location in finding.related],
-    }
 
 
 def describe_watch(calls: int, steps: int) -> str:
@@ -52,49 +36,20 @@ def _where(location: Location) -> str:
     return f"{os.path.relpath(location.file) if inside else location.file}:{location.line}"
 
 
-@dataclass
-class Verdict(Answer):
-    judged: list[Finding]
-    watched: str  # such as "10 backward calls and 9 optimizer steps"
-    fine: Descent | None = None  # for `why`, when there is nothing wrong
-    comparisons: Comparisons | None = None  # what `why` held that gradient against
-    unchecked: dict[str, str] = field(default_factory=dict)  # by kind, the reason
-    was_stopped: bool = False  # the script had more to do
-
-
 class FindingsReport(Report[Verdict]):
-    columns = ("kind", "severity", "file", "line", "tensors", "message", "fix")
+    """Shows each finding with its line and its fix, or else what was checked."""
 
     @property
     def findings(self) -> list[Finding]:
-        return [finding for finding in self.answer.judged if finding.severity != "note"]
+        return self.answer.findings
 
     @property
     def notes(self) -> list[Finding]:
-        return [finding for finding in self.answer.judged if finding.severity == "note"]
-
-    @property
-    def checked(self) -> list[str]:
-        return [kind for kind in KINDS if kind not in self.answer.unchecked]
+        return self.answer.notes
 
     @property
     def exit_code(self) -> int:
         return int(bool(self.findings))
-
-    def fields(self) -> Row:
-        found: Row = {"findings": list(map(finding_json, self.findings)), "notes": list(map(finding_json, self.notes))}
-        found["checked"] = self.checked
-        found["unchecked"] = [{"kind": kind, "reason": reason} for kind, reason in self.answer.unchecked.items()]
-        if self.answer.fine is not None:
-            found["grad"], found["path_count"] = (
-                base.grad_json(self.answer.fine.grad),
-                exact_count(self.answer.fine.path_count),
-            )
-            found["witness"] = list(map(base.info_json, self.answer.fine.witness))
-        return found
-
-    def csv_rows(self) -> Iterator[Row]:
-        return ({**finding_json(finding), "tensors": " ".join(finding.tensors)} for finding in self.answer.judged)
 
     def blocks(self) -> Iterator[RenderableType]:
         for finding in self.findings:
@@ -113,11 +68,11 @@ class FindingsReport(Report[Verdict]):
             yield from self._coverage()
 
     def _coverage(self) -> Iterator[RenderableType]:
-        lost = [kind for kind in self.checked if kind in KINDS_OF_LOSS]
+        checked = self.answer.checked
+        lost = [kind for kind in checked if kind in KINDS_OF_LOSS]
+        others = [kind for kind in checked if kind not in lost]
         kinds = ["lost gradients"] if lost == KINDS_OF_LOSS else lost
-        yield plain(
-            f"Checked: {', '.join([*kinds, *(kind for kind in self.checked if kind not in lost)]) or 'nothing'}.", "dim"
-        )
+        yield plain(f"Checked: {', '.join([*kinds, *others]) or 'nothing'}.", "dim")
         by_reason: dict[str, list[str]] = defaultdict(list)
         for kind, reason in self.answer.unchecked.items():
             by_reason[reason].append(kind)

@@ -1,3 +1,5 @@
+"""The tables of `flow`."""
+
 from __future__ import annotations
 
 import math
@@ -7,11 +9,11 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from gradtrace_cli.queries.common.describe import names_of_roots
-from gradtrace_cli.queries.flow import Flow, ModuleShare
+from gradtrace_cli.queries.flow import Flow
 from gradtrace_cli.report import base
 from gradtrace_cli.report.bars import bar_maker
-from gradtrace_cli.report.base import Report, Row, Table, places, plain
-from gradtrace_cli.report.module_tree import branches, fitting
+from gradtrace_cli.report.base import Report, Table, places, plain
+from gradtrace_cli.report.module_tree import fitting, tree_rows
 from gradtrace_cli.report.sparklines import sparkline
 from gradtrace_cli.report.text import number, percent
 
@@ -20,26 +22,9 @@ _ROLLED_BAR_WIDTH = 12  # a range of shares takes room
 
 
 class FlowReport(Report[Flow]):
-    columns = ("row", "module", "source", "consumer", "share")
+    """Shows the modules as a tree with each one's share of the gradient, and on request the edges."""
+
     limit: int | None = base.SCREEN
-
-    def _within(self, depth: int | None) -> list[ModuleShare]:
-        return [row for row in self.answer.modules if depth is None or row.module.count(".") < depth]
-
-    def fields(self) -> Row:
-        answer = self.answer
-        modules = [
-            {"module": row.module, "share": base.number_json(row.share), "class": row.kind}
-            for row in self._within(answer.depth)
-        ]
-        edges = [{"source": e.source, "consumer": e.consumer, "share": base.number_json(e.share)} for e in answer.edges]
-        return {"from": answer.source, "norm": base.number_json(answer.norm), "modules": modules, "edges": edges}
-
-    def csv_rows(self) -> Iterator[Row]:
-        for module in self._within(self.answer.depth):
-            yield {"row": "module", **vars(module)}
-        for edge in self.answer.edges:
-            yield {"row": "edge", **vars(edge)}
 
     def blocks(self) -> Iterator[RenderableType]:
         answer = self.answer
@@ -54,7 +39,9 @@ class FlowReport(Report[Flow]):
 
     def _tree(self, room: int | None) -> Iterator[RenderableType]:
         modules, depth = self.answer.modules, self.answer.depth
-        rows = fitting(modules, room) if room and depth is None else branches(self._within(depth), rolled=False)
+        rows = (
+            fitting(modules, room) if room and depth is None else tree_rows(self.answer.modules_in_depth, rolled=False)
+        )
         shown = [member for row in rows for member in row.members]
         is_rolled = len(shown) > len(rows)
         width = _ROLLED_BAR_WIDTH if is_rolled else _BAR_WIDTH

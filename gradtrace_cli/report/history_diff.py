@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 
 from gradtrace_cli.findings.alerts.detector import listed
-from gradtrace_cli.queries.history_diff import HistoryDiff
-from gradtrace_cli.report.base import Report, Row, number_json
+from gradtrace_cli.queries.history_diff import HistoryDiff, Parting
+from gradtrace_cli.report.base import Report
 from gradtrace_cli.report.table import Table, plain
 from gradtrace_cli.report.text import number, percent, plural
 
@@ -24,69 +24,42 @@ _MEANINGS = {
 
 
 class HistoryDiffReport(Report[HistoryDiff]):
-    columns = ("step", "series", "parameter", "a", "b", "change")
+    """Shows the first step at which two histories part, and what differs there."""
+
     limit: int | None = 10
 
     @property
     def exit_code(self) -> int:
         return int(self.answer.differs)
 
-    @property
-    def parameter(self) -> str | None:
-        """None if the rate or the clipping differs first, which moves every parameter alike."""
-        return next((found.parameter for found in self.answer.differences[:1]), None)
-
-    def fields(self) -> Row:
-        answer, step = self.answer, self.answer.step
-        first = step and {
-            "step": step.number,
-            "call": step.call,
-            "series": answer.differences[0].series,
-            "parameter": self.parameter,
-        }
-        numbers = ("a", "b", "change")
-        return {
-            "differs": answer.differs,
-            "rtol": answer.rtol,
-            "compared": answer.compared,
-            "steps": list(answer.lengths),
-            "only_in": answer.only_in,
-            "first": first,
-            "differences": [{**row, **{key: number_json(row[key]) for key in numbers}} for row in self.csv_rows()],
-        }
-
-    def csv_rows(self) -> Iterator[Row]:
-        step = self.answer.step
-        return ({"step": step and step.number, **vars(found)} for found in self.answer.differences)
-
     def blocks(self) -> Iterator[RenderableType]:
         answer = self.answer
-        if answer.step is None:
+        if answer.first is None:
             agreement = f"No differences in {plural(answer.compared, 'step')}, within --rtol {answer.rtol:g}."
             yield plain(agreement, "bold" if answer.differs else "bold green")
         else:
-            yield from self._parting(answer.step.number)
+            yield from self._parting(answer.first)
         for side in "ab":
             if names := [name for name, only in answer.only_in.items() if only == side]:
                 yield plain(f"Only {side.upper()} trains {listed(names)}.")
         if answer.lengths[0] != answer.lengths[1]:
             yield plain(f"A has {plural(answer.lengths[0], 'step')}, and B has {answer.lengths[1]:,}.")
 
-    def _parting(self, step: int) -> Iterator[RenderableType]:
-        answer = self.answer
+    def _parting(self, first: Parting) -> Iterator[RenderableType]:
+        answer, step = self.answer, first.step
         is_exact = answer.last_alike == step - 1
         when = f"at step {step:,}" if is_exact else f"after step {answer.last_alike:,} and by step {step:,}"
-        yield plain(f"The runs first part {when}{f', most in {self.parameter}' if self.parameter else ''}.", "bold")
+        yield plain(f"The runs first part {when}{f', most in {first.parameter}' if first.parameter else ''}.", "bold")
         if is_exact:
-            yield plain(_MEANINGS[answer.differences[0].series])
+            yield plain(_MEANINGS[first.series])
         table = Table("series", "parameter", ">A", ">B", ">change")
         for found in self.shown(answer.differences):
             change = percent(found.change) if math.isfinite(found.change) else "-"
             table.add_row(found.series, found.parameter, _cell(found.a), _cell(found.b), change)
         yield from ("", *table.with_left_out(answer.differences, "differences at this step"))
         if answer.last_losses is not None:
-            last, first, second = answer.last_losses
-            yield plain(f"At step {last:,} the loss is {_cell(first)} in A and {_cell(second)} in B.")
+            last, in_a, in_b = answer.last_losses
+            yield plain(f"At step {last:,} the loss is {_cell(in_a)} in A and {_cell(in_b)} in B.")
 
 
 def _cell(value: float | None) -> str:

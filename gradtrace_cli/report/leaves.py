@@ -1,3 +1,5 @@
+"""The table of `leaves`."""
+
 from __future__ import annotations
 
 from collections import Counter
@@ -11,58 +13,18 @@ from gradtrace_cli.queries.common.absence import Absence
 from gradtrace_cli.queries.common.describe import names_of_roots
 from gradtrace_cli.queries.leaves import Leaf, Leaves, Unreached
 from gradtrace_cli.report import base
-from gradtrace_cli.report.base import Report, Row, Table, plain
-from gradtrace_cli.report.listing import (
-    csv_columns,
-    groups_csv,
-    groups_json,
-    listing_blocks,
-    stats_csv,
-    stats_json,
-)
+from gradtrace_cli.report.base import Report, Table, plain
+from gradtrace_cli.report.listing import listing_blocks
 from gradtrace_cli.report.text import plural, trouble_of
 
-_COLUMNS = ("name", "reached", "shape", "dtype", "device", "norm", "value", "reason", "file", "line")
 _MOST_UNREACHED_ROWS = 6
 _MOST_FROZEN_ROWS = 3  # freezing is usually meant, so beyond this it is only counted
 
 
-def _leaf_values(leaf: Leaf) -> Row:
-    return {"name": leaf.name, "dtype": leaf.dtype, "device": leaf.device}
-
-
-def _leaf_json(leaf: Leaf) -> Row:
-    return {**base.info_json(leaf.step), **_leaf_values(leaf), "grad": base.grad_json(leaf.grad)}
-
-
-def _unreached_json(missed: Unreached) -> Row:
-    why = missed.absence
-    return {"name": missed.name, "reason": why.reason, "kind": why.kind, **base.location_json(why.location)}
-
-
 class LeavesReport(Report[Leaves]):
+    """Shows the leaves that the loss reaches, and below them the parameters that it misses."""
+
     limit: int | None = base.SCREEN
-
-    def __init__(self, answer: Leaves) -> None:
-        super().__init__(answer)
-        self.columns = csv_columns(answer.listing, _COLUMNS)
-
-    def fields(self) -> Row:
-        listing = self.answer.listing
-        leaves = [{**_leaf_json(leaf), **stats_json(listing, leaf)} for leaf in listing.entries]
-        unreached = list(map(_unreached_json, self.answer.unreached))
-        return {"leaves": leaves, "unreached": unreached, **groups_json(listing)}
-
-    def csv_rows(self) -> Iterator[Row]:
-        listing = self.answer.listing
-        if listing.groups is not None:
-            yield from groups_csv(listing)
-            return
-        for leaf in listing.entries:
-            numbers = {**base.grad_csv(leaf.grad), **stats_csv(listing, leaf)}
-            yield {**base.info_csv(leaf.step), **_leaf_values(leaf), "reached": True, **numbers}
-        for missed in self.answer.unreached:
-            yield {**_unreached_json(missed), "reached": False}
 
     def blocks(self) -> Iterator[RenderableType]:
         answer = self.answer

@@ -1,4 +1,4 @@
-"""Shows a list of tensors: on one screen as a table, and whole as JSON or CSV."""
+"""Fits a list of tensors on one screen, as a table."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from gradtrace_cli.names.rolling import families, name_of_family
-from gradtrace_cli.queries.common.listing import E, Entry, Group, Listing
+from gradtrace_cli.queries.common.listing import E, Entry, Listing, ModuleGroup
 from gradtrace_cli.report import base
-from gradtrace_cli.report.base import Row, Table, plain
+from gradtrace_cli.report.base import Table, plain
 from gradtrace_cli.report.outliers import outliers
 from gradtrace_cli.report.sparklines import sparkline
 from gradtrace_cli.report.text import number, plural, shape_text, short_count, trouble_of
@@ -21,37 +21,6 @@ from gradtrace_cli.report.text import number, plural, shape_text, short_count, t
 _TREND_WIDTH = 12
 _NARROW_TREND_WIDTH = 8
 _LONG_NAME = 40
-_STATS = ("rms", "weight_norm", "ratio")
-_GROUP_COLUMNS = ("name", "module", "leaves", "count", "elements", "norm")
-
-
-def stats_json(listing: Listing[E], entry: Entry) -> Row:
-    """The keys that --stats adds to a row."""
-    return {key: base.number_json(value) for key, value in stats_csv(listing, entry).items()}
-
-
-def stats_csv(listing: Listing[E], entry: Entry) -> Row:
-    return {key: getattr(entry, key) for key in _STATS} if listing.with_stats else {}
-
-
-def csv_columns(listing: Listing[E], usual: Sequence[str]) -> list[str]:
-    return [*(usual if listing.groups is None else _GROUP_COLUMNS), *(_STATS if listing.with_stats else ())]
-
-
-def groups_json(listing: Listing[E]) -> Row:
-    """The key that --depth adds."""
-    if listing.groups is None:
-        return {}
-    return {"groups": [{**_about(g), "grad": base.grad_json(g.grad), **stats_json(listing, g)} for g in listing.groups]}
-
-
-def groups_csv(listing: Listing[E]) -> Iterator[Row]:
-    return ({**_about(g), **base.grad_csv(g.grad), **stats_csv(listing, g)} for g in listing.groups or ())
-
-
-def _about(group: Group) -> Row:
-    counts = {"count": len(group.members), "elements": group.size}
-    return {"name": group.name, "module": group.module, "leaves": group.is_leaf, **counts}
 
 
 @dataclass
@@ -167,7 +136,7 @@ def _footnotes(listing: Listing[E], lines: Sequence[_Line[E]], noun: str, is_rol
 
 def _name(row: Sequence[Entry]) -> str:
     name = name_of_family([entry.name for entry in row])
-    is_inside = isinstance(row[0], Group) and row[0].module and not row[0].is_leaf
+    is_inside = isinstance(row[0], ModuleGroup) and row[0].module and not row[0].is_leaf
     return f"{name} (intermediates)" if is_inside else name
 
 
@@ -175,14 +144,14 @@ def _shapes(rows: Sequence[Sequence[Entry]]) -> list[str]:
     return [shape_text(row[0].shape) if len({entry.shape for entry in row}) == 1 else "various" for row in rows]
 
 
-def _elements(rows: Sequence[Sequence[Group]]) -> list[str]:
+def _elements(rows: Sequence[Sequence[ModuleGroup]]) -> list[str]:
     return ["?" if any(g.size is None for g in row) else short_count(sum(g.size or 0 for g in row)) for row in rows]
 
 
-def _member_counts(rows: Sequence[Sequence[Group]]) -> list[Text]:
+def _member_counts(rows: Sequence[Sequence[ModuleGroup]]) -> list[Text]:
     """A module's sum would hide a member that gets nothing."""
 
-    def cell(row: Sequence[Group]) -> Text:
+    def cell(row: Sequence[ModuleGroup]) -> Text:
         members = [member for group in row for member in group.members]
         zero = sum(trouble_of(member.grad) == "zero" for member in members)
         return Text.assemble(f"{len(members):,}", (f" ({zero:,} zero)" if zero else "", "yellow"))

@@ -1,3 +1,5 @@
+"""The table of `memory`."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
@@ -9,8 +11,7 @@ from gradtrace_cli.names.rolling import families, name_of_family
 from gradtrace_cli.queries.causes import State
 from gradtrace_cli.queries.common.describe import names_of_roots
 from gradtrace_cli.queries.memory import Memory, MemoryRow, Owner, Saved
-from gradtrace_cli.report import base
-from gradtrace_cli.report.base import Report, Row, Table, places, plain
+from gradtrace_cli.report.base import Report, Table, places, plain
 from gradtrace_cli.report.text import percent, plural
 
 _ROOM_FOR_NAMES = 24
@@ -19,16 +20,6 @@ _SPARED = {
     State.OFFLOADED: "Hooks have moved {} off the device.",
     State.PACKED: "Hooks spare {} by keeping a smaller form.",
 }
-
-
-def _row_values(row: MemoryRow) -> Row:
-    return {"bytes": row.bytes, "spared_bytes": row.spared_bytes, "state": row.state.value, "count": len(row.members)}
-
-
-def _storage_json(saved: Saved) -> Row:
-    storage = saved.storage
-    sizes = {"bytes": storage.bytes, "spared_bytes": storage.spared}
-    return {**base.info_json(saved.step), **sizes, "dtype": storage.dtype, "device": storage.device}
 
 
 def _name(saved: Saved, by: Owner) -> str:
@@ -56,20 +47,9 @@ def _module(row: MemoryRow) -> str:
 
 
 class MemoryReport(Report[Memory]):
-    columns = ("file", "line", "module", "name", "op", "shape", "state", "count", "bytes", "spared_bytes")
+    """Shows the bytes that are saved for backward, the largest first."""
+
     limit: int | None = 20
-
-    def fields(self) -> Row:
-        answer = self.answer
-        rows = [
-            {**base.info_json(row.step), **_row_values(row), "storages": list(map(_storage_json, row.members))}
-            for row in answer.rows
-        ]
-        spared = {f"{state.value}_bytes": answer.spared_bytes(state) for state in (State.RECOMPUTED, State.OFFLOADED)}
-        return {"by": answer.by, "total_bytes": answer.total_bytes, **spared, "rows": rows}
-
-    def csv_rows(self) -> Iterator[Row]:
-        return ({**base.info_csv(row.step), **_row_values(row)} for row in self.answer.rows)
 
     def blocks(self) -> Iterator[RenderableType]:
         answer = self.answer

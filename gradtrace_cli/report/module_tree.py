@@ -12,7 +12,7 @@ from gradtrace_cli.queries.flow import ModuleShare
 
 
 @dataclass
-class Branch:
+class TreeRow:
     """One row: a module, or the same module in each of several repeated layers."""
 
     name: str  # below its parent
@@ -20,14 +20,14 @@ class Branch:
     members: list[ModuleShare]
 
 
-def branches(modules: Sequence[ModuleShare], rolled: bool) -> list[Branch]:
+def tree_rows(modules: Sequence[ModuleShare], rolled: bool) -> list[TreeRow]:
     listed = {row.module for row in modules}
     children: dict[str, list[ModuleShare]] = defaultdict(list)
     for row in modules:
         parents = [path for path in path_prefixes(row.module)[:-1] if path in listed]
         children[parents[-1] if parents else ""].append(row)
 
-    def below(parents: Sequence[str], level: int) -> Iterator[Branch]:
+    def below(parents: Sequence[str], level: int) -> Iterator[TreeRow]:
         alike: dict[object, list[tuple[str, ModuleShare]]] = defaultdict(list)
         for parent in parents:
             for row in children[parent]:
@@ -36,17 +36,17 @@ def branches(modules: Sequence[ModuleShare], rolled: bool) -> list[Branch]:
                 alike[None if is_repeat else name, row.kind].append((name, row))
         for family in alike.values():
             names, members = [name for name, _ in family], [row for _, row in family]
-            yield Branch(name_of_family(names), level, members)
+            yield TreeRow(name_of_family(names), level, members)
             yield from below([row.module for row in members if row.module], level + 1)
 
     return list(below([""], 0))
 
 
-def fitting(modules: Sequence[ModuleShare], room: int) -> list[Branch]:
+def fitting(modules: Sequence[ModuleShare], room: int) -> list[TreeRow]:
     """All of them if they fit. Otherwise repeats share a row, and the tree goes as deep as fits."""
     if len(modules) <= room:
-        return branches(modules, rolled=False)
-    rows = branches(modules, rolled=True)
+        return tree_rows(modules, rolled=False)
+    rows = tree_rows(modules, rolled=True)
     while len(rows) > room and (deepest := max(row.level for row in rows)):
         rows = [row for row in rows if row.level < deepest]
     return rows[:room]

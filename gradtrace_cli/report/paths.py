@@ -1,3 +1,5 @@
+"""The table of `paths`."""
+
 from __future__ import annotations
 
 import itertools
@@ -6,28 +8,19 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
-from gradtrace_cli.queries.common.describe import names_of_roots
 from gradtrace_cli.queries.inquiry import Part
 from gradtrace_cli.queries.paths import PathRow, Paths
 from gradtrace_cli.report import base
 from gradtrace_cli.report.bars import bar_maker
-from gradtrace_cli.report.base import Report, Row, Table, plain
+from gradtrace_cli.report.base import Report, Table, plain
 from gradtrace_cli.report.endings import path_shorteners
 from gradtrace_cli.report.routes import shared_and_own
-from gradtrace_cli.report.text import exact_count, percent, plural, short_count
+from gradtrace_cli.report.text import percent, plural, short_count
 
 _BAR_WIDTH = 28
 _LONGEST_LABEL = 60  # that fits one line of 80 columns
 _LONGEST_BESIDE_COUNTS = 48
 _HEADERS = {"path": "path", "edge": "direct use", "length": "length"}
-
-
-def _part_json(part: Part) -> Row:
-    return {"path_count": exact_count(part.path_count), "grad": base.grad_json(part.grad), "share": part.share}
-
-
-def _row_json(row: PathRow) -> Row:
-    return {"label": row.label, "steps": list(map(base.info_json, row.steps)), "length": row.length, **_part_json(row)}
 
 
 def _together(rows: list[PathRow]) -> list[RenderableType]:
@@ -40,53 +33,21 @@ def _together(rows: list[PathRow]) -> list[RenderableType]:
 
 
 class PathsReport(Report[Paths]):
-    columns = ("row", "label", "length", "path_count", "norm", "value", "share")
+    """Shows the rows of a gradient that is split by path, and the sums below them."""
+
     limit: int | None = base.SCREEN
 
     @property
     def exit_code(self) -> int:
         return int(not self.answer.selected.path_count)
 
-    def fields(self) -> Row:
-        answer = self.answer
-        return {
-            "from": answer.source,
-            "to": names_of_roots(self.trace),
-            "by": answer.by,
-            "path_count": exact_count(answer.path_count),
-            "total": base.grad_json(answer.total),
-            "selected": _part_json(answer.selected),
-            "rows": list(map(_row_json, answer.rows)),
-            "remainder": _part_json(answer.remainder) if answer.remainder else None,
-            "adjustment": base.grad_json(answer.adjustment),
-            "exhaustive": answer.exhaustive,
-        }
-
-    def csv_rows(self) -> Iterator[Row]:
-        for row in self.answer.rows:
-            values = {"label": row.label, "length": row.length}
-            yield {"row": self.answer.by, **values, **_part_json(row), **base.grad_csv(row.grad)}
-        for name, part in self._sums():
-            yield {"row": name, **_part_json(part), **base.grad_csv(part.grad)}
-
-    def _sums(self) -> Iterator[tuple[str, Part]]:
-        answer = self.answer
-        if answer.remainder is not None:
-            yield "remainder", answer.remainder
-        if answer.adjustment is not None:
-            yield "adjustment", Part(0, answer.adjustment, answer.adjustment_share)
-        if answer.filters:
-            yield "selected", answer.selected
-        yield "total", Part.whole(answer.path_count, answer.total)
-
     def blocks(self) -> Iterator[RenderableType]:
         answer = self.answer
-        roots = names_of_roots(self.trace)
         if not answer.path_count:
-            yield plain(f"No path leads from {answer.source} to {roots}.", "bold yellow")
+            yield plain(f"No path leads from {answer.source} to {answer.to}.", "bold yellow")
             yield plain(answer.why_not or "")
             return
-        title = f"{plural(answer.path_count, 'path')} from {answer.source} to {roots}"
+        title = f"{plural(answer.path_count, 'path')} from {answer.source} to {answer.to}"
         if answer.filters:
             title += f"; {short_count(answer.selected.path_count, 18)} {' and '.join(answer.filters)}"
         yield from (plain(title, "bold"), "", *self._table())
@@ -119,7 +80,7 @@ class PathsReport(Report[Paths]):
         if after:
             table.add_row(*_together(after))
         table.add_section()
-        for name, part in self._sums():
+        for name, part in self.answer.sums():
             table.add_row(plain(name, "bold" if name == "total" else "italic"), *numbers(part))
         lumped = len(before) + len(after)
         return [table, *([plain(f"{lumped:,} rows are summed; --all lists each one.", "dim")] if lumped else [])]
@@ -146,7 +107,7 @@ class PathsReport(Report[Paths]):
         for label, row in zip(labels, self.answer.rows, strict=True):
             table.add_row(label or plain("nothing else", "italic"), base.grad_cell(row.grad), percent(row.share))
         table.add_section()
-        for name, part in self._sums():
+        for name, part in self.answer.sums():
             label = f"{name}, {plural(part.path_count, 'path', 9)}" if part.path_count else name
             style = "bold" if name == "total" else "italic"
             table.add_row(plain(label, style), base.grad_cell(part.grad), percent(part.share))

@@ -1,36 +1,53 @@
+"""The one line that `record` prints."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from rich.console import RenderableType
 
+from gradtrace_cli.queries.printing import CsvOnly, Printed, Rows
 from gradtrace_cli.queries.question import Answer
-from gradtrace_cli.report.base import Report, Row, plain
+from gradtrace_cli.report.base import Report, plain
 from gradtrace_cli.report.text import plural
+
+
+class RecordedFile(NamedTuple):
+    """A line of the CSV. The counts are known only for the first rank's file."""
+
+    file: Path
+    nodes: int | None = None
+    findings: int | None = None
 
 
 @dataclass
 class Recorded(Answer):
+    """The answer of `record`: the files that it wrote, one for each rank."""
+
     files: list[Path]
+
+    @property
+    def node_count(self) -> Printed[int]:
+        return len(self.trace.nodes)
+
+    @property
+    def finding_count(self) -> int:
+        return sum(finding.severity != "note" for finding in self.trace.findings)
+
+    @property
+    def rows(self) -> CsvOnly[Rows[list[RecordedFile]]]:
+        first, *others = self.files
+        return [RecordedFile(first, self.node_count, self.finding_count), *map(RecordedFile, others)]
 
 
 class RecordedReport(Report[Recorded]):
-    columns = ("file", "nodes", "findings")
-
-    def _counts(self) -> Row:
-        return {"nodes": len(self.trace.nodes), "findings": sum(f.severity != "note" for f in self.trace.findings)}
-
-    def fields(self) -> Row:
-        return {"files": list(map(str, self.answer.files)), "node_count": len(self.trace.nodes)}
-
-    def csv_rows(self) -> Iterator[Row]:
-        yield {"file": str(self.answer.files[0]), **self._counts()}
-        yield from ({"file": str(file)} for file in self.answer.files[1:])
+    """Says which files were written, and how much they hold."""
 
     def blocks(self) -> Iterator[RenderableType]:
-        counts = self._counts()
-        whose = " on rank 0" if len(self.answer.files) > 1 else ""
-        contents = f"{plural(counts['nodes'], 'node')} and {plural(counts['findings'], 'finding')}{whose}"
-        yield plain(f"Wrote {', '.join(map(str, self.answer.files))}: {contents}.")
+        answer = self.answer
+        whose = " on rank 0" if len(answer.files) > 1 else ""
+        contents = f"{plural(answer.node_count, 'node')} and {plural(answer.finding_count, 'finding')}{whose}"
+        yield plain(f"Wrote {', '.join(map(str, answer.files))}: {contents}.")

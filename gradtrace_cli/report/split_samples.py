@@ -1,3 +1,5 @@
+"""The table of `split --by sample`."""
+
 from __future__ import annotations
 
 import math
@@ -6,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from rich.console import RenderableType
 
 from gradtrace_cli.queries.common.describe import some_of
-from gradtrace_cli.queries.split_samples import Place, SamplePart, SampleSplit
+from gradtrace_cli.queries.split_samples import SamplePart, SampleSplit, SplitPlace
 from gradtrace_cli.queries.split_terms import REST
 from gradtrace_cli.report import base
 from gradtrace_cli.report.bars import bar_maker
-from gradtrace_cli.report.base import Report, Row, Table, plain
+from gradtrace_cli.report.base import Report, Table, plain
 from gradtrace_cli.report.sparklines import sparkline
 from gradtrace_cli.report.text import cosine_text, number, percent, plural, shape_text, trouble_of
 
@@ -18,13 +20,7 @@ _BAR_WIDTH = 20
 _LINE_WIDTH = 48
 
 
-def _part_json(part: SamplePart) -> Row:
-    where = {"label": part.label, "tensor": part.tensor, "index": list(part.index)}
-    numbers = {"share": part.share, "loss": part.loss, "finite": part.finite}
-    return {**where, **numbers, "grad": base.grad_json(part.grad), "cosine": part.cosine}
-
-
-def _place_text(place: Place) -> str:
+def _place_text(place: SplitPlace) -> str:
     return f"{place.step.description} ({shape_text(place.step.shape)})"
 
 
@@ -33,27 +29,12 @@ def _summed(parts: Sequence[SamplePart]) -> float:
 
 
 class SamplesReport(Report[SampleSplit]):
-    columns = ("label", "tensor", "index", "share", "loss", "finite", "norm", "cosine")
+    """Shows the samples with the largest shares of a gradient, and sums up the others."""
 
     def __init__(self, answer: SampleSplit) -> None:
         super().__init__(answer)
         self.limit = answer.top
         self._noun = "sample" if answer.are_samples else "position"
-
-    def fields(self) -> Row:
-        answer = self.answer
-        places = [{**base.info_json(place.step), "axes": list(place.axes)} for place in answer.places]
-        return {"by": "sample", "total": base.grad_json(answer.total), "parts": list(self._rows()), "at": places}
-
-    def _rows(self) -> Iterator[Row]:
-        yield from map(_part_json, self.answer.parts)
-        if self.answer.rest is not None:
-            rest = SamplePart(self.answer.rest, label=REST, tensor="", index=())
-            yield {**_part_json(rest), "tensor": None, "index": None}
-
-    def csv_rows(self) -> Iterator[Row]:
-        for row in self._rows():
-            yield {**row, "index": " ".join(map(str, row["index"] or ())), "norm": row["grad"] and row["grad"]["norm"]}
 
     def blocks(self) -> Iterator[RenderableType]:
         answer = self.answer

@@ -1,3 +1,5 @@
+"""The tables of `split --by term`."""
+
 from __future__ import annotations
 
 import itertools
@@ -7,26 +9,15 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 
 from gradtrace_cli.queries.common.describe import names_of_roots
-from gradtrace_cli.queries.split_terms import ModuleTerms, TermPart, TermSplit
+from gradtrace_cli.queries.split_terms import ModuleTerms, TermPart, TermSplit, within_depth
 from gradtrace_cli.report import base
-from gradtrace_cli.report.base import Report, Row, Table, places, plain
+from gradtrace_cli.report.base import Report, Table, places, plain
 from gradtrace_cli.report.text import cosine_text, number, percent, plural, trouble_of
 
 _MOST_COLUMNS = 7
 _MOST_MODULES = 16
 _MOST_PAIRS = 3  # with more, a matrix is shorter than a list
 _ROOM_FOR_LABELS = 44  # of the columns' headers together, beyond which the terms go by number
-
-
-def _part_json(part: TermPart) -> Row:
-    step = base.info_json(part.step) if part.step else {}
-    numbers = {"weight": base.number_json(part.weight), "value": base.number_json(part.value), "share": part.share}
-    return {**step, "label": part.label, **numbers, "grad": base.grad_json(part.grad)}
-
-
-def _module_json(row: ModuleTerms) -> Row:
-    norms = {"norm": base.number_json(row.norm), "norms": list(map(base.number_json, row.norms))}
-    return {"module": row.module, "shares": row.shares, **norms, "cosines": row.cosines}
 
 
 def _number_cell(value: float | None) -> str:
@@ -43,35 +34,7 @@ def _inside(module: str) -> str:
 
 
 class TermsReport(Report[TermSplit]):
-    columns = ("row", "label", "module", "other", "value", "weight", "norm", "share", "cosine", "file", "line")
-
-    def _within(self, depth: int | None) -> list[ModuleTerms]:
-        return [row for row in self.answer.modules if depth is None or row.module.count(".") < depth]
-
-    def fields(self) -> Row:
-        answer = self.answer
-        return {
-            "by": "term",
-            "total": base.grad_json(answer.total),
-            "parts": list(map(_part_json, answer.parts)),
-            "cosines": answer.cosines,
-            "modules": list(map(_module_json, self._within(answer.depth))),
-            "drowned": list(map(vars, answer.drowned)),
-            "conflict": answer.conflict and vars(answer.conflict),
-            "constants": [{"how": cut.how, **base.location_json(cut.site.location)} for cut in answer.constants],
-        }
-
-    def csv_rows(self) -> Iterator[Row]:
-        parts = self.answer.parts
-        for part in parts:
-            where = base.location_json(part.step.location if part.step else None)
-            yield {"row": "term", **vars(part), "norm": base.grad_csv(part.grad)["norm"], **where}
-        for row in self._within(self.answer.depth):
-            for part, share, norm in zip(parts, row.shares, row.norms, strict=True):
-                yield {"row": "module", "label": part.label, "module": row.module, "norm": norm, "share": share}
-        for first, second in itertools.combinations(range(len(parts)), 2):
-            cosine = self.answer.cosines[first][second]
-            yield {"row": "pair", "label": parts[first].label, "other": parts[second].label, "cosine": cosine}
+    """Shows each term's share of a gradient, overall and by module, and which terms drown or fight each other."""
 
     def blocks(self) -> Iterator[RenderableType]:
         answer = self.answer
@@ -129,12 +92,12 @@ class TermsReport(Report[TermSplit]):
             cells = [percent(row.shares[at]) if row.norms[at] else plain("·", "dim") for at in columns]
             table.add_row(row.module, f"‖{number(row.norm)}‖" if row.norm else "0", *cells)
         yield from table.with_left_out(rows, "modules")
-        if len(self._within(depth)) < len(self.answer.modules):
+        if len(within_depth(self.answer.modules, depth)) < len(self.answer.modules):
             yield plain(f"--depth {(depth or 0) + 1} opens these modules.", "dim")
 
     def _innermost(self, depth: int | None) -> list[ModuleTerms]:
         """A module that only holds others is left to them."""
-        rows, trace = self._within(depth), self.trace
+        rows, trace = within_depth(self.answer.modules, depth), self.trace
         holders = {row.module.rpartition(".")[0] for row in rows}
         holders.difference_update(path.rpartition(".")[0] for path in trace.names.parameters)
         return [row for row in rows if row.module not in holders]
@@ -161,7 +124,7 @@ class TermsReport(Report[TermSplit]):
             if part.grad is not None and not part.grad.finite:
                 yield plain(f"The gradient of {_title(part)} is not finite. `gradtrace check` names the line.", "red")
         for cut in answer.constants:
-            where = f" at {cut.site.location}" if cut.site.location else ""
+            where = f" at {cut.location}" if cut.location else ""
             yield plain(f"A value that was cut by {cut.how}{where} is added too. It gives no gradient.", "yellow")
         for drowned in self.shown(answer.drowned):
             where = _inside(drowned.module) if drowned.module else "where both act"

@@ -11,7 +11,7 @@ from typing import Any
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.history import MISSING, History, Step
 from gradtrace_cli.model.sharing import shareable_history
-from gradtrace_cli.report.watch import RUN_SERIES
+from gradtrace_cli.queries.watched import RUN_SERIES
 
 
 class TensorBoardLog:

@@ -9,13 +9,12 @@ from rich.text import Text
 
 from gradtrace_cli.findings.alerts.detector import figure
 from gradtrace_cli.model.history import Alert, History, Step
-from gradtrace_cli.queries.history import Series, Watched, evenly_spaced, grouped, measures_of
-from gradtrace_cli.report.base import Report, Row, number_json
+from gradtrace_cli.queries.history import Series, evenly_spaced, grouped, measures_of
+from gradtrace_cli.queries.watched import RUN_SERIES, Watched
+from gradtrace_cli.report.base import Report
 from gradtrace_cli.report.sparklines import peak, sparkline
 from gradtrace_cli.report.table import Labelled, Table, left_out, plain
 from gradtrace_cli.report.text import plural
-
-RUN_SERIES = ("loss", "lr", "grad_norm", "clip", "update_ratio")
 
 _TITLES = {"loss": "loss", "lr": "learning rate", "grad_norm": "gradient norm", "clip": "clip factor"}
 _WIDE, _NARROW = 24, 14  # cells of a sparkline
@@ -25,41 +24,17 @@ _ENDINGS = {"crashed": "The script crashed", "interrupted": "The script was inte
 
 
 class WatchReport(Report[Watched]):
+    """Shows a whole run on one screen: its alerts, its series, and its modules."""
+
     limit: int | None = 13
 
     @property
     def alerts(self) -> list[Alert]:
-        return self.answer.history.summary.alerts
+        return self.answer.alerts
 
     @property
     def exit_code(self) -> int:
         return int(bool(self.alerts))
-
-    def series(self) -> Row:
-        history = self.answer.history
-        parameters = {name: vars(measures_of(history, [name], history.steps)) for name in self.answer.parameters}
-        return {**_run_columns(history), "parameters": parameters}
-
-    def fields(self) -> Row:
-        history = self.answer.history
-        return {
-            "steps": history.summary.steps,
-            "ending": history.summary.ending or None,
-            "seeds": history.summary.seeds,
-            "alerts": [{key: getattr(alert, key) for key in Alert.__struct_fields__} for alert in self.alerts],
-            "optimizers": [track.label for track in history.tracks],
-            "history": _for_json(self.series()),
-            "activations": _for_json(_activations(history)),
-        }
-
-    def csv_rows(self) -> Iterator[Row]:
-        """One row for each step."""
-        history = self.answer.history
-        columns = self.series()
-        columns["alert"] = [" ".join(a.kind for a in self.alerts if a.step == step.number) for step in history.steps]
-        for name, measures in columns.pop("parameters").items():
-            columns.update({f"{key}:{name}": values for key, values in measures.items()})
-        return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
 
     def blocks(self) -> Iterator[RenderableType]:
         shown = self.alerts if self.limit is None else self.alerts[:_MOST_ALERTS]
@@ -158,29 +133,3 @@ def _dead_fractions(history: History, groups: dict[str, list[str]]) -> dict[str,
         if path in latest.dead and label is not None:
             found[label] = max(found.get(label, 0.0), latest.dead[path])
     return found
-
-
-def _run_columns(history: History) -> dict[str, list[object]]:
-    steps = history.steps
-    columns = {"step": "number", "call": "call", "optimizer": "track", **{key: key for key in (*RUN_SERIES, "skipped")}}
-    return {column: [getattr(step, field) for step in steps] for column, field in columns.items()}
-
-
-def _activations(history: History) -> Row:
-    samples = history.activity
-    modules = {
-        path: {
-            "rms": [sample.rms.get(path) for sample in samples],
-            "dead": [sample.dead.get(path) for sample in samples],
-        }
-        for path in dict.fromkeys(path for sample in samples for path in sample.rms)
-    }
-    return {"step": [sample.step for sample in samples], "modules": modules}
-
-
-def _for_json(value: object) -> object:
-    if isinstance(value, dict):
-        return {key: _for_json(member) for key, member in value.items()}
-    if isinstance(value, list):
-        return list(map(_for_json, value))
-    return number_json(value) if isinstance(value, float) else value

@@ -14,7 +14,8 @@ from gradtrace_cli.model.trace import Finding, Trace
 from gradtrace_cli.queries.common.absence import describe_absence
 from gradtrace_cli.queries.common.describe import names_of_roots
 from gradtrace_cli.queries.inquiry import Inquiry
-from gradtrace_cli.report.findings import Verdict, describe_watch
+from gradtrace_cli.report.findings import describe_watch
+from gradtrace_cli.report.verdict import Verdict
 from gradtrace_cli.run.ranks import Ranks
 from gradtrace_cli.run.state import RunState
 from gradtrace_cli.targets.remembered import command_line

@@ -13,7 +13,6 @@ from programs import LINEAR_HOOKS, random_program
 from torch.utils.checkpoint import checkpoint
 
 import gradtrace_cli as gt
-from gradtrace_cli.queries.split_terms import term_shares
 
 PRELUDE = """\
 import torch
@@ -255,9 +254,9 @@ def test_shares_of_each_tensor_by_itself():
         one, three = h.sum(), (3 * h).sum()
         loss = one + three
         loss.backward()
-    with t._asking() as inquiry:
-        tensors = [inquiry.source(name) for name in ("h", "three", "loss")]
-        assert term_shares(inquiry, tensors) == (["one", "three"], {tensors[0]: [0.25, 0.75], tensors[1]: [0, 1]})
+    for name, shares in (("h", [0.25, 0.75]), ("three", [0, 1])):
+        answer = t.split("term", of=name).to_dict()
+        assert (column(answer, "label"), column(answer, "share")) == (["one", "three"], shares)
 
 
 def test_csv_and_a_saved_trace(gradtrace, script):

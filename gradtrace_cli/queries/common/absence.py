@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from gradtrace_cli.model.trace import Cut, Location, Trace
 from gradtrace_cli.names.naming import local_stems
 from gradtrace_cli.queries.common.describe import names_of_roots
+from gradtrace_cli.queries.printing import Flat, Hidden
 
 # Comparisons and grad mode are all over healthy code, so another cut on the same route is the likelier fault.
 _LIKELIHOOD = {"discrete": 0, "copy": 1, "derivative": 2, "grad_mode": 2}
@@ -14,10 +15,12 @@ _LIKELIHOOD = {"discrete": 0, "copy": 1, "derivative": 2, "grad_mode": 2}
 
 @dataclass(frozen=True)
 class Absence:
-    kind: str  # cut, frozen or unused
+    """The reason why a tensor is not in the graph, with the line to blame."""
+
     reason: str
-    location: Location | None
-    cut: Cut | None = None
+    kind: str  # cut, frozen or unused
+    location: Flat[Location | None]
+    cut: Hidden[Cut | None] = None
 
 
 def likelihood(cut: Cut) -> tuple[int, int]:
@@ -74,11 +77,11 @@ def explain_absence(trace: Trace, tensor: int) -> Absence:
     if cut is None and facts is not None and not facts.requires_grad and not facts.parameter:
         cut = likeliest(cuts_behind(trace, tensor))
     if cut is not None:
-        return Absence("cut", f"cut by {cut.how}", blamed_line(cut), cut)
+        return Absence(f"cut by {cut.how}", "cut", blamed_line(cut), cut)
     if facts is not None and not facts.requires_grad:
         frozen = facts.frozen_at.location if facts.frozen_at else location
-        return Absence("frozen", "frozen: requires_grad is False", frozen)
-    return Absence("unused", f"unused: {names_of_roots(trace)} does not depend on it", location)
+        return Absence("frozen: requires_grad is False", "frozen", frozen)
+    return Absence(f"unused: {names_of_roots(trace)} does not depend on it", "unused", location)
 
 
 def describe_absence(trace: Trace, tensor: int, name: str) -> str:

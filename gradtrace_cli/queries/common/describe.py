@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 from gradtrace_cli.model.trace import Location, Shape, Trace
 from gradtrace_cli.names.indexing import INDEXED_ROOTS
+from gradtrace_cli.queries.printing import Flat, Joined
 
 
 @dataclass(frozen=True, slots=True)
 class TensorInfo:
+    """What users are told of a tensor: its name, and the operation and line that made it. The docs call it a step."""
+
     op: str | None
     name: str | None
     module: str | None
-    location: Location | None
-    library: Location | None
+    location: Flat[Location | None]
     id: str | None
-    shape: Shape | None
     label: str  # the name, or failing that the source or the id; it can be typed back in
+    shape: Annotated[Shape | None, Joined("x")]
+    library: Location | None  # the line of a library that the user's line called
 
     @property
     def file(self) -> str | None:
@@ -42,12 +46,11 @@ def describe_tensor(trace: Trace, tensor: int, name: str | None = None) -> Tenso
     library = site.library if site.frames else None
     owner = found.facts.module if found.facts else None
     if found.node is None:
-        return TensorInfo(None, name, owner, site.location, library, None, found.shape, name or trace.name_of(tensor))
+        return TensorInfo(None, name, owner, site.location, None, name or trace.name_of(tensor), found.shape, library)
     node = trace.nodes[found.node]
     module = owner if node.is_leaf else trace.module_of(found.node)
-    return TensorInfo(
-        node.op, name, module, site.location, library, node.id, found.shape, name or label_of(trace, tensor)
-    )
+    label = name or label_of(trace, tensor)
+    return TensorInfo(node.op, name, module, site.location, node.id, label, found.shape, library)
 
 
 def label_of(trace: Trace, tensor: int) -> str:
@@ -75,7 +78,7 @@ def describe_use(trace: Trace, edge: int) -> TensorInfo:
         last_of_call = tensor if same_call else last_of_call
     name = trace.tensors[tensor].name
     label = name or label_of(trace, last_of_call)
-    return TensorInfo(step.op, name, step.module, step.location, step.library, step.id, step.shape, label)
+    return TensorInfo(step.op, name, step.module, step.location, step.id, label, step.shape, step.library)
 
 
 def names_of_roots(trace: Trace) -> str:

@@ -6,15 +6,24 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Generic, Literal, TypeVar, get_args
+from typing import Annotated, Generic, Literal, NamedTuple, TypeVar, get_args
 
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.trace import Grad, Shape
 from gradtrace_cli.names.indexing import Selection
 from gradtrace_cli.queries.inquiry import Inquiry
+from gradtrace_cli.queries.printing import Flat, Hidden, Printed, Renamed, UnlessNone
 from gradtrace_cli.queries.question import Flag
 
 Sort = Literal["norm", "rms", "ratio", "size", "name"]
+
+
+class Stats(NamedTuple):
+    """The numbers that --stats adds to a row."""
+
+    rms: float | None
+    weight_norm: float | None
+    ratio: float | None
 
 
 @dataclass(kw_only=True)
@@ -22,11 +31,16 @@ class Entry:
     """One tensor of a list."""
 
     name: str
-    shape: Shape | None
     grad: Grad | None
-    module: str | None = None
-    is_leaf: bool = True
-    weight_norm: float | None = None  # of a leaf's own values, with --stats; a saved trace does not keep it
+    shape: Hidden[Shape | None]
+    module: Hidden[str | None] = None
+    is_leaf: Hidden[bool] = True
+    weight_norm: Hidden[float | None] = None  # of a leaf's own values, with --stats; a saved trace does not keep it
+    with_stats: Hidden[bool] = False
+
+    @property
+    def stats(self) -> UnlessNone[Flat[Stats | None]]:
+        return Stats(self.rms, self.weight_norm, self.ratio) if self.with_stats else None
 
     @property
     def size(self) -> int | None:
@@ -44,10 +58,21 @@ class Entry:
 
 
 @dataclass(kw_only=True)
-class Group(Entry):
+class ModuleGroup(Entry):
     """The leaves of one module, or its intermediates, laid end to end as one vector."""
 
-    members: Sequence[Entry]
+    name: str
+    module: str | None
+    is_leaf: Annotated[bool, Renamed("leaves")]
+    members: Hidden[Sequence[Entry]]
+
+    @property
+    def count(self) -> Printed[int]:
+        return len(self.members)
+
+    @property
+    def elements(self) -> Printed[int | None]:
+        return self.size
 
 
 E = TypeVar("E", bound=Entry)
@@ -55,10 +80,17 @@ E = TypeVar("E", bound=Entry)
 
 @dataclass
 class Listing(Generic[E]):
+    """A list of tensors in the order that was asked for, and with --depth also summed by module."""
+
     entries: list[E]
-    groups: list[Group] | None = None
+    groups: list[ModuleGroup] | None = None
     is_sorted: bool = False
     with_stats: bool = False
+
+    def columns(self, of_entries: Sequence[str]) -> list[str]:
+        """Those of the CSV, whose rows are the groups if there are any."""
+        own = of_entries if self.groups is None else ("name", "module", "leaves", "count", "elements", "norm")
+        return [*own, *(Stats._fields if self.with_stats else ())]
 
 
 @dataclass(kw_only=True)
@@ -88,6 +120,9 @@ class Arrangement:
         if self.with_stats and not inquiry.live:
             inquiry.remarks.add("A saved trace does not keep the weights, so there are no ratios to them.")
         groups = None if self.depth is None else self._in_order(_by_module(entries, self.depth))
+        if self.with_stats:
+            for entry in (*entries, *(groups or ())):
+                entry.with_stats = True
         return Listing(self._in_order(entries), groups, self.sort is not None, self.with_stats)
 
     def _in_order(self, entries: Sequence[E]) -> list[E]:
@@ -118,7 +153,7 @@ def _as_people_count(name: str) -> list[str]:
     return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
 
 
-def _by_module(entries: Sequence[Entry], depth: int) -> list[Group]:
+def _by_module(entries: Sequence[Entry], depth: int) -> list[ModuleGroup]:
     """A tensor that is in no module, such as an input, is a group by itself."""
     members: dict[tuple[str, str | None, bool], list[Entry]] = {}
     for entry in entries:
@@ -127,10 +162,10 @@ def _by_module(entries: Sequence[Entry], depth: int) -> list[Group]:
     return [_together(name, module, found) for (name, module, _), found in members.items()]
 
 
-def _together(name: str, module: str | None, members: list[Entry]) -> Group:
+def _together(name: str, module: str | None, members: list[Entry]) -> ModuleGroup:
     sizes = [member.size for member in members if member.size is not None]
     weights = [member.weight_norm for member in members if member.weight_norm is not None]
-    return Group(
+    return ModuleGroup(
         name=name,
         shape=(sum(sizes),) if len(sizes) == len(members) else None,
         grad=_end_to_end([member.grad for member in members if member.grad], sum(sizes)),
