@@ -46,7 +46,7 @@ _OBJECTS_PER_OPERATION = 8  # about how many are kept
 
 
 class Probe(Events):
-    """Sees one kind of event. It writes to the session's `forward`, or gives evidence to the rules."""
+    """An object that sees one kind of event. It writes to the session's `forward`, or gives evidence to the rules."""
 
     provides: ClassVar[tuple[type, ...]] = ()  # its kinds of evidence
     costly: ClassVar[bool] = False  # too slow for gt.trace
@@ -65,6 +65,8 @@ class _ThreadState(threading.local):
 
 
 class _Mode(TorchFunctionMode):
+    """Hands each torch call of the program to the session."""
+
     def __init__(self, session: Session) -> None:
         super().__init__()
         self._session = session
@@ -224,7 +226,7 @@ class Session(LoopSubscriber):
             return
         self._until_break -= 1
         if self._until_break <= 0:
-            self._now_and_then(call)
+            self._allow_for_growth(call)
         for follow in self._following:
             try:
                 follow(call)
@@ -234,7 +236,8 @@ class Session(LoopSubscriber):
                     f"({type(error).__name__}). Gradients are unaffected, but a fault there may be missed."
                 )
 
-    def _now_and_then(self, call: OperationCall) -> None:
+    def _allow_for_growth(self, call: OperationCall) -> None:
+        """A long graph must not overflow the stack when freed, nor keep the collector busy."""
         self._until_break = next_gap()
         for output in call.outputs:
             break_recursion_at(grad_fn_of(output))

@@ -11,13 +11,13 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 
 from gradtrace_cli.capture.records import tensors_in
-from gradtrace_cli.model import operations
 from gradtrace_cli.model.history import Activity
 from gradtrace_cli.model.operations import operation_of
 from gradtrace_cli.monitoring.graphs import nodes_behind
 from gradtrace_cli.monitoring.naming import Naming
 from gradtrace_cli.numerics.arithmetic import is_plain
 from gradtrace_cli.numerics.gauge import Gauge, Numbers
+from gradtrace_cli.numerics.units import CHANNELS_FIRST, highest_by_unit
 from gradtrace_cli.torch_compat.nodes import grad_fn_name
 from gradtrace_cli.torch_compat.tensors import AutogradNode, Root, grad_fn_of, in_backward, is_transforming
 from gradtrace_cli.torch_compat.training import has_dispatch_mode
@@ -25,12 +25,11 @@ from gradtrace_cli.torch_compat.training import has_dispatch_mode
 STEPS_APART = 50
 
 _MODULE_KEY = "gradtrace.watch.module"
-_CHANNELS_FIRST = operations.BATCH_NORMS | {"convolution", "group_norm"}
 
 
 @dataclass
 class ActivityReading:
-    """Its numbers are there once the gauge has fetched them."""
+    """What one forward pass showed of each module. Its numbers are there once the gauge has fetched them."""
 
     norms: dict[str, tuple[Numbers, int]] = field(default_factory=dict)  # with the number of values
     dead: dict[str, Numbers] = field(default_factory=dict)
@@ -41,6 +40,8 @@ class ActivityReading:
 
 
 class ActivitySampler:
+    """A hook on all modules, from its making until `finish`, that measures the first output of each."""
+
     def __init__(self, naming: Naming, gauge: Gauge, safely: Callable[..., object]) -> None:
         self._naming, self._gauge, self._safely = naming, gauge, safely
         self._reading = ActivityReading()
@@ -62,8 +63,7 @@ class ActivitySampler:
         self._reading.norms[path] = self._gauge.norms([tensor]), tensor.numel()
         node = grad_fn_of(tensor)
         if node is not None and tensor.dim() > 1 and node.metadata.setdefault(_MODULE_KEY, path) == path:
-            axis = 1 if tensor.dim() > 3 or _has_channels_first(node) else tensor.dim() - 1
-            highest = tensor.amax([other for other in range(tensor.dim()) if other != axis])
+            highest = highest_by_unit(tensor, _has_channels_first(node))
             self._silent[path] = self._gauge.value((highest <= 0).float().mean())
 
     def finish(self, roots: Sequence[Root]) -> ActivityReading:
@@ -84,4 +84,4 @@ def _operation(node: AutogradNode) -> str:
 def _has_channels_first(node: AutogradNode) -> bool:
     while node is not None and _operation(node) in ("relu", "add"):
         node = node.next_functions[0][0]
-    return node is not None and _operation(node) in _CHANNELS_FIRST
+    return node is not None and _operation(node) in CHANNELS_FIRST

@@ -10,8 +10,8 @@ from gradtrace_cli.model.history import Track
 from gradtrace_cli.monitoring.graphs import nodes_behind
 from gradtrace_cli.monitoring.naming import Naming
 from gradtrace_cli.monitoring.readings import Gradient, Loss, Reading
-from gradtrace_cli.monitoring.updates import Update, described
 from gradtrace_cli.numerics.gauge import Gauge, Numbers
+from gradtrace_cli.numerics.updates import Update
 from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.tensors import AccumulateGrad, is_freed
 
@@ -20,6 +20,8 @@ _MOST_SETS = 32  # of parameters. A script that makes new tensors at each step h
 
 
 class ByHand:
+    """Stands in for an optimizer: it measures the weights at each backward call, and their change until the next."""
+
     def __init__(self, naming: Naming, gauge: Gauge) -> None:
         self._naming, self._gauge = naming, gauge
         self._parameters: list[Tensor] = []
@@ -61,8 +63,7 @@ class ByHand:
         if new and self._sets < _MOST_SETS:
             self._sets += 1
             self._parameters = self._naming.in_order([*self._parameters, *new])
-            named = zip(self._naming.names_of(self._parameters), self._parameters, strict=True)
-            self._track = Track("by hand", tuple(described(name, tensor) for name, tensor in named))
+            self._track = Track("by hand", self._naming.described(self._parameters, groups={}))
 
 
 def _leaves_of(call: BackwardCall) -> Sequence[Tensor]:

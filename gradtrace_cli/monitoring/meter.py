@@ -15,7 +15,9 @@ from gradtrace_cli.torch_compat.training import shard_of, write_marks
 MOST_CALLS = 4096  # in one step; an optimizer that never steps would collect them for ever
 
 
-class Meter:
+class OptimizerMeter:
+    """The norms of one optimizer's gradients, as backward leaves them and as the step uses them."""
+
     def __init__(self, parameters: list[Tensor], track: Track, gauge: Gauge) -> None:
         self.parameters, self.track = parameters, track
         self.identities = set(map(id, parameters))
@@ -24,8 +26,8 @@ class Meter:
         self._shards = tuple(map(shard_of, parameters))
         self._gradient: Gradient | None = None
         self._marks: list[tuple[int, int]] = []  # of the gradients, when they were measured
-        self._is_clipping = False
-        self._was_changed_unmarked = False
+        self._is_clipping = False  # from the first clipping after a backward call until the step
+        self._was_changed_unmarked = False  # once the script has written through `.data`, the marks prove nothing
 
     def before_backward(self) -> None:
         marks = write_marks(self._gradients())
@@ -48,7 +50,10 @@ class Meter:
             self._measure_if_changed(None)
 
     def read(self, scale: Numbers | None, thorough: bool) -> Reading:
-        """Call as the step begins. `scale` is the factor that is still in the gradients."""
+        """Call as the step begins. `scale` is the factor that is still in the gradients.
+
+        Unless `thorough`, gradients whose marks show no write since they were measured are not measured again.
+        """
         gradients, arrived = self._gradients(), self._gradient
         marks = write_marks(gradients)
         is_untouched = marks == self._marks

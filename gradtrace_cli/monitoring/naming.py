@@ -6,20 +6,21 @@ import gc
 import inspect
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import FrameType
 
 from torch import Tensor, nn
 
 from gradtrace_cli.capture.models import Models
+from gradtrace_cli.model.history import MOST_SAMPLED, Parameter
 from gradtrace_cli.source.positions import Positions
 from gradtrace_cli.source.scope import Scope
 from gradtrace_cli.torch_compat.wrappers import own_members
 
 
 class Naming:
-    """Keeps nothing of the program's alive."""
+    """The names of the program's parameters and modules, found when first needed. It keeps none of them alive."""
 
     def __init__(self, positions: Positions, models: Sequence[nn.Module] = ()) -> None:
         """With `models`, other modules that the variables hold are not part of the run."""
@@ -39,6 +40,13 @@ class Naming:
         if not all(map(self._name_of, parameters)):
             self._search(parameters)
         return [self._name_of(parameter) or f"parameter_{at}" for at, parameter in enumerate(parameters)]
+
+    def described(self, parameters: Sequence[Tensor], groups: Mapping[int, int]) -> tuple[Parameter, ...]:
+        """For a track. `groups` has, by id, the optimizer's group of each parameter that has one."""
+        return tuple(
+            Parameter(name, groups.get(id(tensor), 0), tensor.dim() > 1, tensor.numel() > MOST_SAMPLED)
+            for name, tensor in zip(self.names_of(parameters), parameters, strict=True)
+        )
 
     def in_order(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         """As their models list them."""
@@ -62,22 +70,37 @@ class Naming:
     def _search(self, wanted: Sequence[Tensor]) -> None:
         with self.scope() as scope:
             found = list(scope.search())
-        variables = [(name, value) for name, value in found if isinstance(value, nn.Module)]
-        if self._given:
-            members = {id(member) for model in self._given for member in model.modules()}
-            variables = [(name, module) for name, module in variables if id(module) in members]
-        tensors = {id(value): name for name, value in reversed(found)}
+        variable_names = {id(value): name for name, value in reversed(found)}  # reversed, so that the first name wins
+        models = self._models_of(wanted, self._module_variables(found), variable_names)
+        paths = {id(parameter.stored): parameter.path for parameter in reversed(models.parameters)}
+        self._remember([*(parameter.stored for parameter in models.parameters), *wanted], variable_names | paths)
+        self._modules = {id(module): (weakref.ref(module), path) for path, module in reversed(models.modules.items())}
+
+    def _module_variables(self, variables: Sequence[tuple[str, object]]) -> list[tuple[str, nn.Module]]:
+        modules = [(name, value) for name, value in variables if isinstance(value, nn.Module)]
+        if not self._given:
+            return modules
+        members = {id(member) for model in self._given for member in model.modules()}
+        return [(name, module) for name, module in modules if id(module) in members]
+
+    def _models_of(
+        self, wanted: Sequence[Tensor], variables: list[tuple[str, nn.Module]], in_variables: Container[int]
+    ) -> Models:
+        """Those that the variables hold, and if a wanted parameter still has no name, the modules that hold it."""
         models = Models(variables, self._given)
         in_models = {id(parameter.stored) for parameter in models.parameters}
-        nameless = {id(tensor) for tensor in wanted if isinstance(tensor, nn.Parameter)} - in_models - tensors.keys()
-        if nameless:
-            models = Models(variables, [*self._given, *_modules_holding(nameless)])
-        names = {**tensors, **{id(parameter.stored): parameter.path for parameter in reversed(models.parameters)}}
-        self._parameters = {key: entry for key, entry in self._parameters.items() if entry[0]() is not None}
-        for parameter in (*(parameter.stored for parameter in models.parameters), *wanted):
+        parameters = {id(tensor) for tensor in wanted if isinstance(tensor, nn.Parameter)}
+        nameless = {key for key in parameters - in_models if key not in in_variables}
+        return Models(variables, [*self._given, *_modules_holding(nameless)]) if nameless else models
+
+    def _remember(self, parameters: list[Tensor], names: dict[int, str]) -> None:
+        """A parameter keeps its first name for as long as it lives."""
+        self._parameters = {
+            key: (known, name) for key, (known, name) in self._parameters.items() if known() is not None
+        }
+        for parameter in parameters:
             if id(parameter) in names:
                 self._parameters.setdefault(id(parameter), (weakref.ref(parameter), names[id(parameter)]))
-        self._modules = {id(module): (weakref.ref(module), path) for path, module in reversed(models.modules.items())}
 
 
 def _modules_holding(parameters: set[int]) -> list[nn.Module]:

@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 
 from gradtrace_cli.monitoring.activations import STEPS_APART, ActivitySampler
 from gradtrace_cli.monitoring.by_hand import ByHand
-from gradtrace_cli.monitoring.meter import MOST_CALLS, Meter
+from gradtrace_cli.monitoring.meter import MOST_CALLS, OptimizerMeter
 from gradtrace_cli.monitoring.naming import Naming
-from gradtrace_cli.monitoring.optimizers import OpenStep, Optimizers
+from gradtrace_cli.monitoring.optimizers import FollowedOptimizers, OpenStep
 from gradtrace_cli.monitoring.readings import Loss, Reading
-from gradtrace_cli.monitoring.recorder import Recorder
+from gradtrace_cli.monitoring.recorder import HistoryRecorder
 from gradtrace_cli.names.spelling import Variable
 from gradtrace_cli.numerics.gauge import Numbers
 from gradtrace_cli.torch_compat.engine import BackwardCall
@@ -25,10 +25,12 @@ from gradtrace_cli.torch_compat.wrappers import has_compiled_anything, is_compil
 
 
 class Observer:
-    def __init__(self, recorder: Recorder, naming: Naming, losses: Sequence[Variable] = ()) -> None:
+    """What `watch` knows of the loop between two steps: its losses, its scale and its optimizers."""
+
+    def __init__(self, recorder: HistoryRecorder, naming: Naming, losses: Sequence[Variable] = ()) -> None:
         """`losses` are the variables to take the loss from, in place of the roots of each backward call."""
         self.recorder, self.calls = recorder, 0
-        self.optimizers = Optimizers(naming, recorder.gauge)
+        self.optimizers = FollowedOptimizers(naming, recorder.gauge)
         self.sampler: ActivitySampler | None = None  # from a step to the next backward call, now and then
         self._naming, self._gauge, self._loss_variables = naming, recorder.gauge, losses
         self._by_hand: ByHand | None = ByHand(naming, recorder.gauge)  # until an optimizer steps
@@ -38,7 +40,7 @@ class Observer:
         self._returned: list[Loss] = []  # the latest autograd.grad, whose result the script may put in `.grad`
         self._next_sample = 1
 
-    def before_backward(self, call: BackwardCall) -> tuple[Loss, list[Meter]]:
+    def before_backward(self, call: BackwardCall) -> tuple[Loss, list[OptimizerMeter]]:
         self.calls += 1
         self.close_step_by_hand()
         if self.sampler is not None:
@@ -49,7 +51,7 @@ class Observer:
             meter.before_backward()
         return self._loss_of(call), meters
 
-    def after_backward(self, call: BackwardCall, result: object, loss: Loss, meters: list[Meter]) -> None:
+    def after_backward(self, call: BackwardCall, result: object, loss: Loss, meters: list[OptimizerMeter]) -> None:
         losses = [*self._unsynced, loss]
         reached = [meter for meter in meters if meter.after_backward(losses, self._scale)]
         if not call.accumulate_grad:

@@ -10,25 +10,29 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradtrace_cli.model.history import Track
-from gradtrace_cli.monitoring.meter import Meter
+from gradtrace_cli.monitoring.meter import OptimizerMeter
 from gradtrace_cli.monitoring.naming import Naming
 from gradtrace_cli.monitoring.pace import Pace
 from gradtrace_cli.monitoring.readings import Loss, Reading
-from gradtrace_cli.monitoring.updates import Update, described
 from gradtrace_cli.numerics.gauge import Gauge
+from gradtrace_cli.numerics.updates import Update
 from gradtrace_cli.torch_compat.steps import scale_still_in
 
 
 @dataclass
 class Followed:
+    """What is known of one optimizer, which it does not keep alive."""
+
     optimizer: weakref.ref[Optimizer]
     label: str
-    meter: Meter | None = None
+    meter: OptimizerMeter | None = None
     steps: int = 0
     is_inner: bool = False  # it steps only within the step of another, which is the one that counts
 
 
-class Optimizers:
+class FollowedOptimizers:
+    """The optimizers that are being watched, for as long as the program has them."""
+
     def __init__(self, naming: Naming, gauge: Gauge) -> None:
         self._naming, self._gauge = naming, gauge
         self._followed: dict[int, Followed] = {}
@@ -47,26 +51,35 @@ class Optimizers:
     def forget(self) -> None:
         self._followed.clear()
 
-    def meters(self) -> list[Meter]:
+    def meters(self) -> list[OptimizerMeter]:
         return [self.meter_of(followed) for followed in list(self._followed.values()) if not followed.is_inner]
 
-    def meter_of(self, followed: Followed) -> Meter:
+    def meter_of(self, followed: Followed) -> OptimizerMeter:
         """A new one whenever a parameter is added, replaced or unfrozen."""
         optimizer, meter = followed.optimizer(), followed.meter
         groups = [group["params"] for group in getattr(optimizer, "param_groups", ())]
-        known = meter.identities if meter else set()
-        changed = [group for group in groups if not known.issuperset(map(id, group))]
-        if meter and not any(id(tensor) not in known and _can_learn(tensor) for group in changed for tensor in group):
+        if meter is not None and not _has_newcomer(groups, meter.identities):
             return meter
+        followed.meter = self._new_meter(followed.label, groups, meter.identities if meter else set())
+        if meter is not None:
+            followed.meter.losses += meter.losses
+        return followed.meter
+
+    def _new_meter(self, label: str, groups: list[list[Tensor]], known: set[int]) -> OptimizerMeter:
         # One that has learned stays, since a GAN freezes each of its models in turn.
         members = [(at, p) for at, group in enumerate(groups) for p in group if _can_learn(p) or id(p) in known]
-        group_of = {id(tensor): at for at, tensor in members}
         tensors = self._naming.in_order([tensor for _, tensor in members])
-        named = zip(self._naming.names_of(tensors), tensors, strict=True)
-        parameters = tuple(described(name, tensor, group_of[id(tensor)]) for name, tensor in named)
-        followed.meter = Meter(tensors, Track(followed.label, parameters), self._gauge)
-        followed.meter.losses += meter.losses if meter else ()
-        return followed.meter
+        parameters = self._naming.described(tensors, {id(tensor): at for at, tensor in members})
+        return OptimizerMeter(tensors, Track(label, parameters), self._gauge)
+
+
+def _has_newcomer(groups: list[list[Tensor]], known: set[int]) -> bool:
+    for group in groups:
+        if known.issuperset(map(id, group)):  # the usual case, and much the faster test
+            continue
+        if any(id(tensor) not in known and _can_learn(tensor) for tensor in group):
+            return True
+    return False
 
 
 def _can_learn(parameter: Tensor) -> bool:
@@ -76,7 +89,7 @@ def _can_learn(parameter: Tensor) -> bool:
 class OpenStep:
     """A step that has begun. Its gradient is read at once or, if it has a closure, when that first returns."""
 
-    def __init__(self, followed: Followed, meter: Meter, gauge: Gauge, pace: Pace) -> None:
+    def __init__(self, followed: Followed, meter: OptimizerMeter, gauge: Gauge, pace: Pace) -> None:
         self.reading: Reading | None = None
         self._followed, self._meter, self._gauge, self._pace = followed, meter, gauge, pace
         began = time.perf_counter()

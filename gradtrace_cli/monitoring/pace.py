@@ -15,8 +15,10 @@ _STEPS_BETWEEN_DECISIONS = 64
 
 
 class Pace:
+    """The choice of the steps at which updates are measured, so that measuring stays within a share of the time."""
+
     def __init__(self) -> None:
-        self.is_fixed = False
+        self.is_fixed = False  # ranks must all measure the same steps
         self.has_thinned = False
         self._apart = 1
         self._steps = 0

@@ -16,26 +16,26 @@ import msgspec
 from gradtrace_cli.loop.ranks import Mailbox, looks_within, while_store_lives
 from gradtrace_cli.model.history import MISSING, Track
 from gradtrace_cli.model.reporting import Remarks
-from gradtrace_cli.monitoring.readings import Measured, Shards
+from gradtrace_cli.monitoring.readings import Shards, StepNumbers
 
 _SECONDS_FOR_A_STEP = 6.0  # that the first rank waits for the others' numbers
 _SAME_WEIGHTS = 1e-6  # as a relative difference of norms, which other hardware may round otherwise
 _STOP = "stop"
 
 
-class Part(msgspec.Struct, array_like=True):
+class RankStep(msgspec.Struct, array_like=True):
     """One rank's part in one step."""
 
     number: int
     names: int  # a checksum
     shards: Shards
-    measured: Measured
+    numbers: StepNumbers
 
 
 class Letter(msgspec.Struct, array_like=True):
     """One message to the first rank, with the steps that a rank has made since its last."""
 
-    parts: list[Part]
+    parts: list[RankStep]
     is_last: bool
     seed: int | None
 
@@ -50,8 +50,8 @@ class Exchange:
         seeds *= count
         self.was_stop_seen = False
         self._mailbox, self._remarks = mailbox, remarks
-        self._own: deque[tuple[Part, float]] = deque()  # with the time at which each was made
-        self._arrived: dict[int, deque[Part]] = {other: deque() for other in range(1, count)}
+        self._own: deque[tuple[RankStep, float]] = deque()  # with the time at which each was made
+        self._arrived: dict[int, deque[RankStep]] = {other: deque() for other in range(1, count)}
         self._letters = dict.fromkeys(range(count), 0)  # sent or read so far, by sender
         self._unfinished = set(self._arrived)
         self._steps = 0
@@ -62,10 +62,12 @@ class Exchange:
         mailbox = Mailbox.of_job("watch")
         return None if mailbox is None else cls(mailbox, remarks, seeds)
 
-    def add(self, measured: Measured, track: Track, shards: Shards) -> None:
+    def add(self, numbers: StepNumbers, track: Track, shards: Shards) -> None:
         self._steps += 1
         names = zlib.crc32(msgspec.msgpack.encode(track.parameters))
-        self._own.append((Part(self._steps, names, shards or ((),) * len(measured.grads), measured), time.monotonic()))
+        self._own.append(
+            (RankStep(self._steps, names, shards or ((),) * len(numbers.grads), numbers), time.monotonic())
+        )
 
     def ask_all_to_stop(self) -> None:
         self._mailbox.post(_STOP)
@@ -75,7 +77,7 @@ class Exchange:
             self.was_stop_seen = self.was_stop_seen or self._mailbox.read(_STOP) is not None
         return self.was_stop_seen
 
-    def meet(self, patience: float | None) -> Iterator[tuple[Measured, dict[int, float]]]:
+    def meet(self, patience: float | None) -> Iterator[tuple[StepNumbers, dict[int, float]]]:
         """On the first rank, gives each step that is complete, with how far apart the copies of a parameter are.
 
         `patience` is given at the last meeting: the seconds that the others may yet take to end.
@@ -121,43 +123,43 @@ class Exchange:
         """Of that rank's next letter."""
         return f"{sender}/{self._letters[sender]}"
 
-    def _part_of(self, rank: int, number: int) -> Part | None:
+    def _part_of(self, rank: int, number: int) -> RankStep | None:
         parts = self._arrived[rank]
         while parts and parts[0].number < number:
             parts.popleft()
         return parts[0] if parts and parts[0].number == number else None
 
-    def _merged(self, own: Part, others: list[Part]) -> tuple[Measured, dict[int, float]]:
+    def _merged(self, own: RankStep, others: list[RankStep]) -> tuple[StepNumbers, dict[int, float]]:
         parts, is_complete = [own, *others], len(others) == len(self._arrived)
         if not is_complete:
             self._remarks.add(
                 "Some ranks made other steps than the first, or were late with their numbers. At those steps the loss "
                 "is of the rest, and the norms of sharded parameters are left out."
             )
-        losses = [part.measured.loss for part in parts if part.measured.loss is not None]
+        losses = [part.numbers.loss for part in parts if part.numbers.loss is not None]
         merged = msgspec.structs.replace(
-            own.measured,
+            own.numbers,
             loss=sum(losses) / len(losses) if losses else None,
             **{series: _whole_norms(parts, series, is_complete) for series in ("grads", "used", "weights", "changes")},
         )
         drift = _differences(parts)
-        if others and not self._began_alike.setdefault(own.measured.track, not drift):
+        if others and not self._began_alike.setdefault(own.numbers.track, not drift):
             self._remarks.add("The ranks start with different weights, so they are not compared. These are rank 0's.")
             return merged, {}
         return merged, drift
 
 
-def _copies(parts: Sequence[Part], series: str, at: int) -> list[list[float]]:
+def _copies(parts: Sequence[RankStep], series: str, at: int) -> list[list[float]]:
     """For each shard of a parameter, its norm on each rank that holds it."""
     by_shard: dict[tuple[int, ...], list[float]] = {}
     for part in parts:
-        norms = getattr(part.measured, series)
+        norms = getattr(part.numbers, series)
         by_shard.setdefault(part.shards[at], []).append(norms[at] if norms else MISSING)
     return list(by_shard.values())
 
 
-def _whole_norms(parts: Sequence[Part], series: str, is_complete: bool) -> list[float]:
-    found = list(getattr(parts[0].measured, series))
+def _whole_norms(parts: Sequence[RankStep], series: str, is_complete: bool) -> list[float]:
+    found = list(getattr(parts[0].numbers, series))
     for at, shard in enumerate(parts[0].shards[: len(found)]):
         if shard:
             norms = [copies[0] for copies in _copies(parts, series, at)]
@@ -165,9 +167,9 @@ def _whole_norms(parts: Sequence[Part], series: str, is_complete: bool) -> list[
     return found
 
 
-def _differences(parts: Sequence[Part]) -> dict[int, float]:
+def _differences(parts: Sequence[RankStep]) -> dict[int, float]:
     found = {}
-    for at in range(len(parts[0].measured.weights)):
+    for at in range(len(parts[0].numbers.weights)):
         for copies in _copies(parts, "weights", at):
             low, high = min(copies), max(copies)
             if low != MISSING and high - low > _SAME_WEIGHTS * high:

@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from gradtrace_cli.model.history import MISSING, Step, Track, badness, whole_norm
-from gradtrace_cli.monitoring.updates import Update
 from gradtrace_cli.numerics.gauge import Numbers
+from gradtrace_cli.numerics.updates import Update
 
 Shards = tuple[tuple[int, ...], ...]  # for each parameter, which part of it this rank holds
 
 
 @dataclass(slots=True)
 class Loss:
-    """Of one backward call."""
+    """The loss of one backward call."""
 
     call: int
     terms: list[Numbers]  # one for each root that is a scalar
@@ -34,6 +34,8 @@ class Loss:
 
 @dataclass(slots=True)
 class Gradient:
+    """The norm of each parameter's gradient at one moment, with GradScaler's factor if that is still in them."""
+
     norms: Numbers
     scale: Numbers | None
 
@@ -46,7 +48,7 @@ class Gradient:
 
 @dataclass(slots=True)
 class Reading:
-    """Its numbers are there once the gauge has fetched them."""
+    """All that was measured of one step. Its numbers are there once the gauge has fetched them."""
 
     track: Track
     losses: list[Loss]
@@ -59,8 +61,8 @@ class Reading:
     is_by_hand: bool = False  # then it is a step only if the weights changed
 
 
-class Measured(Struct, array_like=True, gc=False):
-    """One rank's numbers. Each list but `rates` has a norm for each parameter, or is empty."""
+class StepNumbers(Struct, array_like=True, gc=False):
+    """One rank's numbers for one step. Each list but `rates` has a norm for each parameter, or is empty."""
 
     track: int
     call: int | None
@@ -76,11 +78,11 @@ class Measured(Struct, array_like=True, gc=False):
     call_loss: float | None
 
 
-def measured_from(reading: Reading, track: int) -> Measured:
+def numbers_from(reading: Reading, track: int) -> StepNumbers:
     losses, update = reading.losses, reading.update
     values = [value for loss in losses if (value := loss.value) is not None]
-    worst = losses[0] if len(losses) == 1 else max(losses, key=lambda loss: badness(loss.value), default=None)
-    return Measured(
+    worst = losses[0] if len(losses) == 1 else _worst_of(losses)
+    return StepNumbers(
         track=track,
         call=worst.call if worst else None,
         loss=sum(values) if values else None,
@@ -96,35 +98,40 @@ def measured_from(reading: Reading, track: int) -> Measured:
     )
 
 
-def step_from(measured: Measured, number: int) -> Step:
-    grad_norm, weights, changes = whole_norm(measured.grads), measured.weights, measured.changes
+def _worst_of(losses: list[Loss]) -> Loss | None:
+    """Of the backward calls in one step, the one that an alert should lead to."""
+    return max(losses, key=lambda loss: badness(loss.value), default=None)
+
+
+def step_from(numbers: StepNumbers, number: int) -> Step:
+    grad_norm, weights, changes = whole_norm(numbers.grads), numbers.weights, numbers.changes
     ratios = array("d", map(_ratio, changes, weights)) if changes else None
     whole_ratio = _ratio(whole_norm(changes) or 0.0, whole_norm(weights) or 0.0) if changes else MISSING
     return Step(
         number=number,
-        track=measured.track,
-        call=measured.call,
-        loss=measured.loss,
-        rates=measured.rates,
+        track=numbers.track,
+        call=numbers.call,
+        loss=numbers.loss,
+        rates=numbers.rates,
         grad_norm=grad_norm,
-        clip=_clip_factor(measured, grad_norm),
+        clip=_clip_factor(numbers, grad_norm),
         update_ratio=None if whole_ratio == MISSING else whole_ratio,
-        grad_norms=array("d", measured.grads),
+        grad_norms=array("d", numbers.grads),
         weight_norms=array("d", weights) if weights else None,
         update_ratios=ratios,
-        skipped=measured.is_scaled and grad_norm is not None and not math.isfinite(grad_norm),
-        is_first=measured.is_first,
-        batch_size=measured.batch_size,
-        call_loss=measured.call_loss,
+        skipped=numbers.is_scaled and grad_norm is not None and not math.isfinite(grad_norm),
+        is_first=numbers.is_first,
+        batch_size=numbers.batch_size,
+        call_loss=numbers.call_loss,
     )
 
 
-def _clip_factor(measured: Measured, before: float | None) -> float | None:
-    if not measured.used or before is None or not math.isfinite(before):
+def _clip_factor(numbers: StepNumbers, before: float | None) -> float | None:
+    if not numbers.used or before is None or not math.isfinite(before):
         return None
-    if before == 0 or measured.used == measured.grads:
+    if before == 0 or numbers.used == numbers.grads:
         return 1.0
-    return (whole_norm(measured.used) or 0.0) / before
+    return (whole_norm(numbers.used) or 0.0) / before
 
 
 def _ratio(change: float, weight: float) -> float:

@@ -27,7 +27,7 @@ from gradtrace_cli.monitoring.activations import ActivityReading
 from gradtrace_cli.monitoring.outlets import Outlet
 from gradtrace_cli.monitoring.pace import MOST_APART, WHOLE_STEPS, Pace
 from gradtrace_cli.monitoring.ranks import Exchange
-from gradtrace_cli.monitoring.readings import Loss, Measured, Reading, measured_from, step_from
+from gradtrace_cli.monitoring.readings import Loss, Reading, StepNumbers, numbers_from, step_from
 from gradtrace_cli.numerics.gauge import Gauge
 from gradtrace_cli.torch_compat.tensors import modes_disabled
 from gradtrace_cli.torch_compat.training import set_grad_enabled
@@ -39,7 +39,9 @@ _SECONDS_BETWEEN_WRITES = 1.0
 _SECONDS_ON_A_DEVICE = 5.0  # at most, before a number is fetched
 
 
-class Recorder:
+class HistoryRecorder:
+    """The owner of a watched run's history, from the first reading until the outlets are closed."""
+
     def __init__(self, monitor: Monitor, outlets: Sequence[Outlet], say: Callable[[str], None]) -> None:
         self.history, self.monitor = monitor.history, monitor
         self.gauge, self.pace, self.remarks = Gauge(), Pace(), Remarks()
@@ -117,11 +119,11 @@ class Recorder:
         for reading in waiting:
             if reading.is_by_hand and not self._is_step(reading):
                 continue
-            measured = measured_from(reading, self._number_of(reading.track))
+            numbers = numbers_from(reading, self._number_of(reading.track))
             if self.exchange is None:
-                self._keep(measured, {})
+                self._keep(numbers, {})
             else:
-                self.exchange.add(measured, reading.track, reading.shards)
+                self.exchange.add(numbers, reading.track, reading.shards)
 
     def count_steps_by_hand(self) -> None:
         """Makes `steps` exact. Whether an update by hand took place is known only from its numbers."""
@@ -173,10 +175,10 @@ class Recorder:
             self._news.tracks.append(track)
         return self._tracks[track]
 
-    def _keep(self, measured: Measured, drift: dict[int, float]) -> None:
+    def _keep(self, numbers: StepNumbers, drift: dict[int, float]) -> None:
         history = self.history
         history.summary.steps += 1
-        step = step_from(measured, history.summary.steps)
+        step = step_from(numbers, history.summary.steps)
         history.steps.append(step)
         self._news.steps.append(step)
         self.monitor.see(step, drift)
@@ -186,8 +188,8 @@ class Recorder:
 
     def _meet_ranks(self, patience: float | None = None) -> None:
         if self.exchange is not None:
-            for measured, drift in self.exchange.meet(patience):
-                self._keep(measured, drift)
+            for numbers, drift in self.exchange.meet(patience):
+                self._keep(numbers, drift)
 
     def _finish(self, patience: float) -> None:
         self.catch_up()
@@ -246,7 +248,7 @@ class Recorder:
         self.warn(f"{what} {cause}")
 
 
-_RECORDERS: weakref.WeakSet[Recorder] = weakref.WeakSet()
+_RECORDERS: weakref.WeakSet[HistoryRecorder] = weakref.WeakSet()
 
 
 def _leave_forked_child_alone() -> None:

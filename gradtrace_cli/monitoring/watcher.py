@@ -15,7 +15,7 @@ from gradtrace_cli.model.history import History, Step, Summary
 from gradtrace_cli.monitoring.naming import Naming
 from gradtrace_cli.monitoring.observer import Observer
 from gradtrace_cli.monitoring.outlets import Outlet
-from gradtrace_cli.monitoring.recorder import Recorder
+from gradtrace_cli.monitoring.recorder import HistoryRecorder
 from gradtrace_cli.monitoring.subscriber import WatchSubscriber
 from gradtrace_cli.names.spelling import Variable
 from gradtrace_cli.source.positions import Positions
@@ -24,6 +24,8 @@ from gradtrace_cli.torch_compat.patches import Patches
 
 @dataclass
 class Setup:
+    """What to watch, and where to tell of it."""
+
     look_at: Callable[[Summary, Sequence[str], Step], str]  # a `LookAt` that is also told of the run
     say: Callable[[str], None]
     outlets: Sequence[Outlet] = ()
@@ -35,10 +37,12 @@ class Setup:
 
 
 class Watcher:
+    """One watch in progress: its subscription to the loop, its observer and its recorder."""
+
     def __init__(self, setup: Setup, between_steps: Callable[[], None] = lambda: None) -> None:
         """Watches from now until `stop`."""
         monitor = Monitor(History(summary=setup.summary), partial(setup.look_at, setup.summary))
-        self.recorder = Recorder(monitor, setup.outlets, setup.say)
+        self.recorder = HistoryRecorder(monitor, setup.outlets, setup.say)
         self.observer = Observer(self.recorder, Naming(setup.positions, setup.models), setup.losses)
         self._patches = Patches()
         subscribe(self._patches, WatchSubscriber(self.observer, setup.optimizers, between_steps))

@@ -15,13 +15,16 @@ _ROW = 1024  # a float32 norm of this many values is good to 1e-8; of 40 million
 _CACHE_CHUNK = 1 << 17
 _DEVICE_CHUNK = 1 << 22
 MOST_CANCELLING = 16  # how many times a norm's error may grow in a difference
-_SAFE_RANGE = (1e-12, 1e15)  # outside it, float32 squares underflow or overflow
+LEAST_SAFE, MOST_SAFE = 1e-12, 1e15  # for a norm outside these, float32 squares underflow or overflow
+ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 def norm_of(gradient: Tensor) -> float:
     flat = flattened(gathered(gradient))
     norm = quick_norm(flat) if flat.is_cpu else _quick_norm_on_device(flat)
-    return norm if norm is not None else careful_norm(flat)[0].item() if flat.numel() else 0.0
+    if norm is not None:
+        return norm
+    return careful_norm(flat)[0].item() if flat.numel() else 0.0
 
 
 def rough_norms(tensors: Sequence[Tensor | None]) -> list[float]:
@@ -66,7 +69,7 @@ def clean_cosine(cosine: float) -> float | None:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether it is dense, has values, and is of no subclass that may do anything."""
-    ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
+    ordinary = type(tensor) in ORDINARY and not tensor.is_meta
     if not ordinary or tensor.layout is not torch.strided or tensor.is_nested:
         return False
     return not is_freed(tensor)
@@ -133,6 +136,7 @@ def _paired_chunks(first: Tensor, second: Tensor) -> Iterator[tuple[Tensor, Tens
 
 
 def quick_norm(flat: Tensor) -> float | None:
+    """For the CPU. None if the values are too small, too large or not finite, which takes `careful_norm`."""
     size = flat.numel()
     whole = size // _ROW * _ROW
     dtype = torch.float64 if flat.dtype is torch.float64 else torch.float32
@@ -140,7 +144,7 @@ def quick_norm(flat: Tensor) -> float | None:
     if whole:
         rows = torch.linalg.vector_norm((flat if whole == size else flat[:whole]).view(-1, _ROW), dim=1, dtype=dtype)
         norm = math.hypot(norm, torch.linalg.vector_norm(rows, dtype=torch.float64).item())
-    if _SAFE_RANGE[0] < norm < _SAFE_RANGE[1]:
+    if LEAST_SAFE < norm < MOST_SAFE:
         return float(norm)
     return 0.0 if norm == 0 and not flat.any() else None
 

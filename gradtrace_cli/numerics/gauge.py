@@ -1,35 +1,32 @@
-"""Takes norms without making the program wait for a device.
-
-Each method gives a list of numbers. Those that are on a device are put into the list later, by `fetch`.
-
-"""
+"""Takes norms and single values without making the program wait for a device."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradtrace_cli.model.history import MISSING
-from gradtrace_cli.numerics.arithmetic import flattened, norm_of
-from gradtrace_cli.numerics.transfers import fetched, queue_of
+from gradtrace_cli.numerics.arithmetic import LEAST_SAFE, MOST_SAFE, ORDINARY, flattened, norm_of
+from gradtrace_cli.numerics.transfers import Deliveries, queue_of
 from gradtrace_cli.torch_compat.training import is_partial_sum, norms_of
 
 Numbers = list[float]
 
-ORDINARY = (Tensor, torch.nn.Parameter)
 _WIDE = (torch.float32, torch.float64)
 _MOST_AT_ONCE = 1 << 16  # a float32 norm of more values loses digits on the CPU
-_LEAST_SAFE, _MOST_SAFE = 1e-12, 1e15  # outside these, float32 squares underflow or overflow
 
 
 class Gauge:
+    """Measures tensors as they are now, and gives lists of numbers. `fetch` fills in those that are on a device."""
+
     def __init__(self) -> None:
-        self._waiting: dict[Any, list[tuple[Tensor, Numbers, Sequence[int]]]] = defaultdict(list)
+        self._waiting: dict[Any, Deliveries] = defaultdict(Deliveries)  # by device and stream
 
     @property
     def is_waiting(self) -> bool:
@@ -54,12 +51,9 @@ class Gauge:
             else:
                 found[at] = norm_of(tensor)
         if small:
-            for at, norm in zip(small, norms_of(list(small.values())), strict=True):
-                value = norm.item()
-                found[at] = value if _LEAST_SAFE < value < _MOST_SAFE else norm_of(small[at])
+            _put_small_norms(small, found)
         for alike in on_devices.values():
-            flats = [flattened(tensor) if tensor.is_complex() else tensor for tensor in alike.values()]
-            self._put_later(torch.stack(list(norms_of(flats, 2, dtype=torch.float64))), found, list(alike))
+            self._put_norms_later(alike, found)
         return found
 
     def value(self, scalar: Tensor, factor: Tensor | None = None) -> Numbers:
@@ -69,21 +63,33 @@ class Gauge:
         if scalar.is_cpu or scalar.is_mps:
             return [scalar.item() * (1 if factor is None else factor.item())]
         found = [math.nan]
-        self.put_later(scalar.clone() if factor is None else scalar * factor, found)
+        value = scalar.clone() if factor is None else scalar * factor
+        self._put_later(value.reshape(-1), found, [0])
         return found
-
-    def put_later(self, values: Tensor, into: Numbers) -> None:
-        self._put_later(values.reshape(-1), into, range(len(into)))
-
-    def _put_later(self, values: Tensor, into: Numbers, places: Sequence[int]) -> None:
-        self._waiting[queue_of(values)].append((values, into, places))
 
     def fetch(self) -> None:
         """One wait for each device."""
-        waiting, self._waiting = self._waiting, defaultdict(list)
-        for (_, stream), batch in waiting.items():
+        waiting, self._waiting = self._waiting, defaultdict(Deliveries)
+        for (_, stream), deliveries in waiting.items():
             with torch.cuda.stream(stream):  # this may be another thread than the one that queued the work
-                arrived = fetched([values for values, _, _ in batch])
-            for values, (_, into, places) in zip(arrived, batch, strict=True):
-                for at, value in zip(places, values, strict=True):
-                    into[at] = value
+                deliveries.deliver()
+
+    def _put_norms_later(self, alike: dict[int, Tensor], into: Numbers) -> None:
+        """The tensors, by their places, are of one device and dtype."""
+        flats = [flattened(tensor) if tensor.is_complex() else tensor for tensor in alike.values()]
+        self._put_later(torch.stack(list(norms_of(flats, 2, dtype=torch.float64))), into, list(alike))
+
+    def _put_later(self, values: Tensor, into: Numbers, places: Sequence[int]) -> None:
+        self._waiting[queue_of(values)].add(values, partial(_put, into, places))
+
+
+def _put(into: Numbers, places: Sequence[int], values: Tensor) -> None:
+    for at, value in zip(places, values.double().tolist(), strict=True):
+        into[at] = value
+
+
+def _put_small_norms(small: dict[int, Tensor], into: Numbers) -> None:
+    """On the CPU, one call of torch for all is what makes them cheap."""
+    for at, norm in zip(small, norms_of(list(small.values())), strict=True):
+        value = norm.item()
+        into[at] = value if LEAST_SAFE < value < MOST_SAFE else norm_of(small[at])

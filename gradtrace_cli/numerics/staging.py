@@ -39,7 +39,10 @@ def products(first: Tensor, second: Tensor) -> list[Tensor]:
 
 
 class Stage(Generic[Owner]):
-    """For one stream of one device. Another stream could still be writing to the buffer when it is reduced."""
+    """A buffer on a device, in which gradients are collected so that they can be reduced together.
+
+    It serves one stream, since another could still be writing to the buffer when it is reduced.
+    """
 
     def __init__(self, reduction: Reduction) -> None:
         self._reduction = reduction

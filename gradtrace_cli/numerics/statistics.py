@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -31,13 +32,15 @@ from gradtrace_cli.numerics.arithmetic import (
 )
 from gradtrace_cli.numerics.sketches import sketch_of
 from gradtrace_cli.numerics.staging import Stage, can_stage, products, squares_and_counts
-from gradtrace_cli.numerics.transfers import on_host, queue_of
+from gradtrace_cli.numerics.transfers import Deliveries, on_host, queue_of
 
 SMALL = 1024
 _BATCH = 1024
 
 
 class HasCosine(Protocol):
+    """A part of a gradient, such as an edge's, with a place for its cosine to the whole."""
+
     grad: Grad | None
     cosine: float | None
 
@@ -52,18 +55,19 @@ def are_dense(gradients: Iterable[Tensor]) -> bool:
 
 
 class Meter:
+    """Turns the gradients of one backward pass into norms and cosines, which are complete after `finish`."""
+
     def __init__(self, scale: float = 1.0, sketching: bool = False) -> None:
         """Everything is reported divided by `scale`."""
         self.sketching = sketching
-        self._sketches: list[tuple[Tensor, Grad]] = []
         self._scale = scale
         self._small: dict[object, tuple[list[Tensor], list[Grad], Shape]] = {}
         self._small_pairs: dict[object, list[tuple[Tensor, Tensor, HasCosine]]] = defaultdict(list)
-        self._on_device: list[tuple[Tensor, Grad | HasCosine]] = []
+        self._reduced = Deliveries()
         self._staged: dict[Hashable, Stage[Grad]] = defaultdict(lambda: Stage(squares_and_counts))
         self._staged_pairs: dict[Hashable, Stage[HasCosine]] = defaultdict(lambda: Stage(products))
         self._devices: set[torch.device] = set()  # those that hooks have given work to
-        self._copies: list[tuple[Grad, Grad]] = []
+        self._copies: list[tuple[Grad, Grad]] = []  # the second gets the numbers of the first
 
     def measure(self, gradient: Tensor, kind: object = None, copying: bool = True) -> tuple[Grad, Tensor]:
         """Also gives the tensor to pass to `align`. A small one is read later, so unless told that nothing will
@@ -99,19 +103,24 @@ class Meter:
         is_sum: bool = False,
     ) -> None:
         """Set each owner's cosine between its part and the whole, or None if either is zero or not finite.
-        `total` is what `measure` gave for the whole."""
+        `total` is what `measure` gave for the whole, and `is_sum` says that the parts add up to it."""
         if is_small(whole) and are_dense(parts):
             key = (whole.shape, whole.dtype, whole.device)
             self._small_pairs[key] += [(part, whole, owner) for part, owner in zip(parts, owners, strict=True)]
             if len(self._small_pairs[key]) >= _BATCH and whole.is_cpu:
                 for batch in _pair_batches(self._small_pairs.pop(key)):
                     _align_batch(*batch)
-            return
-        # Until `finish`, a norm is 0 unless it was quick to find, which also means that products of it are safe.
-        # Of two parts that make up the whole, the larger has whatever share the smaller leaves.
-        pairs = sorted(zip(owners, parts, strict=True), key=lambda pair: norm_or_zero(pair[0].grad))
+        else:
+            self._align_large(list(zip(owners, parts, strict=True)), whole, norm_or_zero(total) * self._scale, is_sum)
+
+    def _align_large(
+        self, pairs: list[tuple[HasCosine, Tensor]], whole: Tensor, whole_norm: float, is_sum: bool
+    ) -> None:
+        """Until `finish`, a norm is 0 unless it was quick to find, which also means that products of it are safe."""
+        pairs.sort(key=lambda pair: norm_or_zero(pair[0].grad))
         norms = [norm_or_zero(owner.grad) * self._scale for owner, _ in pairs]
-        whole_norm = norm_or_zero(total) * self._scale
+        # Of two parts that make up the whole, the larger has whatever share the smaller leaves. In half precision
+        # their sum is too coarsely rounded for that.
         is_pair = is_sum and len(pairs) == 2 and whole.element_size() > 2
         known = share_from_norms(norms[0], norms[1], whole_norm) if is_pair and whole.is_cpu else None
         for (owner, part), norm in zip(pairs, norms, strict=True):
@@ -119,11 +128,16 @@ class Meter:
                 share = known or inner_product(part, whole) / whole_norm**2
                 owner.cosine = clean_cosine(share * whole_norm / norm)
                 known = 1 - share if is_pair else None
-            elif (flat := flat_pair(part, whole))[0].numel() and not any(map(plainly_has_no_direction, flat)):
-                if all(map(can_stage, flat)):
-                    self._staged_pairs[queue_of(flat[1])].add(owner, *flat)
-                else:
-                    self._on_device.append((careful_cosine(*flat), owner))
+            else:
+                self._align_later(owner, *flat_pair(part, whole))
+
+    def _align_later(self, owner: HasCosine, part: Tensor, whole: Tensor) -> None:
+        if not part.numel() or plainly_has_no_direction(part) or plainly_has_no_direction(whole):
+            return
+        if can_stage(part) and can_stage(whole):
+            self._staged_pairs[queue_of(whole)].add(owner, part, whole)
+        else:
+            self._reduced.add(careful_cosine(part, whole), partial(_take_cosine, owner))
 
     def align_rows(self, owners: Sequence[HasCosine], parts: Tensor, whole: Tensor) -> None:
         """As `align`, for small parts that are stacked already."""
@@ -142,9 +156,10 @@ class Meter:
             copy.norm, copy.nans, copy.infs = source.norm, source.nans, source.infs
         for pending in (self._small, self._small_pairs, self._staged, self._staged_pairs, self._devices):
             pending.clear()
-        self._on_device, self._copies, self._sketches = [], [], []
+        self._copies = []
 
     def _finish_small(self) -> None:
+        """Small gradients are brought to the CPU whole, and reduced there."""
         batches = list(self._small.values())
         pairs = [batch for waiting in self._small_pairs.values() for batch in _pair_batches(waiting)]
         stacks = [_stacked(tensors) for tensors, _, _ in batches]
@@ -155,45 +170,52 @@ class Meter:
             _align_batch(owners, next(fetched), next(fetched))
 
     def _finish_large(self) -> None:
-        staged = [stage.close() for stages in (self._staged, self._staged_pairs) for stage in stages.values()]
-        fetched = iter(on_host([*staged, *(result for result, _ in (*self._on_device, *self._sketches))]))
         for stage in self._staged.values():
-            for grad, (squares, nans, infs) in stage.sums(next(fetched)):
-                self._fill(grad, math.sqrt(squares), nans, infs)
+            self._reduced.add(stage.close(), partial(self._take_staged_norms, stage))
         for pair_stage in self._staged_pairs.values():
-            for aligned, (product, *both_squares) in pair_stage.sums(next(fetched)):
-                norms = math.prod(map(math.sqrt, both_squares))
-                aligned.cosine = clean_cosine(product / norms) if norms else None
-        for _, owner in self._on_device:
-            if isinstance(owner, Grad):
-                self._fill(owner, *next(fetched).tolist())
-            else:
-                owner.cosine = clean_cosine(next(fetched).item())
-        for _, grad in self._sketches:
-            grad.sketch = (next(fetched) / self._scale).numpy().tobytes()
+            self._reduced.add(pair_stage.close(), partial(_take_staged_cosines, pair_stage))
+        self._reduced.deliver()
+
+    def _take_staged_norms(self, stage: Stage[Grad], rows: Tensor) -> None:
+        for grad, (squares, nans, infs) in stage.sums(rows):
+            self._fill(grad, math.sqrt(squares), nans, infs)
+
+    def _take_norm(self, grad: Grad, norm_and_counts: Tensor) -> None:
+        self._fill(grad, *norm_and_counts.tolist())
+
+    def _take_sketch(self, grad: Grad, sketch: Tensor) -> None:
+        grad.sketch = (sketch / self._scale).numpy().tobytes()
 
     def _fill(self, grad: Grad, norm: float, nans: float, infs: float) -> None:
         grad.nans, grad.infs = int(nans), int(infs)
-        grad.norm = math.nan if nans else math.inf if infs else norm / self._scale
+        if nans:
+            grad.norm = math.nan
+        else:
+            grad.norm = math.inf if infs else norm / self._scale
 
     def _measure_large(self, gradient: Tensor) -> Grad:
         shape = () if gradient.is_nested else tuple(gradient.shape)
-        if gradient.layout is not torch.strided and not gradient.is_nested and 0 < math.prod(shape) <= MOST_VALUES:
+        is_sparse = gradient.layout is not torch.strided and not gradient.is_nested
+        if is_sparse and 0 < math.prod(shape) <= MOST_VALUES:
             return self.measure(gradient.to_dense())[0]
         grad = Grad(0.0, shape, packed=b"" if 0 in shape and not gradient.is_complex() else None)
         if self.sketching and gradient.numel():
-            dense = gradient if gradient.layout is torch.strided or gradient.is_nested else gradient.to_dense()
-            self._sketches.append((sketch_of(plain_tensor(dense).reshape(-1)), grad))
+            dense = gradient.to_dense() if is_sparse else gradient
+            self._reduced.add(sketch_of(plain_tensor(dense).reshape(-1)), partial(self._take_sketch, grad))
         self._devices.add(gradient.device)
         flat = flattened(gradient)
         norm = quick_norm(flat) if flat.is_cpu else None
         if norm is not None:
             grad.norm = norm / self._scale
-        elif flat.numel() and can_stage(flat):
-            self._staged[queue_of(flat)].add(grad, flat)
         elif flat.numel():
-            self._on_device.append((careful_norm(flat), grad))
+            self._measure_later(grad, flat)
         return grad
+
+    def _measure_later(self, grad: Grad, flat: Tensor) -> None:
+        if can_stage(flat):
+            self._staged[queue_of(flat)].add(grad, flat)
+        else:
+            self._reduced.add(careful_norm(flat), partial(self._take_norm, grad))
 
     def _reduce_batch(self, stacked: Tensor, grads: list[Grad]) -> None:
         rows = stacked.double()
@@ -210,7 +232,8 @@ class Meter:
             for grad, start in zip(grads, range(0, len(packed), width), strict=True):
                 grad.packed = packed[start : start + width]
         elif self.sketching:
-            self._sketches += zip(map(sketch_of, rows), grads, strict=True)
+            for grad, row in zip(grads, rows, strict=True):
+                self._take_sketch(grad, sketch_of(row))
 
 
 def measure(gradient: Tensor | None, scale: float = 1.0) -> Grad | None:
@@ -221,6 +244,16 @@ def measure(gradient: Tensor | None, scale: float = 1.0) -> Grad | None:
     grad = meter.measure(gradient.detach())[0]
     meter.finish()
     return grad
+
+
+def _take_cosine(owner: HasCosine, cosine: Tensor) -> None:
+    owner.cosine = clean_cosine(cosine.item())
+
+
+def _take_staged_cosines(stage: Stage[HasCosine], rows: Tensor) -> None:
+    for owner, (product, *both_squares) in stage.sums(rows):
+        norms = math.prod(map(math.sqrt, both_squares))
+        owner.cosine = clean_cosine(product / norms) if norms else None
 
 
 def _stacked(tensors: Sequence[Tensor]) -> Tensor:

@@ -3,11 +3,30 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import psutil
 import torch
 from torch import Tensor
+
+
+class Deliveries:
+    """Small results that may still be on a device, each with the function that takes it once it is on the CPU."""
+
+    def __init__(self) -> None:
+        self._results: list[Tensor] = []
+        self._takers: list[Callable[[Tensor], None]] = []
+
+    def add(self, result: Tensor, take: Callable[[Tensor], None]) -> None:
+        self._results.append(result)
+        self._takers.append(take)
+
+    def deliver(self) -> None:
+        """Waits once for each device. What a taker adds stays for the next time."""
+        results, takers = self._results, self._takers
+        self._results, self._takers = [], []
+        for take, result in zip(takers, on_host(results), strict=True):
+            take(result)
 
 
 def on_host(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -17,6 +17,7 @@ _MOST_SCALAR_NODES = 8
 _C: Any = torch._C
 
 norms_of: Callable[..., Sequence[Tensor]] = torch._foreach_norm
+subtract_each: Callable[..., object] = torch._foreach_sub_
 set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled  # a tenth of the cost of torch.no_grad
 
 

@@ -22,7 +22,7 @@ from gradtrace_cli.model.formats.history_file import load_history
 from gradtrace_cli.model.history import Alert, History, Parameter, Step, Track
 from gradtrace_cli.model.thinning import MOST_STEPS, NEAR_AN_ALERT, RECENT_STEPS, thin
 from gradtrace_cli.monitoring import outlets, recorder
-from gradtrace_cli.monitoring.meter import Meter
+from gradtrace_cli.monitoring.meter import OptimizerMeter
 
 SCRIPT = """
 import os, pathlib, sys, time, torch
@@ -91,8 +91,8 @@ def test_a_full_disk_stops_the_writing_and_not_the_training(write, gradtrace, mo
 
 
 def test_a_fault_of_ours_stops_the_watching_and_not_the_training(write, gradtrace, monkeypatch):
-    read, calls = Meter.read, iter(range(9))
-    monkeypatch.setattr(Meter, "read", lambda *args, **kwargs: (next(calls), read(*args, **kwargs))[1])
+    read, calls = OptimizerMeter.read, iter(range(9))
+    monkeypatch.setattr(OptimizerMeter, "read", lambda *args, **kwargs: (next(calls), read(*args, **kwargs))[1])
     write(SCRIPT.replace("EVENT", "pass"))
     result = gradtrace("watch train.py --json")
     assert (result.code, result.json["steps"]) == (2, 9)

@@ -30,6 +30,8 @@ def _learns(root: Root) -> bool:
 
 
 class NestedCalls:
+    """A context in which nested backward calls are caught. At its end, the leaves that they reached join the trace."""
+
     def __init__(self, snapshot: Snapshot, recorder: Recorder) -> None:
         self._snapshot, self._recorder = snapshot, recorder
         self._hidden: dict[tuple[int, int], Tensor] = {}  # by leaf and by the custom node

@@ -28,6 +28,7 @@ from gradtrace_cli.torch_compat.nodes import NodeHooks
 from gradtrace_cli.torch_compat.tensors import (
     AccumulateGrad,
     Gradients,
+    Root,
     base_of,
     current_node,
     current_task,
@@ -38,15 +39,19 @@ from gradtrace_cli.torch_compat.tensors import (
 
 # A junction's branches are held until it runs. For a large weight with many uses that could be any amount.
 HELD_BYTES = 256 << 20
-_ALWAYS_HELD = 4
-_BLOCK = 256
+_ALWAYS_HELD = 4  # branches, whatever their size
+_BLOCK = 256  # small branches that are stacked into one tensor
+_NODES_PER_PROGRESS = 16
 
 
-# An edge, its gradient, that tensor's version, and what the meter kept of it.
+# The gradient that one use sends to a tensor: the edge, the gradient, its version if that is guarded, and what the
+# meter kept of it. It is a bare tuple since one is made for every edge.
 _Branch = tuple[int, Tensor, int | None, Tensor]
 
 
 class Recorder:
+    """The hooks on a graph's nodes for one backward pass. They write each gradient's numbers into the trace."""
+
     def __init__(
         self,
         graph: LiveGraph,
@@ -74,39 +79,23 @@ class Recorder:
         self._keep_tensors, self._keep_edges = keep_tensors, keep_edges
         self._branches: dict[int, list[_Branch]] = {}
         self._blocks: dict[int, list[tuple[array[int], Tensor]]] = {}  # earlier branches, stacked
-        self._wary = True
+        self._guards_gradients = True  # against the user's code, by copying them or noting their versions
         self._seeds: dict[int, Tensor] = {}
         self._lock = threading.Lock()  # the engine runs each device's nodes on a thread of its own
 
     def run(self, backward: Callable[[], Any], call: BackwardCall) -> Any:
         """`backward` runs `call`, or a call that leads into it, as GradScaler's does."""
-        graph = self.graph
         self.trace.edits.clear()
         self._earlier = {tensor: self.trace.tensors[tensor].grad for tensor in self.known_totals}
         self._seeds = {root: seed for root, seed in zip(self.trace.roots, call.seeds, strict=False) if seed is not None}
-        # The user's code, in a hook or a custom backward, may write to a gradient that is being held.
-        self._wary = self.may_have_hooks or call.create_graph or graph.has_custom_nodes
-        self._wary |= bool(self._keep_tensors or self._keep_edges or self.known_totals)
-        hooks = NodeHooks(last_pass=self.is_last_pass and not self._wary)
+        self._guards_gradients = self._may_be_overwritten(call)
+        hooks = NodeHooks(last_pass=self.is_last_pass and not self._guards_gradients)
         with collector_paused(), interruptible(self.trace) as self._check_interrupt:
             with hooks.adding():
-                for node in graph.nodes:
-                    if type(node) is AccumulateGrad:
-                        self._wary |= node.register_prehook(self._before_leaf) or has_tensor_hooks(node.variable)
-                # With one thread, no edits and none of the user's code, there is nothing to do but record.
-                if self._wary or self._edits or not graph.is_on_cpu:
-                    self._hook_nodes(self._after_node)
-                elif not self.only_leaves:
-                    self._hook_nodes(self._record)
+                self._hook_graph()
             try:
                 result = backward()
-                # The nodes of the tensors that autograd.grad is asked for do not run.
-                for asked, gradient in zip(call.inputs, result or (), strict=False):
-                    tensor = self.graph.find(asked)
-                    node = None if tensor is None else self.trace.tensors[tensor].node
-                    if tensor is not None and node is not None and not self.ran[node]:
-                        with torch.no_grad():
-                            self._arrive(tensor, gradient, node)
+                self._record_returned(call.inputs, result or ())
                 return result
             finally:
                 hooks.remove()
@@ -114,6 +103,31 @@ class Recorder:
                 self._blocks.clear()
                 self.meter.finish()
                 self._drop_idle_adjustments()
+
+    def _may_be_overwritten(self, call: BackwardCall) -> bool:
+        """The user's code, in a hook or a custom backward, may write to a gradient that is being held."""
+        runs_user_code = self.may_have_hooks or call.create_graph or self.graph.has_custom_nodes
+        outlives_pass = bool(self._keep_tensors or self._keep_edges or self.known_totals)
+        return runs_user_code or outlives_pass
+
+    def _hook_graph(self) -> None:
+        for node in self.graph.nodes:
+            if type(node) is AccumulateGrad:
+                self._guards_gradients |= node.register_prehook(self._before_leaf) or has_tensor_hooks(node.variable)
+        # With one thread, no edits and none of the user's code, there is nothing to do but record.
+        if self._guards_gradients or self._edits or not self.graph.is_on_cpu:
+            self._hook_nodes(self._after_node)
+        elif not self.only_leaves:
+            self._hook_nodes(self._record)
+
+    def _record_returned(self, inputs: Sequence[Root], gradients: Gradients) -> None:
+        """The nodes of the tensors that autograd.grad is asked for do not run, so no hook has seen their gradients."""
+        for asked, gradient in zip(inputs, gradients, strict=False):
+            tensor = self.graph.find(asked)
+            node = None if tensor is None else self.trace.tensors[tensor].node
+            if tensor is not None and node is not None and not self.ran[node]:
+                with torch.no_grad():
+                    self._arrive(tensor, gradient, node)
 
     def _hook_nodes(self, hook: Callable[[Gradients, Gradients], Gradients | None]) -> None:
         for node in self.graph.nodes:
@@ -146,20 +160,22 @@ class Recorder:
     def _record(self, results: Gradients, gradients: Gradients) -> None:
         """This runs for every node, so the usual case, a tensor with one use, is written out here."""
         graph, tensors, edges, waiting = self.graph, self.trace.tensors, self.trace.edges, self._branches
-        index, wary = graph.index[id(current_node())], self._wary
+        index, guarding = graph.index[id(current_node())], self._guards_gradients
         self.ran[index] = True
-        if not index & 15:
+        if index % _NODES_PER_PROGRESS == 0:
             self._progress("Running backward", len(self.ran) - index, len(self.ran))
+        # What came in: the whole gradient of each tensor that the node made.
         made, total, kept = graph.first_tensor[index] - 1, None, None
         for total in gradients:
             made += 1
-            branches = waiting.get(made)
-            if not wary and branches is not None and len(branches) == 1 and branches[0][1] is total:
+            branches = waiting.get(made, ())
+            if not guarding and len(branches) == 1 and branches[0][1] is total:
                 del waiting[made]
                 edge, kept = edges[branches[0][0]], total
                 tensors[made].grad, edge.cosine = edge.grad, 1.0
             else:
                 kept = self._arrive(made, total, index)
+        # What goes out: a branch for each tensor that the node used. Often that is just what came in.
         arrived, node = tensors[made].grad, self.trace.nodes[index]
         for number in range(graph.first_edge[index], graph.first_edge[index + 1]):
             edge = edges[number]
@@ -172,12 +188,13 @@ class Recorder:
                 edge.grad, copy = self.meter.reshaped(arrived, tuple(result.shape)), result
             else:
                 used = tensors[edge.tensor]
-                edge.grad, copy = self.meter.measure(result, (used.shape, used.dtype, used.device), wary)
-            branch = (number, result, version_of(result) if wary else None, copy)
-            if wary or edge.tensor in waiting or self.unheld:
-                self._hold(edge.tensor, branch)
+                edge.grad, copy = self.meter.measure(result, (used.shape, used.dtype, used.device), guarding)
+            if guarding:
+                self._hold(edge.tensor, (number, result, version_of(result), copy))
+            elif edge.tensor in waiting or self.unheld:
+                self._hold(edge.tensor, (number, result, None, copy))
             else:
-                waiting[edge.tensor] = [branch]
+                waiting[edge.tensor] = [(number, result, None, copy)]
         for see_node in self.after_node:
             see_node(index, results, gradients)
 
@@ -190,12 +207,12 @@ class Recorder:
         return base_of(result) is not None and storage_key(result) == storage_key(gradient)
 
     def _hold(self, tensor: int, branch: _Branch) -> None:
-        if branch[0] in self._keep_edges:
-            self.edge_gradients[branch[0]] = branch[1].detach().clone()
+        """Keeps a branch until the tensor's whole gradient has come, with which it is then compared."""
+        edge, gradient, _, copy = branch
+        if edge in self._keep_edges:
+            self.edge_gradients[edge] = gradient.detach().clone()
         if tensor in self.known_totals:
-            self.meter.align(
-                [self.trace.edges[branch[0]]], [branch[3]], self.known_totals[tensor], self._earlier[tensor]
-            )
+            self.meter.align([self.trace.edges[edge]], [copy], self.known_totals[tensor], self._earlier[tensor])
             return
         branches = self._branches.get(tensor)
         if branches is None:
@@ -207,11 +224,12 @@ class Recorder:
             self._limit(tensor, branches)
 
     def _limit(self, tensor: int, branches: list[_Branch]) -> None:
-        count, size, branch = len(branches), branches[-1][1].numel(), branches[-1]
-        if size > SMALL and count * size * branch[1].element_size() > HELD_BYTES:
+        _, gradient, _, copy = branches[-1]
+        count, size = len(branches), gradient.numel()
+        if size > SMALL and count * size * gradient.element_size() > HELD_BYTES:
             self.unheld.add(tensor)
             del self._branches[tensor]
-        elif count > _BLOCK + 1 and is_small(branch[3]) and are_dense(held[3] for held in branches):
+        elif count > _BLOCK + 1 and is_small(copy) and are_dense(held for _, _, _, held in branches):
             # A small tensor's bookkeeping outweighs its values, and an RNN's weight has a branch for every step.
             edges, _, _, copies = zip(*branches[:_BLOCK], strict=True)
             self._blocks.setdefault(tensor, []).append((array("q", edges), torch.stack(copies)))
@@ -232,27 +250,27 @@ class Recorder:
                 tensor.grad = edges[number].grad
                 edges[number].cosine = 1.0  # even at a junction, if the other uses sent nothing
                 return copy
-            hooked = index not in self._seeds
+            hooked = index not in self._seeds  # only a seed or a hook makes the whole differ from its one part
         tensor.grad, kept = self.meter.measure(total)
-        # A large branch is not copied, and a hook may have written to its buffer since.
-        intact = [b for b in branches if b[2] is None or b[1] is not b[3] or b[2] == version_of(b[1])]
-        self.meter.align(
-            [edges[branch[0]] for branch in intact],
-            [branch[3] for branch in intact],
-            kept,
-            tensor.grad,
-            not self._wary and index not in self._seeds,
-        )
         blocks = self._blocks.pop(index, [])
+        intact = _intact(branches) if self._guards_gradients else branches
+        is_sum = not self._guards_gradients and index not in self._seeds
+        owners, copies = [edges[edge] for edge, _, _, _ in intact], [copy for _, _, _, copy in intact]
+        self.meter.align(owners, copies, kept, tensor.grad, is_sum)
         for numbers, block in blocks:
             self.meter.align_rows([edges[number] for number in numbers], block, kept)
         if hooked and branches and len(intact) == len(branches):
-            seed = [self._seeds[index]] if index in self._seeds else []
-            earlier = (part for _, block in blocks for part in block.unbind())
-            summed = functools.reduce(add_gradients, itertools.chain(seed, earlier, (branch[3] for branch in branches)))
-            tensor.summed = self.meter.measure(summed)[0]
-            tensor.adjustment = self.meter.measure(add_gradients(total, -summed))[0]
+            self._record_adjustment(index, total, [block for _, block in blocks], copies)
         return kept
+
+    def _record_adjustment(self, index: int, total: Tensor, blocks: list[Tensor], latest: list[Tensor]) -> None:
+        """What the user's hooks did to a gradient: the difference between the whole and the sum of its parts."""
+        seed = [self._seeds[index]] if index in self._seeds else []
+        earlier = (part for block in blocks for part in block.unbind())
+        summed = functools.reduce(add_gradients, itertools.chain(seed, earlier, latest))
+        tensor = self.trace.tensors[index]
+        tensor.summed = self.meter.measure(summed)[0]
+        tensor.adjustment = self.meter.measure(add_gradients(total, -summed))[0]
 
     def keep(self, tensor: int, gradient: Tensor) -> None:
         if tensor in self._keep_tensors:
@@ -270,13 +288,24 @@ class Recorder:
     def _drop_idle_adjustments(self) -> None:
         """Most hooks only look."""
         for tensor in self.trace.tensors:
-            if tensor.adjustment is not None and tensor.summed is not None:
-                unchanged = tensor.grad and (tensor.grad.nans, tensor.grad.infs) == (
-                    tensor.summed.nans,
-                    tensor.summed.infs,
-                )
-                if tensor.adjustment.norm == 0 or (unchanged and not tensor.summed.finite):
-                    tensor.adjustment = tensor.summed = None
+            if tensor.adjustment is None or tensor.summed is None:
+                continue
+            if tensor.adjustment.norm == 0 or _are_nonfinite_alike(tensor.summed, tensor.grad):
+                tensor.adjustment = tensor.summed = None
+
+
+def _intact(branches: Sequence[_Branch]) -> list[_Branch]:
+    """A large branch is not copied, and a hook may have written to its buffer since."""
+    return [
+        (edge, gradient, version, copy)
+        for edge, gradient, version, copy in branches
+        if gradient is not copy or version == version_of(gradient)
+    ]
+
+
+def _are_nonfinite_alike(summed: Grad, whole: Grad | None) -> bool:
+    """Their difference is then NaN, although no hook need have changed anything."""
+    return whole is not None and not summed.finite and (whole.nans, whole.infs) == (summed.nans, summed.infs)
 
 
 def add_gradients(first: Tensor, second: Tensor) -> Tensor:

@@ -18,17 +18,18 @@ from gradtrace_cli.model.experiments import IdleUnits
 from gradtrace_cli.model.operations import operation_of
 from gradtrace_cli.numerics.arithmetic import is_plain
 from gradtrace_cli.numerics.transfers import fetched
+from gradtrace_cli.numerics.units import CHANNELS_FIRST, highest_by_unit, unsaturated_by_unit
 from gradtrace_cli.source.positions import CodePosition
 from gradtrace_cli.torch_compat.nodes import grad_fn_name
 
 _WINDOW = 5  # calls; a unit is dead if it is silent in all of them
 _MOST_USES = 128  # of one line in one forward pass
-_SATURATED = 0.995  # of a tanh; its slope there is a hundredth of that at 0
-_WIDENS_CHANNELS = operations.BATCH_NORMS | {"convolution", "group_norm"}
 _LAYERS = operations.MATRIX_PRODUCTS | operations.NORM_LAYERS | {"add", "sub", "view"}
 
 
 class UnitActivity(Probe):
+    """The probe that finds the units of an activation which pass no gradient on, over the last few backward calls."""
+
     provides = (IdleUnits,)
     costly = True
 
@@ -50,13 +51,7 @@ class UnitActivity(Probe):
             return
         if self._uses[where] > _MOST_USES:
             return
-        axis = 1 if made_by in _WIDENS_CHANNELS or result.dim() > 3 else result.dim() - 1
-        values, others = result.detach(), [other for other in range(result.dim()) if other != axis]
-        if name == "relu":
-            activity = values.amax(others) > 0
-        else:
-            centred = values if name == "tanh" else 2 * values - 1
-            activity = (centred.abs() < _SATURATED).float().mean(others)
+        activity = _activity_of(name, result.detach(), made_by in CHANNELS_FIRST)
         place = (where, self._uses[where], len(activity))
         self._windows[place].append((activity, result.numel() // len(activity)))
         self._current.append((place, self.records.identify(result), name))
@@ -72,3 +67,11 @@ class UnitActivity(Probe):
                 found.append(IdleUnits(node, place, 0.0, stacked.shape[1], sum(counts)))
         for units, (fraction,) in zip(found, fetched(fractions), strict=True):
             yield replace(units, fraction=fraction)
+
+
+def _activity_of(activation: str, output: Tensor, has_channels_first: bool) -> Tensor:
+    """For each unit: whether a ReLU fired at all, or how often a sigmoid or tanh had a slope."""
+    if activation == "relu":
+        return highest_by_unit(output, has_channels_first) > 0
+    as_tanh = output if activation == "tanh" else 2 * output - 1
+    return unsaturated_by_unit(as_tanh, has_channels_first)

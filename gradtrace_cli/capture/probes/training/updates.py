@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -22,12 +21,9 @@ from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.model import operations
 from gradtrace_cli.model.trace import Site
 from gradtrace_cli.model.updates import UpdateOutcome, WeightUpdate
-from gradtrace_cli.numerics.arithmetic import is_plain
-from gradtrace_cli.numerics.transfers import fetched
+from gradtrace_cli.numerics.updates import StepEffect, StepSamples, can_sample, copied_sample, effects_of
 from gradtrace_cli.source.positions import CodePosition
 from gradtrace_cli.torch_compat.patches import Patches
-
-_SAMPLE = 1024
 
 
 @dataclass
@@ -35,11 +31,13 @@ class _Stepped:
     record: TensorRecord
     before: Tensor
     after: Tensor
-    last_write: object
-    was_read: bool = False
+    last_write: object  # the parameter's, when the step ended
+    was_read: bool = False  # by the script, before anything overwrote it
 
 
 class Updates(Probe):
+    """The probe that measures each step's change to the weights, and notices when the script then undoes it."""
+
     provides = (WeightUpdate, UpdateOutcome)
     costly = True
 
@@ -53,29 +51,29 @@ class Updates(Probe):
         patches.wrap(LRScheduler, "__init__", self._add_scheduler)
 
     def before_step(self, optimizer: Optimizer, where: CodePosition) -> None:
-        self._before.update((id(p), _sample(p)) for p in parameters_of(optimizer) if _can_sample(p))
+        self._before.update((id(p), copied_sample(p)) for p in parameters_of(optimizer) if can_sample(p))
 
     def after_step(self, optimizer: Optimizer, where: CodePosition) -> None:
-        measured, rows = [], []
+        measured, samples = [], []
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 before = self._before.pop(id(parameter), None)
-                if before is not None and parameter.grad is not None and _can_sample(parameter.grad):
-                    record, after = self.records.of(parameter), _sample(parameter)
+                if before is not None and parameter.grad is not None and can_sample(parameter.grad):
+                    record, after = self.records.of(parameter), copied_sample(parameter)
                     self._stepped[record.key] = _Stepped(record, before, after, record.last_write)
-                    measured.append((parameter, record, group.get("lr")))
-                    rows.append((before, after, _sample(parameter.grad)))
-        for (parameter, record, rate), (grad_rms, weight_rms, change_rms, moved) in zip(
-            measured, _all_statistics(rows), strict=True
-        ):
-            if 0 < grad_rms < math.inf:
-                update = WeightUpdate(
-                    record.key, None if rate is None else float(rate), grad_rms, weight_rms, change_rms, moved
-                )
-                update.dtype, update.scheduled_at = type_name(parameter.dtype), self._schedulers.get(optimizer)
-                update.typed_at = record.cast_at.site if record.cast_at else None
-                update.is_stock = type(optimizer).__module__.startswith("torch.optim.")
-                self.session.emit(update)
+                    measured.append((parameter, group.get("lr")))
+                    samples.append(StepSamples(before, after, copied_sample(parameter.grad)))
+        for (parameter, rate), effect in zip(measured, effects_of(samples), strict=True):
+            if 0 < effect.grad_rms < math.inf:
+                self.session.emit(self._described(parameter, optimizer, rate, effect))
+
+    def _described(self, parameter: Tensor, optimizer: Optimizer, rate: Any, effect: StepEffect) -> WeightUpdate:
+        record = self.records.of(parameter)
+        update = WeightUpdate(record.key, None if rate is None else float(rate), *effect)
+        update.dtype, update.scheduled_at = type_name(parameter.dtype), self._schedulers.get(optimizer)
+        update.typed_at = record.cast_at.site if record.cast_at else None
+        update.is_stock = type(optimizer).__module__.startswith("torch.optim.")
+        return update
 
     def after_operation(self, call: OperationCall) -> None:
         """Reptile and federated clients also put their weights back, but only after taking the result."""
@@ -104,42 +102,12 @@ class Updates(Probe):
         self._schedulers[optimizer] = self.session.here().site
 
 
-def _can_sample(tensor: Tensor) -> bool:
-    return is_plain(tensor) and tensor.is_floating_point() and tensor.numel() > 0
-
-
-def _sample(tensor: Tensor) -> Tensor:
-    flat = tensor.detach().reshape(-1)
-    stride = len(flat) // _SAMPLE | 1  # an odd one, which does not stay in one column
-    return flat[::stride].to(torch.promote_types(flat.dtype, torch.float32), copy=True)
-
-
-def _all_statistics(samples: list[tuple[Tensor, Tensor, Tensor]]) -> list[list[float]]:
-    """Samples of one kind are stacked, so that the kernels do not grow with the number of parameters."""
-    by_kind: dict[object, list[int]] = defaultdict(list)
-    for position, (before, _, _) in enumerate(samples):
-        by_kind[len(before), before.dtype, before.device].append(position)
-    rows: dict[int, Tensor] = {}
-    for positions in by_kind.values():
-        stacks = map(torch.stack, zip(*(samples[position] for position in positions), strict=True))
-        rows.update(zip(positions, _statistics(*stacks), strict=True))
-    return fetched([rows[position] for position in range(len(samples))])
-
-
-def _statistics(before: Tensor, after: Tensor, gradient: Tensor) -> Tensor:
-    """By row, where there is a gradient: the RMS of it, the weight and the change, and the fraction that moved."""
-    has_gradient = gradient != 0
-    columns = torch.stack([gradient, before, after - before]).double() * has_gradient
-    count = has_gradient.sum(1).clamp_min(1)
-    moved = ((after != before) & has_gradient).sum(1) / count
-    return torch.cat([(columns.square().sum(2) / count).sqrt(), moved.double().unsqueeze(0)]).T
-
-
 def _overwritten_at(stepped: _Stepped) -> Site | None:
+    """Where the script put the old weights back or drew new ones, without having read what the step made."""
     parameter, write = stepped.record.tensor, stepped.record.last_write
     if parameter is None or write is None or write is stepped.last_write or stepped.was_read:
         return None
-    now = _sample(parameter)
+    now = copied_sample(parameter)
     if now.shape != stepped.before.shape or torch.equal(stepped.before, stepped.after):
         return None
     undone = torch.equal(now, stepped.before)
