@@ -31,6 +31,7 @@ from gradtrace_cli.model.collector import collector_paused
 from gradtrace_cli.model.trace import NOWHERE, Call, Cut, Local, TensorFacts
 from gradtrace_cli.names.naming import assign_names
 from gradtrace_cli.source.scope import Scope
+from gradtrace_cli.torch_compat.features import remarks_on_lost_features
 from gradtrace_cli.torch_compat.nodes import hooks_registered
 from gradtrace_cli.torch_compat.tensors import AccumulateGrad, Root
 
@@ -64,6 +65,8 @@ class TraceBuilder:
         made_before_session = self.origins.count(None) > len(graph.leaves)
         snapshot.may_have_hooks = made_before_session or hooks_registered() != forward.hooks_at_start
         graph.hookless_at = None if made_before_session else forward.hooks_at_start
+        for remark in remarks_on_lost_features():
+            forward.remarks.add(remark)
 
     def index_of(self, tensor: Root) -> int:
         """A tensor that is not in the graph is added beside it."""

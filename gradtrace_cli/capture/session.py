@@ -28,6 +28,8 @@ from gradtrace_cli.torch_compat.nodes import hooks_registered
 from gradtrace_cli.torch_compat.patches import Patches
 from gradtrace_cli.torch_compat.stamps import NodeStamps
 from gradtrace_cli.torch_compat.tensors import (
+    AUTOGRAD,
+    TRACING,
     grad_fn_of,
     in_backward,
     is_stand_in,
@@ -36,6 +38,7 @@ from gradtrace_cli.torch_compat.tensors import (
     modes_disabled,
     remove_mode,
 )
+from gradtrace_cli.torch_compat.wrappers import MODULE_MEMBERS
 
 # Gets a backward call, its place and the user's frames, innermost first. It runs the call, or raises.
 BackwardHandler = Callable[[BackwardCall, CodePosition, list[FrameType]], Any]
@@ -122,6 +125,8 @@ class Session(LoopSubscriber):
     def __enter__(self) -> Session:
         if Session.active is not None:
             raise GradtraceError("gradtrace is already tracing. Traces cannot be nested.")
+        for feature in (AUTOGRAD, TRACING, MODULE_MEMBERS):
+            feature.require()
         with Patches() as patches:
             patches.set(Session, "active", self)
             self._stamps = NodeStamps(patches, self._origin_of_new_node)

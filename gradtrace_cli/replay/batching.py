@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gradtrace_cli.torch_compat.nodes import saved_value
+from gradtrace_cli.torch_compat.nodes import SAVED_VALUES, saved_value
 from gradtrace_cli.torch_compat.products import matrix_product
 from gradtrace_cli.torch_compat.tensors import AutogradNode
 
@@ -18,6 +18,8 @@ _MOST_BATCH_BYTES = 24 << 20  # larger blocks come fresh from the system each ti
 def batch_size(node: AutogradNode, slots: Sequence[int], gradient: Tensor) -> int:
     """How many lanes like this one `through_product` can take. 1 if it does not apply."""
     if list(slots) != [_LEFT_OPERAND.get(type(node).__name__)] or not gradient.is_floating_point():
+        return 1
+    if not SAVED_VALUES.is_available:
         return 1
     weight = saved_value(node, "mat2")
     dense = weight.layout is torch.strided and gradient.layout is torch.strided

@@ -35,6 +35,7 @@ from gradtrace_cli.replay.shares import Shares
 from gradtrace_cli.replay.split import split_gradient
 from gradtrace_cli.replay.terms import split_terms
 from gradtrace_cli.torch_compat.engine import BackwardCall
+from gradtrace_cli.torch_compat.features import remarks_on_lost_features
 from gradtrace_cli.torch_compat.wrappers import is_distributed
 
 _UNHELD = (
@@ -161,7 +162,8 @@ class LiveInquiry(Inquiry):
             self._find_missing_cosines(list(held.unheld))
         elif all_cosines and held.unheld:
             self.remarks.add(_UNHELD.format(", ".join(map(self.trace.name_of, sorted(held.unheld)[:3]))))
-        for remark in self.trace.remarks:  # a pass may have met a backward call inside another
+        # A pass may have met a backward call inside another, or missed something in this torch.
+        for remark in (*self.trace.remarks, *remarks_on_lost_features()):
             self.remarks.add(remark)
         return WholeGradients(recorder.tensor_gradients, recorder.edge_gradients)
 
@@ -251,10 +253,13 @@ class LiveInquiry(Inquiry):
             with _failures_explained():  # if a plain pass fails too, the fault is the script's
                 passes.gradients(list(passes.graph.leaves.values()))
             reason = str(error).strip().partition("\n")[0]
-            raise GradtraceError(
+            message = (
                 f"{command} calls each node by itself, which fails for this graph although its backward works "
                 f"({reason}). Use `paths --by edge`, `fanin` or `grads`."
-            ) from error
+            )
+            raise GradtraceError(" ".join([message, *remarks_on_lost_features()])) from error
+        for remark in remarks_on_lost_features():
+            self.remarks.add(remark)
         self.trace.edits = [edit for done in passes.edits_done.values() for edit in done]
 
 

@@ -45,6 +45,7 @@ class SavedMemory:
 
     def find(self) -> list[SavedStorage]:
         """In the order in which they were first saved. Parameters are left out."""
+        saved.require_saved_memory()
         unseen = 0
         for index, node in enumerate(self._snapshot.graph.nodes):
             if not all(isinstance(hook, Unpacker) for hook in saved.unpack_hooks(node)):

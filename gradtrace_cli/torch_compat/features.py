@@ -117,10 +117,11 @@ def as_sentence(text: str) -> str:
 
 
 def look_up(path: str) -> Any:
-    """What a dotted path leads to, or _GONE. Submodules are imported on the way."""
-    found: Any = torch
+    """What a dotted path leads to, or _GONE. A `:` follows a module whose package has a function of the same name."""
+    module, _, names = path.rpartition(":")
     try:
-        for part in path.split(".")[1:]:
+        found: Any = importlib.import_module(module or "torch")
+        for part in names.removeprefix("torch.").split("."):
             name = part.removesuffix("()")
             if inspect.ismodule(found) and not hasattr(found, name):
                 found = importlib.import_module(f"{found.__name__}.{name}")

@@ -6,6 +6,11 @@ from types import FrameType
 
 import torch
 
+from gradtrace_cli.torch_compat.features import in_some_versions
+
+# These are only compared with names on the stack. Under another name, a cut is described in more general words.
+in_some_versions("_load_from_state_dict", "_save_to_state_dict", "_higher_order_ops", "_contextlib")
+
 # Functions that cut a history on the user's behalf: the kind of cut, and the name that the user knows.
 CUTTING_FUNCTIONS = {
     "sample": ("sample", ".sample()"),
@@ -17,6 +22,10 @@ CUTTING_FUNCTIONS = {
 }
 # Under a torch function mode, this makes a function of torch's enter itself a second time.
 REDISPATCH = "handle_torch_function"
+
+
+def is_in_torch(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] == "torch"
 
 
 def is_control_flow(frame: FrameType) -> bool:

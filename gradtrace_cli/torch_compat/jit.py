@@ -8,11 +8,42 @@ from typing import Any
 
 import torch
 
+from gradtrace_cli.torch_compat.features import Feature
+
+TORCHSCRIPT_FILES = Feature(
+    "loading TorchScript",
+    "torch._C.import_ir_module",
+    "torch._C.CompilationUnit",
+    "torch.jit._recursive.wrap_cpp_module",
+)
+SCRIPT_METHODS = Feature(
+    "reading the methods of a TorchScript module",
+    "torch._C.ScriptModule._get_method",
+    "torch._C.ScriptModule._has_method",
+    "torch._C.ScriptModule._method_names",
+    members=("_c",),
+    kinds=("cut", "nonfinite"),
+)
+SCRIPT_EDITING = Feature(
+    "seeing the operations inside TorchScript",
+    "torch._C._jit_pass_inline",
+    "torch._C._create_function_from_graph",
+    "torch._C.ListType.ofTensors",
+    kinds=("cut", "nonfinite"),
+)
+SCRIPT_OPTIMIZER = Feature(
+    "keeping TorchScript from fusing operations",
+    "torch._C._get_graph_executor_optimize",
+    "torch._C._set_graph_executor_optimize",
+)
+
 _C: Any = torch._C
 
 
 def load_torchscript(path: str, device: torch.device, restore_shapes: bool) -> torch.nn.Module:
     """torch.jit.load is gone from torch 2.16, but the loader behind it is still there."""
+    TORCHSCRIPT_FILES.require()
+    SCRIPT_METHODS.require()
     from torch.jit._recursive import wrap_cpp_module
 
     loaded = _C.import_ir_module(_C.CompilationUnit(), path, device, {}, restore_shapes)
@@ -32,13 +63,18 @@ def script_module(module: Any) -> Any:
 
 
 def script_forward(module: Any) -> Any:
-    return module._c._get_method("forward") if module._c._has_method("forward") else None
+    """None if the module has no forward, or if torch does not show it."""
+    with SCRIPT_METHODS.attempted():
+        if SCRIPT_METHODS.is_available and module._c._has_method("forward"):
+            return module._c._get_method("forward")
+    return None
 
 
 def _nodes(module: Any, kind: str) -> Iterator[Any]:
-    for member in module.modules():
-        for method in member._c._method_names():
-            yield from script_method_graph(member, method).findAllNodes(kind)
+    with SCRIPT_METHODS.required():
+        for member in module.modules():
+            for method in member._c._method_names():
+                yield from script_method_graph(member, method).findAllNodes(kind)
 
 
 def retarget_devices(module: torch.nn.Module, device: torch.device, every: bool) -> None:
@@ -83,6 +119,9 @@ def script_callables() -> list[type]:
 
 @contextmanager
 def torchscript_optimized(enabled: bool) -> Iterator[None]:
+    if not SCRIPT_OPTIMIZER.is_available:
+        yield
+        return
     before = _C._get_graph_executor_optimize()
     _C._set_graph_executor_optimize(enabled)
     try:

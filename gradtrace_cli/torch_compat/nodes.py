@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
@@ -12,8 +13,27 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from gradtrace_cli.torch_compat.errors import expected_version
+from gradtrace_cli.torch_compat.features import Feature
 from gradtrace_cli.torch_compat.patches import Patches
 from gradtrace_cli.torch_compat.tensors import AutogradNode, CustomNode, Gradients
+
+# Each kind of node has its own `_saved_*` and `_raw_saved_*` attributes. Those of one kind stand for all.
+SAVED_VALUES = Feature("reading what a node saved for backward", "torch._C._functions.MulBackward0._saved_self")
+SAVED_TENSORS = Feature(
+    "listing the tensors that a node holds",
+    "torch._C._functions.MulBackward0._raw_saved_self",
+    "torch._C._autograd.SavedTensor",
+    kinds=("inplace", "nonfinite", "wrong_backward"),
+)
+CUSTOM_CLASSES = Feature("finding the backward of a custom Function from its node", members=("_forward_cls",))
+REREADING = Feature("calling a checkpointed node more than once in a pass", "torch.utils.checkpoint._Holder")
+RECOMPUTATION = Feature(
+    "following a checkpoint's second forward pass, to undo its writes and place its tensors,",
+    "torch.utils.checkpoint._recomputation_hook",
+)
+HOOK_COUNT = Feature("telling that a program has no hooks", "torch.utils.hooks.RemovableHandle.next_id")
+
+_ever_growing = itertools.count()
 
 
 class _HookDict(dict[object, Any]):
@@ -21,7 +41,7 @@ class _HookDict(dict[object, Any]):
 
 
 class NodeHooks:
-    """Hooks on many nodes, at a fifth of the memory and time of a RemovableHandle for each."""
+    """A set of hooks on many nodes, at a fifth of the memory and time of a RemovableHandle for each."""
 
     def __init__(self, last_pass: bool = False) -> None:
         """On a `last_pass` nobody will hook these nodes again, so all with the same hook can share one dict."""
@@ -66,24 +86,30 @@ def call_backward_of(node: AutogradNode, gradients: Gradients, backward: Callabl
     return [None if child is None else next(wanted, None) for child, _ in custom.next_functions]
 
 
-def custom_backward(node: AutogradNode) -> Callable[..., Any]:
-    return node._forward_cls.backward  # type: ignore[no-any-return]
+def custom_backward(node: AutogradNode) -> Callable[..., Any] | None:
+    with CUSTOM_CLASSES.attempted():
+        return node._forward_cls.backward  # type: ignore[no-any-return]
+    return None
 
 
 def saved_value(node: AutogradNode, name: str) -> Any:
     """What a built-in node kept for backward, or None. Raises if that was freed or overwritten."""
+    if not SAVED_VALUES.is_available:
+        SAVED_VALUES.require()
     return getattr(node, f"_saved_{name}", None)
 
 
 @cache
-def _saved_tensor_names(kind: type) -> list[str]:
+def saved_tensor_names(kind: type) -> list[str]:
+    if not SAVED_TENSORS.is_available:
+        return []
     return [name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def saved_tensors(node: AutogradNode) -> Iterator[tuple[str, Tensor]]:
     """The tensors that a node holds, as they are now: unchecked, and without rerunning a checkpoint."""
     kind: type = type(node)
-    for name in _saved_tensor_names(kind):
+    for name in saved_tensor_names(kind):
         try:
             raw = getattr(node, f"_raw_saved_{name}")
             held = [getattr(item, "data", None) for item in (raw if isinstance(raw, tuple) else (raw,))]
@@ -92,17 +118,24 @@ def saved_tensors(node: AutogradNode) -> Iterator[tuple[str, Tensor]]:
         yield from ((name, tensor) for tensor in held if isinstance(tensor, Tensor))
 
 
+def shows_saved_tensors() -> bool:
+    """Whether `saved_tensors` gives any. Older torch shows them only by unpacking."""
+    return SAVED_TENSORS.is_available and hasattr(torch._C._autograd.SavedTensor, "data")
+
+
 def needed_tensors(node: AutogradNode) -> list[Tensor]:
-    """As `saved_tensors`. Older torch shows them only by unpacking, which may rerun a checkpoint."""
-    if hasattr(torch._C._autograd.SavedTensor, "data"):
+    """As `saved_tensors`. Where those are not shown it unpacks them, which may rerun a checkpoint."""
+    if shows_saved_tensors():
         return [tensor for _, tensor in saved_tensors(node)]
     kind: type = type(node)
-    values = (saved_value(node, name) for name in _saved_tensor_names(kind))
+    values = (saved_value(node, name) for name in saved_tensor_names(kind))
     return [value for value in values if isinstance(value, Tensor)]
 
 
 def overwritten_tensors(node: AutogradNode) -> Iterator[tuple[str, Tensor, int]]:
     """Those that have changed since they were saved, each with the version that it had then."""
+    if not SAVED_VALUES.is_available:
+        return
     for name, tensor in saved_tensors(node):
         try:
             getattr(node, "saved_tensors" if isinstance(node, CustomNode) else f"_saved_{name}")
@@ -146,7 +179,8 @@ def checkpoints_rereadable() -> Iterator[Callable[[], None]]:
         lambda holder, value: vars(holder).__setitem__("handles", value),
     )
     with Patches() as patches:
-        patches.set(torch.utils.checkpoint._Holder, "handles", handles)
+        if REREADING.is_available:
+            patches.set(torch.utils.checkpoint._Holder, "handles", handles)
         patches.callback(free)
         yield free
 
@@ -158,12 +192,13 @@ def around_recomputation(patches: Patches, make_context: Callable[[], AbstractCo
         with original(*args), make_context():
             yield
 
-    patches.wrap(torch.utils.checkpoint, "_recomputation_hook", contextmanager(recomputing))
+    if RECOMPUTATION.is_available:
+        patches.wrap(torch.utils.checkpoint, "_recomputation_hook", contextmanager(recomputing))
 
 
 def hooks_registered() -> int:
     """A number that grows whenever anyone, on any thread, registers a hook of any kind."""
-    return int(torch.utils.hooks.RemovableHandle.next_id)
+    return int(torch.utils.hooks.RemovableHandle.next_id) if HOOK_COUNT.is_available else next(_ever_growing)
 
 
 def grad_fn_name(node: AutogradNode) -> str:

@@ -7,6 +7,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from gradtrace_cli.torch_compat.features import in_some_versions
+
+in_some_versions("_linear_pointwise")
+
 _FEWEST_MULTIPLICATIONS = 1 << 24  # oneDNN prepares a kernel for each new shape, which a smaller product does not repay
 
 

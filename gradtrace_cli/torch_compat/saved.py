@@ -10,12 +10,23 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, UntypedStorage
 
-from gradtrace_cli.torch_compat.nodes import _saved_tensor_names, saved_tensors
+from gradtrace_cli.torch_compat.features import Feature, in_some_versions
+from gradtrace_cli.torch_compat.nodes import SAVED_TENSORS, SAVED_VALUES, saved_tensor_names, saved_tensors
 from gradtrace_cli.torch_compat.patches import Patches
 from gradtrace_cli.torch_compat.tensors import AutogradNode, CustomNode, wrapped_tensors
 
 Hook = Callable[[Any], Any]
 CheckpointFrame = Any
+
+SAVED_MEMORY = Feature(
+    "following the memory that is saved for backward",
+    "torch._C._autograd._push_saved_tensors_default_hooks",
+    "torch.utils.checkpoint._checkpoint_hook",
+    members=("input_saver",),
+)
+SELECTIVE_CHECKPOINTS = Feature("noticing a selective checkpoint", "torch.utils.checkpoint._CachingTorchDispatchMode")
+SPARSE_MEMORY = Feature("counting the memory of sparse tensors", "torch.Tensor._indices", "torch.Tensor._values")
+in_some_versions("_wrapped_node")
 
 _C: Any = torch._C
 _FRAME = "gradtrace_frame"
@@ -26,11 +37,19 @@ _SPARSE_PARTS = {
 }
 
 
+def require_saved_memory() -> None:
+    """A count of memory that lacked any of these would be too low."""
+    for feature in (SAVED_MEMORY, SAVED_TENSORS, SAVED_VALUES):
+        feature.require()
+
+
 def storages_of(tensor: Tensor) -> list[tuple[UntypedStorage, Tensor]]:
     """Each with the plain tensor that lies in it. A sparse tensor or a wrapper has several."""
     if type(tensor) is not Tensor and (parts := wrapped_tensors(tensor)):
         return [found for part in parts.values() for found in storages_of(part)]
     if tensor.layout in _SPARSE_PARTS:
+        if not SPARSE_MEMORY.is_available:
+            return []
         detached = tensor.detach()
         return [found for name in _SPARSE_PARTS[tensor.layout] for found in storages_of(getattr(detached, name)())]
     try:
@@ -49,8 +68,9 @@ def replace_saved_tensor_hooks(patches: Patches, replace: Callable[[Hook, Hook],
         original(hooks, frame)
         setattr(hooks.pack_hook, _FRAME, frame)
 
-    patches.wrap(_C._autograd, "_push_saved_tensors_default_hooks", push)
-    patches.wrap(torch.utils.checkpoint._checkpoint_hook, "__init__", mark)
+    if SAVED_MEMORY.is_available:
+        patches.wrap(_C._autograd, "_push_saved_tensors_default_hooks", push)
+        patches.wrap(torch.utils.checkpoint._checkpoint_hook, "__init__", mark)
 
 
 def on_selective_checkpoint(patches: Patches, notice: Callable[[], None]) -> None:
@@ -58,7 +78,8 @@ def on_selective_checkpoint(patches: Patches, notice: Callable[[], None]) -> Non
         notice()
         original(*args, **kwargs)
 
-    patches.wrap(torch.utils.checkpoint._CachingTorchDispatchMode, "__init__", init)
+    if SELECTIVE_CHECKPOINTS.is_available:
+        patches.wrap(torch.utils.checkpoint._CachingTorchDispatchMode, "__init__", init)
 
 
 def checkpoint_of(pack: Hook) -> CheckpointFrame | None:
@@ -73,7 +94,8 @@ def checkpoint_inputs(frame: CheckpointFrame) -> list[Tensor]:
     """Unpacks what a checkpoint keeps so that it can run again."""
     if hasattr(frame, "saved_args"):
         return [item.unpack() for item in frame.saved_args if isinstance(item, _C._autograd.SavedTensor)]
-    return list(frame.input_saver.grad_fn.saved_tensors)
+    with SAVED_MEMORY.required():
+        return list(frame.input_saver.grad_fn.saved_tensors)
 
 
 def unpacked_tensors(node: AutogradNode) -> Iterator[Tensor]:
@@ -81,7 +103,7 @@ def unpacked_tensors(node: AutogradNode) -> Iterator[Tensor]:
     node = getattr(node, "_wrapped_node", None) or node
     is_custom = isinstance(node, CustomNode)
     kind: type = type(node)
-    for name in _saved_tensor_names(kind):
+    for name in saved_tensor_names(kind):
         try:
             value = getattr(node, "saved_tensors" if is_custom else f"_saved_{name}")
         except RuntimeError:  # it has been written to since, and still takes its memory
@@ -95,7 +117,7 @@ def unpacked_tensors(node: AutogradNode) -> Iterator[Tensor]:
 def unpack_hooks(node: AutogradNode) -> Iterator[Hook]:
     """Older torch does not show them."""
     kind: type = type(node)
-    for name in _saved_tensor_names(kind):
+    for name in saved_tensor_names(kind):
         with suppress(RuntimeError):  # freed
             raw = getattr(node, f"_raw_saved_{name}")
             items = raw if isinstance(raw, tuple) else (raw,)

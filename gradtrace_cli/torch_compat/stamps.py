@@ -10,10 +10,12 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-import torch.fx.traceback
 
+from gradtrace_cli.torch_compat.features import Feature
 from gradtrace_cli.torch_compat.patches import Patches
 from gradtrace_cli.torch_compat.tensors import AutogradNode
+
+ANOMALY_STAMPS = Feature("finding the line that makes each node", "torch.fx.traceback.format_stack")
 
 # Anomaly mode files what its stack formatter returns under this key, so the creation hook uses it too.
 ORIGIN_KEY = "traceback_"
@@ -33,6 +35,7 @@ class NodeStamps:
         self._resting = False
         hook = getattr(torch.autograd.graph, "node_creation_hook", None)
         if hook is None:
+            ANOMALY_STAMPS.require()
             self._borrow_anomaly_mode(patches)
         else:
             self._hook_every_thread(patches, hook)

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from gradtrace_cli.torch_compat.features import Feature, in_some_versions
 from gradtrace_cli.torch_compat.patches import Patches
 
 AutogradNode = Any
@@ -21,12 +21,54 @@ Gradients = Sequence[Tensor | None]
 
 _C: Any = torch._C
 
-DispatchMode = TorchDispatchMode
-AccumulateGrad: Any = _C._functions.AccumulateGrad
-CustomNode: type = torch.autograd.function.BackwardCFunction
-current_node: Callable[[], AutogradNode] = _C._current_autograd_node
-current_task: Callable[[], int] = _C._current_graph_task_id
-modes_disabled: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
+# No command can do without these, so whoever starts to watch a program requires them first.
+AUTOGRAD = Feature(
+    "following autograd",
+    "torch._C._current_graph_task_id",
+    "torch._C._functions.AccumulateGrad",
+    "torch._C._functions.AccumulateGrad._input_metadata",
+    "torch._C.DisableTorchFunction",
+    "torch.Tensor._version",
+    "torch.UntypedStorage._cdata",
+)
+# The same for the commands that make a trace, which is all but `watch`.
+TRACING = Feature(
+    "tracing a graph",
+    "torch._C._current_autograd_node",
+    "torch._C._functions.AccumulateGrad._sequence_nr",
+    "torch.autograd.function.BackwardCFunction",
+    "torch.autograd.Function._register_hook",
+    "torch.Tensor._base",
+    "torch._C._len_torch_function_stack",
+    "torch._C._get_function_stack_at",
+    "torch._C._pop_torch_function_stack",
+    "torch._C._push_on_torch_function_stack",
+    "torch.overrides._pop_mode_temporarily",
+)
+TRANSFORMS = Feature(
+    "telling the stand-in tensors of torch.func, vmap and torch.jit.trace from real ones",
+    "torch._C._are_functorch_transforms_active",
+    "torch._C._get_tracing_state",
+    "torch._C._functorch.is_functorch_wrapped_tensor",
+    "torch._C._functorch.is_legacy_batchedtensor",
+)
+KEPT_GRAPHS = Feature(
+    "freeing early what saved-tensor hooks unpack", "torch._C._autograd._get_current_graph_task_keep_graph"
+)
+LEAF_HOOKS = Feature("telling which leaves have no hooks", "torch.Tensor._backward_hooks")
+NODE_COUNT = Feature(
+    "noticing that a source was changed in place between its uses", "torch._C._autograd._get_sequence_nr"
+)
+DISPATCH_MODES = Feature(
+    "hiding gradtrace's own operations from dispatch modes", "torch.utils._python_dispatch.TorchDispatchMode"
+)
+in_some_versions("_fix_weakref")
+
+AccumulateGrad: Any = AUTOGRAD.bind("torch._C._functions.AccumulateGrad")
+CustomNode: type = TRACING.bind("torch.autograd.function.BackwardCFunction")
+current_node: Callable[[], AutogradNode] = TRACING.bind("torch._C._current_autograd_node")
+current_task: Callable[[], int] = AUTOGRAD.bind("torch._C._current_graph_task_id")
+modes_disabled: Callable[[], AbstractContextManager[None]] = AUTOGRAD.bind("torch._C.DisableTorchFunction")
 creation_order: Callable[[AutogradNode], int] = methodcaller("_sequence_nr")
 # For each tensor that a node's operation made, an object with its shape, dtype and device.
 output_types: Callable[[AutogradNode], Sequence[Any]] = attrgetter("_input_metadata")
@@ -38,21 +80,27 @@ def in_backward() -> bool:
 
 def is_transforming() -> bool:
     """Whether tensors are stand-ins at the moment: under torch.func, torch.jit.trace or torch.export."""
+    if not TRANSFORMS.is_available:
+        return torch.compiler.is_compiling()
     return bool(_C._are_functorch_transforms_active() or _C._get_tracing_state() or torch.compiler.is_compiling())
 
 
 def is_stand_in(tensor: Tensor) -> bool:
     """torch.func wraps the tensors that a function is given, and they cannot be used once it has returned."""
-    return bool(_C._functorch.is_functorch_wrapped_tensor(tensor))
+    return TRANSFORMS.is_available and bool(_C._functorch.is_functorch_wrapped_tensor(tensor))
 
 
 def is_graph_kept() -> bool:
     """Whether the node that is running may be run again."""
-    return not in_backward() or bool(_C._autograd._get_current_graph_task_keep_graph())
+    if not in_backward() or not KEPT_GRAPHS.is_available:
+        return True
+    return bool(_C._autograd._get_current_graph_task_keep_graph())
 
 
 def is_batched(tensor: object) -> bool:
-    return isinstance(tensor, Tensor) and bool(_C._functorch.is_legacy_batchedtensor(tensor))
+    return (
+        isinstance(tensor, Tensor) and TRANSFORMS.is_available and bool(_C._functorch.is_legacy_batchedtensor(tensor))
+    )
 
 
 def version_of(tensor: Tensor) -> int:
@@ -90,11 +138,17 @@ def grad_fn_of(tensor: Tensor) -> AutogradNode:
 
 
 def has_tensor_hooks(leaf: Tensor) -> bool:
-    return bool(leaf._backward_hooks)
+    """True also if torch does not tell, which costs only the shortcuts for leaves without any."""
+    return not LEAF_HOOKS.is_available or bool(leaf._backward_hooks)
 
 
 def next_creation_order() -> int:
-    return int(_C._autograd._get_sequence_nr())
+    """The `creation_order` that the next node will have, or 0 if torch does not tell."""
+    return int(_C._autograd._get_sequence_nr()) if NODE_COUNT.is_available else 0
+
+
+def dispatch_mode_class() -> type | None:
+    return torch.utils._python_dispatch.TorchDispatchMode if DISPATCH_MODES.is_available else None
 
 
 @contextmanager

@@ -4,13 +4,35 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-MODULE_CALL = "_call_impl"
+from gradtrace_cli.torch_compat.features import Feature, in_some_versions
+from gradtrace_cli.torch_compat.patches import Patches
+
+# As with AUTOGRAD in tensors.py, no command can do without these.
+MODULE_MEMBERS = Feature(
+    "reading the members of a module",
+    "torch.nn.Module()._parameters",
+    "torch.nn.Module()._buffers",
+    "torch.nn.Module()._modules",
+)
+COMPILE_COUNT = Feature("telling whether torch.compile has compiled anything", "torch._dynamo.utils.counters")
+COMPILED_MODULES = Feature("naming a model without torch.compile's wrapper", members=("_orig_mod",))
+BROADCASTS = Feature(
+    "telling apart the parameters that DataParallel broadcasts",
+    "torch.nn.parallel.replicate:_broadcast_coalesced_reshape",
+    kinds=("cut", "unused", "zero"),
+)
+FSDP = Feature("finding the whole parameters behind FSDP's shards", members=("_get_fsdp_state", "_fsdp_param_group"))
+RANK_STORE = Feature("talking to the other ranks", "torch.distributed.distributed_c10d._get_default_store")
+in_some_versions("_call_impl", "_actual_script_module", "_is_replica", "_fsdp_param_groups", "_unsharded_param")
+
+# The method to wrap, to see each call of a module. Both have the module's hooks inside.
+MODULE_CALL = "_call_impl" if hasattr(torch.nn.Module, "_call_impl") else "__call__"
 _ORIGINALS: weakref.WeakKeyDictionary[torch.nn.Module, torch.nn.Module] = weakref.WeakKeyDictionary()
 
 
@@ -43,7 +65,8 @@ def is_compiler_loaded() -> bool:
 
 
 def has_compiled_anything() -> bool:
-    return bool(sys.modules["torch._dynamo"].utils.counters.get("stats"))
+    """Only once the compiler is loaded. True also if torch does not tell."""
+    return not COMPILE_COUNT.is_available or bool(sys.modules["torch._dynamo"].utils.counters.get("stats"))
 
 
 def unwrap_module(module: torch.nn.Module) -> torch.nn.Module:
@@ -51,10 +74,16 @@ def unwrap_module(module: torch.nn.Module) -> torch.nn.Module:
     while True:
         if isinstance(module, (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)):
             module = module.module
-        elif type(module).__name__ == "OptimizedModule":
-            module = own_members(module)["_orig_mod"]
+        elif type(module).__name__ == "OptimizedModule" and (inner := _compiled_inside(module)) is not None:
+            module = inner
         else:
             return module
+
+
+def _compiled_inside(wrapper: Any) -> torch.nn.Module | None:
+    with COMPILED_MODULES.attempted():
+        return torch.nn.Module.__getattr__(wrapper, "_orig_mod")  # type: ignore[return-value]
+    return None
 
 
 def note_replica(replica: torch.nn.Module, original: torch.nn.Module) -> None:
@@ -66,14 +95,17 @@ def original_of(module: torch.nn.Module) -> torch.nn.Module:
     return _ORIGINALS.get(module, module) if "_is_replica" in vars(module) else module
 
 
-def parameter_broadcast() -> tuple[object, str]:
-    """DataParallel's function that gives, for each device, its copies of some tensors."""
-    return sys.modules["torch.nn.parallel.replicate"], "_broadcast_coalesced_reshape"
+def around_parameter_broadcast(patches: Patches, around: Callable[..., Any]) -> None:
+    """Wraps DataParallel's function that gives, for each device, its copies of some tensors."""
+    if BROADCASTS.is_available:
+        patches.wrap(sys.modules["torch.nn.parallel.replicate"], "_broadcast_coalesced_reshape", around)
 
 
 def gathered_parameters(module: torch.nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
     """Under FSDP2, each sharded parameter with the whole one that stands for it in the graph."""
-    if any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__):
+    if not any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__):
+        return
+    with FSDP.required():
         state = module._get_fsdp_state()  # type: ignore[operator]
         for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
             for parameter in group.fsdp_params if group else ():
@@ -81,6 +113,7 @@ def gathered_parameters(module: torch.nn.Module) -> Iterator[tuple[Tensor, Tenso
 
 
 def process_group_store() -> Any:
+    RANK_STORE.require()
     return torch.distributed.distributed_c10d._get_default_store()
 
 

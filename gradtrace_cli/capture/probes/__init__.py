@@ -9,6 +9,7 @@ from gradtrace_cli.capture.probes.adapters.cuda_guards import CudaGuards
 from gradtrace_cli.capture.probes.adapters.dispatch_modes import DispatchModes
 from gradtrace_cli.capture.probes.adapters.eager import EagerCode
 from gradtrace_cli.capture.probes.adapters.exported import ExportInsides
+from gradtrace_cli.capture.probes.adapters.lost_features import LostFeatures
 from gradtrace_cli.capture.probes.adapters.replicas import Replicas
 from gradtrace_cli.capture.probes.adapters.saved_tensors import SavedTensors
 from gradtrace_cli.capture.probes.adapters.torchscript import TorchScriptInsides
@@ -72,9 +73,12 @@ EVIDENCE_PROBES: list[type[Probe]] = [
 
 
 def probes_for(needs: Collection[type], thorough: bool, detailed: bool = False) -> list[type[Probe]]:
-    """Unless `thorough`, the costly ones are left out. A probe's subclass takes its place."""
+    """Unless `thorough`, the costly ones are left out. A probe's subclass takes its place.
+
+    LostFeatures comes last, since any of the others may find that something is missing.
+    """
     wanted = [probe for probe in EVIDENCE_PROBES if any(kind in needs for kind in probe.provides)]
     allowed = [probe for probe in wanted if thorough or not probe.costly]
     replaced = {base for probe in allowed for base in probe.__bases__}
     details = DETAIL_PROBES if detailed else []
-    return [*TRACE_PROBES, *details, *(probe for probe in allowed if probe not in replaced)]
+    return [*TRACE_PROBES, *details, *(probe for probe in allowed if probe not in replaced), LostFeatures]

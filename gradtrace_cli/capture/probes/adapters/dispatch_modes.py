@@ -11,7 +11,7 @@ from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.source.positions import OURS, TORCH
 from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.patches import Patches, is_passing_on
-from gradtrace_cli.torch_compat.tensors import DispatchMode
+from gradtrace_cli.torch_compat.tensors import dispatch_mode_class
 
 _RUN_FOR_THE_SCRIPT = (Session.run_operation.__code__, Session.run_backward.__code__)
 
@@ -28,7 +28,8 @@ class DispatchModes(Probe):
                 later.set(type(mode), "__torch_dispatch__", self._filtered(type(mode).__torch_dispatch__))
             return original(mode)
 
-        patches.wrap(DispatchMode, "__enter__", enter)
+        if (mode_class := dispatch_mode_class()) is not None:
+            patches.wrap(mode_class, "__enter__", enter)
 
     def _filtered(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def __torch_dispatch__(mode: Any, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:

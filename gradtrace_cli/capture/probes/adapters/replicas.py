@@ -17,7 +17,7 @@ from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.source.positions import CodePosition
 from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.patches import Patches
-from gradtrace_cli.torch_compat.wrappers import note_replica, parameter_broadcast
+from gradtrace_cli.torch_compat.wrappers import around_parameter_broadcast, note_replica
 
 _REMARK = "DataParallel's replicas ran one after another, and each parameter was broadcast by itself."
 _ALLOW_UNUSED = 5  # its position among the arguments of autograd.grad that follow the inputs
@@ -32,7 +32,7 @@ class Replicas(Probe):
     def install(self, patches: Patches) -> None:
         patches.wrap(nn.DataParallel, "replicate", self._replicate)
         patches.wrap(nn.DataParallel, "parallel_apply", self._apply_in_turn)
-        patches.wrap(*parameter_broadcast(), self._broadcast_each)
+        around_parameter_broadcast(patches, self._broadcast_each)
         self._later_patches = patches.enter_context(Patches())
 
     def backward_returned(self, call: BackwardCall, result: Any, where: CodePosition) -> None:

@@ -17,7 +17,7 @@ from gradtrace_cli.capture.probes.tracing.modules import enter_module, leave_mod
 from gradtrace_cli.capture.records import ModuleCall, Origin
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.source.positions import USER
-from gradtrace_cli.torch_compat.jit import is_torchscript, script_forward
+from gradtrace_cli.torch_compat.jit import SCRIPT_EDITING, is_torchscript, script_forward
 from gradtrace_cli.torch_compat.script_markers import Mark, marked_forward
 
 
@@ -28,7 +28,7 @@ class TorchScriptInsides(Probe):
         self._marked = weakref.WeakKeyDictionary()
 
     def open_module(self, module: nn.Module) -> Callable[..., Any] | None:
-        if not is_torchscript(module) or script_forward(module) is None:
+        if not is_torchscript(module) or script_forward(module) is None or not SCRIPT_EDITING.is_available:
             return None
         if module not in self._marked:
             self._marked[module] = self._mark(module)

@@ -41,11 +41,18 @@ class BuildSites(Probe):
         original(module, *args, **kwargs)
         self._built_at.pop(id(module), None)
         if self.session.listening:
-            frame: FrameType | None = sys._getframe(2)
-            # All instances share the lines of their class's own __init__.
-            while frame is not None and frame.f_code.co_name == "__init__" and _first_argument(frame) is module:
-                frame = frame.f_back
-            self._built_at[id(module)] = self.forward.positions.locate(frame)
+            self._built_at[id(module)] = self.forward.positions.locate(_builder_of(module))
+
+
+def _builder_of(module: nn.Module) -> FrameType | None:
+    """The frame that called the module's outermost __init__. All instances share the lines inside that."""
+    frame: FrameType | None = sys._getframe(1)
+    builder = frame
+    while frame is not None:
+        if frame.f_code.co_name == "__init__" and _first_argument(frame) is module:
+            builder = frame.f_back
+        frame = frame.f_back
+    return builder
 
 
 def _first_argument(frame: FrameType) -> object:

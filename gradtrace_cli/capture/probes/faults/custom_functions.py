@@ -22,6 +22,7 @@ class BackwardReturns(Probe):
         trace = checked.seen.trace
         for index, edge in enumerate(trace.edges):
             if trace.nodes[edge.consumer].custom and not 0 < norm_or_zero(edge.grad) < math.inf:
-                location = return_line(custom_backward(checked.built.graph.nodes[edge.consumer]))
+                backward = custom_backward(checked.built.graph.nodes[edge.consumer])
+                location = None if backward is None else return_line(backward)
                 if location is not None and self.forward.positions.kind_of_file(location.file) == USER:
                     yield BackwardReturn(index, location)

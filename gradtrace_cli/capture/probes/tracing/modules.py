@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
@@ -74,7 +73,7 @@ class ModuleCalls(Probe):
         session = self.session
         if torch.compiler.is_compiling() or in_backward() or (session.is_paused and session.on_own_thread):
             return original(module, *args, **kwargs)
-        where = session.here(sys._getframe(2))
+        where = session.here()
         is_outermost = session.thread.call is None
         if is_outermost and session.subscribers.before_model:
             with session.aside() if session.on_own_thread else modes_disabled():
