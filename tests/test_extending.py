@@ -1,4 +1,4 @@
-"""A probe, a rule or a question is one class and one line in a list. And a command pays only for its own probes."""
+"""A probe, an experiment, a rule or a question is one class and one line in a list. Only what is needed runs."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -9,6 +9,10 @@ import torch
 from gradtrace_cli.capture import probes
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.cli import main
+from gradtrace_cli.experiments import EXPERIMENTS
+from gradtrace_cli.experiments.changes import Replace
+from gradtrace_cli.experiments.experiment import Experiment
+from gradtrace_cli.experiments.isolation import CannotRun
 from gradtrace_cli.findings.rule import Rule
 from gradtrace_cli.findings.rules import RULES
 from gradtrace_cli.model.trace import Finding, Site
@@ -62,6 +66,80 @@ def test_a_rule_brings_the_probe_that_it_needs(gradtrace, write):
         RULES.remove(NoSines)
         probes.EVIDENCE_PROBES.remove(Sines)
     assert [(finding["kind"], finding["line"]) for finding in findings] == [("sine", 3)]
+
+
+@dataclass
+class Doubling:
+    usual_loss: float
+    doubled_loss: float
+
+
+class InputDoubled(Experiment):
+    provides = (Doubling,)
+
+    def run(self):
+        if not self.tape.inputs:
+            raise CannotRun("no input of the model was found")
+        batch, loss = self.tape.inputs[0], self.tape.ends[0]
+        usual, changed = self.tape.replay(Replace({batch: 2 * batch.value()}))
+        yield Doubling(float(usual[loss]), float(changed[loss]))
+
+
+class InputIgnored(Rule):
+    kind = "input_ignored"
+    needs = (Doubling,)
+
+    def at_backward(self, seen, timeline):
+        for trial in seen.all(Doubling):
+            if trial.doubled_loss == trial.usual_loss:
+                yield Finding(self.kind, "warning", "The loss ignores its input.", seen.trace.site.location, [])
+
+
+@pytest.fixture
+def new_experiment():
+    EXPERIMENTS.append(InputDoubled)
+    yield
+    EXPERIMENTS.remove(InputDoubled)
+
+
+@pytest.fixture
+def new_rule():
+    RULES.append(InputIgnored)
+    yield
+    RULES.remove(InputIgnored)
+
+
+def model_script(hidden):
+    return f"""
+        import torch
+        layer, x = torch.nn.Linear(4, 1), torch.randn(8, 4)
+        layer({hidden}).square().mean().backward()
+    """
+
+
+@pytest.mark.usefixtures("new_experiment", "new_rule")
+@pytest.mark.parametrize(("hidden", "found"), [("x", []), ("(layer.weight * x).sign()", [("input_ignored", 3)])])
+def test_a_rule_brings_the_experiment_that_it_needs(gradtrace, write, hidden, found):
+    write(model_script(hidden))
+    findings = gradtrace("check train.py --json").json["findings"]
+    assert [(finding["kind"], finding["line"]) for finding in findings if finding["kind"] == "input_ignored"] == found
+
+
+@pytest.mark.usefixtures("new_experiment", "new_rule")
+def test_the_kind_of_an_experiment_that_cannot_run_is_unchecked(gradtrace, write):
+    write(SCRIPT)
+    result = gradtrace("check train.py --json")
+    assert result.code == 0
+    assert {"kind": "input_ignored", "reason": "no input of the model was found"} in result.json["unchecked"]
+
+
+@pytest.mark.usefixtures("new_experiment")
+def test_an_experiment_that_no_rule_needs_does_not_run(gradtrace, write, monkeypatch):
+    runs = []
+    monkeypatch.setattr(InputDoubled, "run", lambda self: runs.append(self) or [])
+    write(model_script("x"))
+    assert gradtrace("check train.py").code == 0
+    assert runs == []
 
 
 @dataclass

@@ -1,14 +1,54 @@
-"""Runs on copies, which give the rules evidence that watching alone cannot."""
+"""Every experiment: a run on copies, which gives the rules evidence that watching alone cannot.
+
+`experiment.py` shows how to write one, and `tape.py` what it can replay. It runs only if a rule needs its evidence.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
 
-from gradtrace_cli.capture.session import ProbeMaker
-from gradtrace_cli.experiments.applications import BackwardTrials
-from gradtrace_cli.experiments.taping import Leaks
+from gradtrace_cli.capture.session import Probe, ProbeMaker, Session
+from gradtrace_cli.experiments.experiment import Experiment, Experimenter, FunctionExperiment
+from gradtrace_cli.experiments.finite_differences import FiniteDifferences
+from gradtrace_cli.experiments.function_calls import FunctionCalls
+from gradtrace_cli.experiments.future_leak import LaterInputsChanged
+from gradtrace_cli.experiments.sample_leak import OneSampleChanged
+from gradtrace_cli.experiments.taping import Taping
+
+EXPERIMENTS: list[type[Experiment | FunctionExperiment]] = [
+    FiniteDifferences,
+    OneSampleChanged,
+    LaterInputsChanged,
+]
+
+# For each sort of experiment, the probe that records what it takes.
+_RECORDERS: dict[type, type[Experimenter]] = {FunctionExperiment: FunctionCalls, Experiment: Taping}
+
+
+@dataclass
+class _Assigned:
+    """Makes a recording probe that runs some experiments, and stands for it until then."""
+
+    recorder: type[Experimenter]
+    experiments: list[Any]
+
+    @property
+    def provides(self) -> tuple[type, ...]:
+        return tuple(kind for experiment in self.experiments for kind in experiment.provides)
+
+    def __call__(self, session: Session) -> Probe:
+        return self.recorder(session, self.experiments)
 
 
 def experiments_for(needs: Collection[type], thorough: bool) -> list[ProbeMaker]:
     """The probes that run the experiments whose evidence is needed. Only a `thorough` run has time for them."""
-    return [probe for probe in (BackwardTrials, Leaks) if thorough and any(kind in needs for kind in probe.provides)]
+    if not thorough:
+        return []
+    wanted = [experiment for experiment in EXPERIMENTS if any(kind in needs for kind in experiment.provides)]
+    makers: list[ProbeMaker] = []
+    for base, recorder in _RECORDERS.items():
+        if assigned := [experiment for experiment in wanted if issubclass(experiment, base)]:
+            makers.append(_Assigned(recorder, assigned))
+    return makers

@@ -44,7 +44,7 @@ class Selection:
 
 
 class Selections:
-    """What is known of a tensor goes when the tensor does."""
+    """The record of how tensors without history were picked from others. An entry goes when its tensor does."""
 
     def __init__(self) -> None:
         self._links = WeakIdKeyDictionary()

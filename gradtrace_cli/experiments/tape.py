@@ -1,177 +1,192 @@
-"""A forward pass as a list of torch calls, which can be run again on a changed input.
+"""A forward pass as a list of torch calls, which can be run again with an input, a weight or a call changed.
 
-None of the user's code runs again, custom Functions aside, so it has no side effects to undo.
+    usual, changed = tape.replay(Replace({slot: value}))    # the values at `tape.ends`, by slot
+    usual, changed = tape.gradients(ReplaceCall(entry, f))  # the gradients of `tape.weights`, by slot
+    tape.up_to([slot]).replay()                             # the value of any other slot
+
+None of the user's code runs again, custom Functions aside, so it has no side effects to undo. All runs draw the same
+random numbers as each other, which are not those that the script drew: compare a run with the unchanged one beside it.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from gradtrace_cli.capture.operations import Operation
+from gradtrace_cli.experiments.changes import Change
+from gradtrace_cli.experiments.entries import Entry, Slot, leading_to, substituted
 from gradtrace_cli.experiments.isolation import CannotRun, copied, isolated, seed_everything
-from gradtrace_cli.model.trace import Shape
-from gradtrace_cli.source.positions import CodePosition
+from gradtrace_cli.experiments.selections import Selections
+from gradtrace_cli.model import operations
+from gradtrace_cli.model.trace import Site
+from gradtrace_cli.torch_compat.engine import BackwardCall
+
+T = TypeVar("T")
+Values = dict[Slot, Tensor]
 
 _ALWAYS_COPIED = 1 << 20  # elements; an operation may write to a buffer without saying so in its name
 
 
-@dataclass(eq=False)
-class Slot:
-    """A tensor on the tape."""
+@dataclass
+class Prediction:
+    """A result of the model's, with the entry that compares it with a target, if there is one."""
 
-    shape: Shape
-    held: Tensor | None = None  # its value, if it was not made on the tape
-    learns: bool = False  # it depends on something that requires grad
-    memory: Slot | None = None  # the slot whose memory it shares
+    slot: Slot
+    loss: Entry | None = None
+    target: Tensor | None = None
+
+
+@dataclass
+class Tape:
+    """The torch calls that lead to some tensors, in the order in which they ran."""
+
+    entries: list[Entry]
+    ends: list[Slot]  # at first, the roots of the backward call: usually one loss
+    model_outputs: list[Slot]
+    selections: Selections  # how the batch and the targets were picked out of the data
+    is_state: Callable[[Tensor], bool]  # tells a module's own tensors, such as weights, masks and tables, from the data
+    built_at: Callable[[nn.Module | None], Site | None]  # of one of torch's layers, such as an entry's `module`
+    _shared: dict[object, Any] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def inputs(self) -> list[Slot]:
+        """The data, targets included, in the order of first use. Masks and constant tensors are left out."""
+        return [slot for slot in self._used if slot.held is not None and self._is_data(slot.held)]
+
+    @cached_property
+    def weights(self) -> list[Slot]:
+        """The parameters and other optimized tensors that require grad."""
+        return [slot for slot in self._used if slot.held is not None and slot.learns and self.is_state(slot.held)]
+
+    @cached_property
+    def predictions(self) -> list[Prediction]:
+        """What the losses take, or failing that what is last compared with data, or what the model returned."""
+        compared = [entry for entry in self.entries if entry.constants and any(slot.learns for slot in entry.inputs)]
+        losses = [entry for entry in compared if operations.is_loss(entry.name)] or compared[-1:]
+        if losses:
+            return [_prediction_of(loss) for loss in losses]
+        returned = [slot for slot in self.model_outputs if slot in self._used]
+        if not returned:
+            raise CannotRun("no prediction was found")
+        return [Prediction(returned[-1])]
+
+    def up_to(self, ends: Iterable[Slot]) -> Tape:
+        """The part of the tape that some slots depend on."""
+        ends = list(ends)
+        return replace(self, entries=leading_to(self.entries, ends), ends=ends)
+
+    def replay(self, *changes: Change) -> list[Values]:
+        """The values at the ends: first of an unchanged run, and then of one run for each change."""
+        with torch.no_grad():
+            return [run.values for run in self._run_all(changes, differentiate=False)]
+
+    def gradients(self, *changes: Change) -> list[Values]:
+        """As `replay`, but gives the weights' gradients of the sum of the ends. One that gets none is left out."""
+        with torch.enable_grad():
+            runs = self._run_all(changes, differentiate=True)
+            with isolated(self._functions):
+                return [run.gradients() for run in runs]
+
+    def shared(self, work_out: Callable[[Tape], T]) -> T:
+        """`work_out(self)`, done only once for all the experiments that ask."""
+        if work_out not in self._shared:
+            self._shared[work_out] = work_out(self)
+        result: T = self._shared[work_out]
+        return result
+
+    @cached_property
+    def _used(self) -> dict[Slot, Entry]:
+        """Each slot that is read, in the order of first use, with the last entry that reads it."""
+        return {slot: entry for entry in self.entries for slot in entry.inputs}
 
     @property
-    def owner(self) -> Slot:
-        return self.memory or self
+    def _functions(self) -> set[type]:
+        return {entry.operation.custom for entry in self.entries if entry.operation.custom}
+
+    def _is_data(self, tensor: Tensor) -> bool:
+        if tensor.grad_fn is not None or self.is_state(tensor):
+            return False
+        if tensor.numel() <= 1 or tensor.dtype is torch.bool:
+            return False
+        return bool((tensor != tensor.flatten()[0]).any())
+
+    def _run_all(self, changes: Sequence[Change], differentiate: bool) -> list[_Run]:
+        """The runs go in step, so that each result can be compared and then freed."""
+        written = {slot.owner for entry in self.entries for slot in entry.written}
+        weights = self.weights if differentiate else ()
+        base, *others = runs = [_Run(change, self.ends, written, weights) for change in (Change(), *changes)]
+        with isolated(self._functions) as reset:
+            for number, entry in enumerate(self.entries):
+                for run in runs:
+                    if entry.operation.custom:
+                        reset()
+                    seed_everything(number)
+                    with torch.set_grad_enabled(differentiate and entry.has_grad_mode):
+                        run.call(entry)
+                for run in others:
+                    run.compare_with(base, entry)
+                finished = [slot for slot in entry.inputs if self._used[slot] is entry]
+                for run in runs:
+                    run.free(finished)
+        return runs
 
 
-@dataclass(eq=False)
-class Entry:
-    operation: Operation
-    function: Callable[..., Any]
-    arguments: tuple[Any, Any]  # args and kwargs, with slots for tensors
-    inputs: list[Slot]
-    outputs: list[Slot]
-    written: list[Slot]
-    where: CodePosition
-    module: nn.Module | None
-    autocast: tuple[str, torch.dtype] | None
-    constants: dict[Slot, Tensor] = field(default_factory=dict)  # for a loss: its operands without history
+class _Run:
+    """One run of a replay, with the values that it still needs."""
 
-    @property
-    def name(self) -> str:
-        return self.operation.name
+    def __init__(self, change: Change, ends: list[Slot], written: set[Slot], weights: Iterable[Slot]) -> None:
+        self._change, self._ends, self._written = change, ends, written
+        self._replaced = change.starting_values()
+        self._leaves = {slot: self._start(slot).requires_grad_() for slot in weights}
+        self.values: Values = dict(self._leaves)
 
+    def call(self, entry: Entry) -> None:
+        values = self.values
+        values.update((slot, self._start(slot)) for slot in entry.inputs if slot not in values)
+        args, kwargs = substituted(entry.arguments, Slot, values.__getitem__)
+        kwargs.pop("generator", None)  # the user's own must not advance
+        if entry.operation.custom:
+            args = [value.clone() if isinstance(value, Tensor) else copied(value) for value in args]
+        with torch.autocast(*entry.autocast) if entry.autocast else nullcontext():
+            result = self._change.call(entry, args, kwargs)
+        values.update(zip(entry.outputs, entry.operation.outputs_of(args, kwargs, result), strict=True))
 
-def substituted(value: Any, kind: type, replacement: Callable[[Any], Any]) -> Any:
-    """Nested lists, tuples and dicts, with everything of one kind replaced."""
-    if isinstance(value, kind):
-        return replacement(value)
-    if type(value) in (list, tuple):
-        return type(value)(substituted(item, kind, replacement) for item in value)
-    if type(value) is dict:
-        return {key: substituted(item, kind, replacement) for key, item in value.items()}
-    if type(value) is slice:
-        return slice(*substituted((value.start, value.stop, value.step), kind, replacement))
-    return value
+    def compare_with(self, base: _Run, entry: Entry) -> None:
+        for slot in entry.outputs:
+            own = self.values[slot]
+            value = self._change.compare(entry, slot, base.values[slot], own)
+            if slot in entry.written and value is not own:
+                own.copy_(value)  # so that its views see it too
+            else:
+                self.values[slot] = value
 
+    def free(self, slots: Iterable[Slot]) -> None:
+        for slot in slots:
+            if slot not in self._ends:
+                self.values.pop(slot, None)
 
-def leading_to(entries: Sequence[Entry], ends: Iterable[Slot]) -> list[Entry]:
-    """The entries that some slots depend on."""
-    needed, kept = {slot.owner for slot in ends}, []
-    for entry in reversed(entries):
-        if any(slot.owner in needed for slot in (*entry.outputs, *entry.written)):
-            needed.update(slot.owner for slot in entry.inputs)
-            kept.append(entry)
-    return kept[::-1]
+    def gradients(self) -> Values:
+        roots = [self.values[slot] for slot in self._ends if self.values[slot].requires_grad]
+        if not roots or not self._leaves:
+            return {}
+        seeds = [torch.ones_like(root) for root in roots]
+        found = BackwardCall.for_gradients(roots, seeds, list(self._leaves.values())).run()
+        return {slot: gradient for slot, gradient in zip(self._leaves, found, strict=True) if gradient is not None}
 
-
-class Variant(Protocol):
-    """A run with one input changed, beside the unchanged run."""
-
-    changed_input: tuple[Slot, Tensor]
-
-    def compare(self, entry: Entry, slot: Slot, base: Tensor, other: Tensor) -> Tensor:
-        """Sees one result of both runs, and gives the value that this run goes on with."""
-
-
-def replay(entries: Sequence[Entry], variants: Sequence[Variant], kept: Collection[Slot]) -> list[dict[Slot, Tensor]]:
-    """Gives the `kept` values of the unchanged run, and then of each variant. All draw the same random numbers."""
-    written = {slot.owner for entry in entries for slot in entry.written}
-    last_use = {slot: entry for entry in entries for slot in entry.inputs}
-    runs: list[dict[Slot, Tensor]] = [{}, *(dict([variant.changed_input]) for variant in variants)]
-    with isolated({entry.operation.custom for entry in entries if entry.operation.custom}) as reset, torch.no_grad():
-        for number, entry in enumerate(entries):
-            for values in runs:
-                values.update((slot, _start(slot, written)) for slot in entry.inputs if slot not in values)
-                if entry.operation.custom:
-                    reset()
-                seed_everything(number)
-                _run(entry, values)
-            for variant, values in zip(variants, runs[1:], strict=True):
-                for slot in entry.outputs:
-                    base, other = runs[0][slot], values[slot]
-                    value = variant.compare(entry, slot, base, other) if base.shape == other.shape else base.clone()
-                    values[slot] = other.copy_(value) if slot in entry.written and value is not other else value
-            for slot, values in itertools.product(entry.inputs, runs):
-                if last_use[slot] is entry and slot not in kept:
-                    values.pop(slot, None)
-    return runs
+    def _start(self, slot: Slot) -> Tensor:
+        """The value of an input or a weight, copied if the run might write to it."""
+        value = self._replaced.get(slot, slot.held)
+        assert value is not None
+        is_small_buffer = not isinstance(slot.held, nn.Parameter) and value.numel() <= _ALWAYS_COPIED
+        return value.detach().clone() if slot in self._written or is_small_buffer else value.detach()
 
 
-def _start(slot: Slot, written: Collection[Slot]) -> Tensor:
-    assert slot.held is not None
-    is_small_buffer = not isinstance(slot.held, nn.Parameter) and slot.held.numel() <= _ALWAYS_COPIED
-    return slot.held.detach().clone() if slot in written or is_small_buffer else slot.held.detach()
-
-
-def _run(entry: Entry, values: dict[Slot, Tensor]) -> None:
-    args, kwargs = substituted(entry.arguments, Slot, values.__getitem__)
-    kwargs.pop("generator", None)  # the user's own must not advance
-    if entry.operation.custom:
-        args = [value.clone() if isinstance(value, Tensor) else copied(value) for value in args]
-    with torch.autocast(*entry.autocast) if entry.autocast else nullcontext():
-        result = entry.function(*args, **kwargs)
-    outputs = entry.operation.outputs_of(args, kwargs, result)
-    values.update(zip(entry.outputs, outputs, strict=True))
-
-
-def changed_elements(base: Tensor, other: Tensor) -> Tensor | None:
-    """None if nothing differs. What is tiny beside the largest difference is only rounding."""
-    if torch.equal(base, other):
-        return None
-    if not base.is_floating_point():
-        return base != other
-    change = size_of_change(base, other)
-    largest = change.max()
-    return change > 1e-5 * largest if largest > 0 else None
-
-
-def size_of_change(base: Tensor, other: Tensor) -> Tensor:
-    """A masked score is -inf in both runs, which is no change."""
-    return (other.float() - base.float()).abs_().nan_to_num_(0.0, 0.0)
-
-
-def is_real_change(change: float, own_change: float, base: Tensor) -> bool:
-    rounding = 8 * torch.finfo(base.dtype).eps * float(base.nan_to_num(0.0, 0.0, 0.0).abs().max())
-    return change > max(rounding, 1e-4 * own_change)
-
-
-def changed_along(mask: Tensor, axis: int) -> list[int]:
-    """The indices along one axis at which anything has changed."""
-    others = [other for other in range(mask.dim()) if other != axis]
-    return (mask.amax(others) if others else mask).nonzero().flatten().tolist()
-
-
-def swapped(tensor: Tensor, axis: int, part: slice) -> Tensor:
-    """With part of an axis given the values from elsewhere along it, which are sure to be valid there."""
-    tensor, index = tensor.detach(), (slice(None),) * axis + (part,)
-    for shift in range(1, tensor.shape[axis]):
-        result = tensor.clone()
-        result[index] = tensor.roll(shift, axis)[index]
-        if not torch.equal(result.select(axis, part.start), tensor.select(axis, part.start)):
-            return result
-    raise CannotRun("the input is the same all along its axis")
-
-
-class RecentMasks(dict[Slot, Tensor]):
-    """Which elements have changed, for the last few results. A normalisation follows its input closely."""
-
-    def __init__(self, slot: Slot, mask: Tensor) -> None:
-        super().__init__({slot: mask})
-
-    def remember(self, slot: Slot, mask: Tensor) -> None:
-        self[slot] = mask
-        if len(self) > 8:
-            del self[next(iter(self))]
+def _prediction_of(loss: Entry) -> Prediction:
+    learning = next(slot for slot in loss.inputs if slot.learns)
+    return Prediction(learning, loss, next(iter(loss.constants.values())))

@@ -1,8 +1,8 @@
-"""Tapes the first forward pass behind each backward line, and has it searched for leaks."""
+"""Tapes the first forward pass behind each backward line, and runs the experiments on it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from gradtrace_cli.capture.events import CheckedCall, OperationCall, not_callable
 from gradtrace_cli.capture.probes.faults.build_sites import BuildSites
 from gradtrace_cli.capture.records import ModuleCall, tensors_in
-from gradtrace_cli.capture.session import Probe, Session
+from gradtrace_cli.capture.session import Session
+from gradtrace_cli.experiments.entries import Entry, Slot, leading_to, substituted
+from gradtrace_cli.experiments.experiment import Experiment, Experimenter
 from gradtrace_cli.experiments.isolation import CannotRun
-from gradtrace_cli.experiments.leaks import LeakSearch, Prediction
 from gradtrace_cli.experiments.selections import Selections
-from gradtrace_cli.experiments.tape import Entry, Slot, leading_to, substituted
+from gradtrace_cli.experiments.tape import Tape
 from gradtrace_cli.model import operations
-from gradtrace_cli.model.experiments import FutureTrial, SampleTrial, Unchecked
 from gradtrace_cli.model.trace import Site
 from gradtrace_cli.numerics.arithmetic import is_plain
 from gradtrace_cli.source.positions import CodePosition
@@ -28,14 +28,13 @@ _MOST_CALLS = 3  # enough for a GAN's two or three lines
 _COMPARISONS = ("sub", "rsub", "gather")  # in a loss that is written by hand
 
 
-class Leaks(Probe):
-    provides = (SampleTrial, FutureTrial)
-    costly = True
+class Taping(Experimenter):
+    """The probe that records the tape."""
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
+    def __init__(self, session: Session, experiments: Sequence[type[Experiment]]) -> None:
+        super().__init__(session, experiments)
         self._selections = Selections()
-        self._searched: set[CodePosition] = set()
+        self._lines_taped: set[CodePosition] = set()
         self._is_taping = True
         self.start_afresh()
 
@@ -55,9 +54,11 @@ class Leaks(Probe):
         if not learns:
             self._selections.add(call)
         in_forward = torch.is_grad_enabled() and (learns or call.origin.call is not None)
+        if outputs and (in_forward or any(map(self._made_on_tape, tensors))):
+            self._add(call, tensors, outputs)
+
+    def _add(self, call: OperationCall, tensors: list[Tensor], outputs: list[Tensor]) -> None:
         if call.writes and all(isinstance(output, nn.Parameter) for output in outputs):  # an initialisation
-            return
-        if not outputs or not (in_forward or any(self._made_on_tape(tensor) for tensor in tensors)):
             return
         if any(output.is_meta for output in outputs):  # a model is being built, to have its weights loaded later
             return
@@ -75,23 +76,25 @@ class Leaks(Probe):
     def before_backward(self, checked: CheckedCall) -> Iterable[object]:
         if not self._is_taping or not checked.call.roots:
             return []
-        is_new = checked.where not in self._searched
-        self._searched.add(checked.where)
+        is_new = checked.where not in self._lines_taped
+        self._lines_taped.add(checked.where)
         try:
-            return list(self._search(checked)) if is_new else []
-        except Exception as error:  # a changed input may break any assumption of the model's
-            reason = str(error) if isinstance(error, CannotRun) else f"the replay raised {type(error).__name__}"
-            return [Unchecked("sample_leak", reason), Unchecked("future_leak", reason)]
+            return self._experiment(checked) if is_new else []
+        except Exception as error:  # the loss may be a tensor of any subclass
+            return self.none_can_run(_explain(error))
         finally:
             self.start_afresh()
-            if not is_new or len(self._searched) == _MOST_CALLS:
+            if not is_new or len(self._lines_taped) == _MOST_CALLS:
                 self._is_taping = False
                 self._selections.forget()
 
-    def _search(self, checked: CheckedCall) -> Iterator[object]:
+    def _experiment(self, checked: CheckedCall) -> list[object]:
         if self._obstacle is not None or is_distributed():
             raise CannotRun(self._obstacle or "the forward pass may wait for other ranks")
-        entries = leading_to(self._entries, [self._slot(root) for root in tensors_in(checked.call.roots)])
+        return self.evidence_from(self._tape(checked), _explain)
+
+    def _tape(self, checked: CheckedCall) -> Tape:
+        roots = [self._slot(root) for root in tensors_in(checked.call.roots)]
         modules = checked.built.snapshot.models.modules.values()
         state = {id(value) for module in modules for members in assignable_state(module) for value in members.values()}
         optimized = {id(parameter) for parameter in self.forward.optimized}
@@ -104,21 +107,7 @@ class Leaks(Probe):
             where = sites.layer_built_at(module) if sites and module else None
             return where.site if where else None
 
-        return LeakSearch(entries, self._predictions(entries), self._selections, is_state, built_at).run()
-
-    def _predictions(self, entries: list[Entry]) -> list[Prediction]:
-        """What the losses take, or failing that what is last compared with data, or what the model returned."""
-        compared = [entry for entry in entries if entry.constants and any(slot.learns for slot in entry.inputs)]
-        losses = [entry for entry in compared if operations.is_loss(entry.name)] or compared[-1:]
-        found = []
-        for entry in losses:
-            slot = next(slot for slot in entry.inputs if slot.learns)
-            found.append(Prediction(slot, entry, next(iter(entry.constants.values()))))
-        used = {slot for entry in entries for slot in entry.inputs}
-        found = found or [Prediction(slot) for slot in self._model_outputs if slot in used][-1:]
-        if not found:
-            raise CannotRun("no prediction was found")
-        return found
+        return Tape(leading_to(self._entries, roots), roots, self._model_outputs, self._selections, is_state, built_at)
 
     def _made_on_tape(self, tensor: Tensor) -> bool:
         record = self.records.get(tensor)
@@ -146,6 +135,11 @@ class Leaks(Probe):
         module = origin.call.module if origin.call else None
         made = [self._slot(output) for output in outputs]
         entry = Entry(operation, call.function, arguments, inputs, made, written, origin.where, module, autocast)
+        entry.has_grad_mode = torch.is_grad_enabled()
         if operations.is_loss(operation.name) or operation.name in _COMPARISONS:
             entry.constants = {self._slot(t): t for t in tensors[:2] if not t.requires_grad and t.numel() > 1}
         return entry
+
+
+def _explain(error: Exception) -> str:
+    return str(error) if isinstance(error, CannotRun) else f"the replay raised {type(error).__name__}"

@@ -28,7 +28,7 @@ class Checker:
         self.missing: set[type] = set()  # the evidence that no probe of this run gives
         self._left_out: list[str] = []  # kinds
         self._found: list[Finding] = []
-        self._obstacles: dict[str, list[str]] = defaultdict(list)  # by kind: why an experiment could not run
+        self._obstacles: dict[str | type, list[str]] = defaultdict(list)  # by kind of finding or of evidence
 
     @property
     def needs(self) -> set[type]:
@@ -87,7 +87,8 @@ class Checker:
             return "no backward call was seen"
         if not self.missing.isdisjoint(rule.needs):
             return "gt.trace runs no experiments; assert_gradients_ok and the command do"
-        return "; ".join(dict.fromkeys(self._obstacles[rule.kind])) or rule.unchecked(self.timeline)
+        obstacles = [*self._obstacles[rule.kind], *(reason for kind in rule.needs for reason in self._obstacles[kind])]
+        return "; ".join(dict.fromkeys(obstacles)) or rule.unchecked(self.timeline)
 
     def explain_miss(self, seen: Backward, tensor: int) -> Miss | None:
         return next(filter(None, (rule.explain_miss(seen, tensor) for rule in self.rules)), None)

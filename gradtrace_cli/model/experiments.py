@@ -10,9 +10,9 @@ from gradtrace_cli.model.trace import Location, Shape, Site
 
 @dataclass(slots=True)
 class Unchecked:
-    """An experiment that could not run."""
+    """Something that could not be looked for, because an experiment could not run or torch lacks a feature."""
 
-    kind: str
+    kind: str | type  # of finding; or of evidence, which stands for every rule that needs it
     reason: str
 
 

@@ -54,5 +54,5 @@ def test_control_flow_is_still_one_node(gradtrace, write):
         torch.cond(x.sum() > 0, lambda x: 2 * x, lambda x: 3 * x, (x,)).sum().backward()
     """)
     answer = gradtrace("leaves train.py --json").json
-    assert answer["rows"][0]["grad"]["norm"] == pytest.approx(2 * 3**0.5)
+    assert answer["leaves"][0]["grad"]["norm"] == pytest.approx(2 * 3**0.5)
     assert not any("torch.compile was set" in remark for remark in answer["remarks"])

@@ -28,6 +28,7 @@ for found in pkgutil.iter_modules(torch_compat.__path__):
 PACKAGE = Path(torch_compat.__file__).parent.parent
 OWNERS = {path: feature for feature in features.FEATURES for path in feature.paths}
 PRIVATE = re.compile(r"_[A-Za-z]\w*")
+OF_OTHERS = {"_pytest", "_target"}
 OF_PYTHON = {"_getframe", "_replace", "_asdict", "_exit", "_extra_reducers", "_showwarnmsg", "_run_finalizers"}
 
 
@@ -45,7 +46,7 @@ def private_names_in(source):
         elif isinstance(node, (ast.Import, ast.ImportFrom)):
             paths = [f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".") for alias in node.names]
             used.update(part for parts in paths if parts[0] == "torch" for part in parts)
-    return set(filter(PRIVATE.fullmatch, used - own - OF_PYTHON))
+    return set(filter(PRIVATE.fullmatch, used - own - OF_PYTHON - OF_OTHERS))
 
 
 def undeclared_in(source):
@@ -135,9 +136,9 @@ for step in range(3):
 """
 # Each command, with the part of its answer that must not change.
 COMMANDS = {
-    "leaves": lambda answer: answer["rows"],
+    "leaves": lambda answer: answer["leaves"],
     "paths --from x": lambda answer: [answer["total"], [row["share"] for row in answer["rows"]]],
-    "memory": lambda answer: sum(row["bytes"] for row in answer["rows"]),
+    "memory": lambda answer: answer["total_bytes"],
     "check": lambda answer: [(finding["kind"], finding["line"]) for finding in answer["findings"]],
     "watch -o run.gtrace": lambda answer: [answer["steps"], answer["alerts"]],
 }
@@ -231,7 +232,7 @@ def results_without(path, write):
 def test_each_private_name_can_be_taken_away(write, path):
     check = results_without(path, write)["check"]
     if check.was_needed and check.code != 2:
-        assert set(OWNERS[path].kinds) <= set(json.loads(check.out)["unchecked"])
+        assert set(OWNERS[path].kinds) <= {row["kind"] for row in json.loads(check.out)["unchecked"]}
 
 
 def test_a_name_that_the_script_does_not_need_can_be_deleted(gradtrace_forked, write, monkeypatch):
@@ -239,7 +240,7 @@ def test_a_name_that_the_script_does_not_need_can_be_deleted(gradtrace_forked, w
     monkeypatch.delitem(vars(nodes.RECOMPUTATION), "is_available", raising=False)
     write("import torch\nx = torch.ones(2, requires_grad=True)\n(3 * x).sum().backward()")
     result = gradtrace_forked("leaves train.py")
-    assert result.code == 0 and "4.24" in result.out
+    assert result.code == 0 and "[3, 3]" in result.out
     assert "second forward pass" in result.err and "_recomputation_hook" in result.err
 
 
@@ -248,7 +249,7 @@ def test_check_lists_the_kinds_that_depend_on_a_lost_feature(gradtrace_forked, w
     monkeypatch.delitem(vars(jit.SCRIPT_EDITING), "is_available", raising=False)
     write("import torch\ntorch.jit.script(torch.nn.Linear(2, 2))(torch.ones(2)).sum().backward()")
     unchecked = gradtrace_forked("check train.py --json").json["unchecked"]
-    assert {kind for kind, reason in unchecked.items() if "_jit_pass_inline" in reason} == {"cut", "nonfinite"}
+    assert {row["kind"] for row in unchecked if "_jit_pass_inline" in row["reason"]} == {"cut", "nonfinite"}
 
 
 def test_a_name_that_nothing_works_without_is_an_error_of_usage(gradtrace_forked, write, monkeypatch):

@@ -18,6 +18,8 @@ _FEWEST_MATCHES = 8
 
 @dataclass
 class Alignment:
+    """How the elements of a target lie along one axis of an input."""
+
     axis: int  # the input's axis of time
     times: Tensor  # in the target's shape: the position of the input that each element is; -1 where it is ignored
     is_shifted: bool

@@ -1,10 +1,7 @@
-"""Compares a custom Function's backward with finite differences of its forward, along random directions."""
+"""Runs the forward and backward of a custom Function on copies of its arguments."""
 
 from __future__ import annotations
 
-import itertools
-import math
-import statistics
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -17,16 +14,11 @@ from torch.overrides import TorchFunctionMode
 
 from gradtrace_cli.capture.operations import describe_function
 from gradtrace_cli.capture.records import tensors_in
-from gradtrace_cli.experiments.isolation import CannotRun, copied
-from gradtrace_cli.model.experiments import Mismatch
+from gradtrace_cli.experiments.isolation import copied
 from gradtrace_cli.model.trace import Location
 from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.tensors import storage_key
 
-_AGREES = 0.02
-_DIRECTIONS = 6
-# Relative to each element. The larger ones are for a forward that computes in float32 whatever it is given.
-_STEP_SIZES = (1e-6, 1e-5, 2e-3, 1e-2)
 _JITTER = 0.01
 
 
@@ -62,7 +54,7 @@ class CopiedCall:
         with torch.no_grad():
             return _float_outputs(self._function.apply(*map(_fresh, point)))
 
-    def backward(self, incoming: Sequence[Tensor], spy: Spy | None = None) -> dict[int, Tensor | None]:
+    def backward(self, incoming: Sequence[Tensor], spy: WriteSpy | None = None) -> dict[int, Tensor | None]:
         self._reset()
         with torch.enable_grad():
             leaves = {at: self.point[at].clone().requires_grad_() for at in self.learning}
@@ -79,7 +71,7 @@ class CopiedCall:
         """Of the outputs, weighted by the incoming gradient, along a direction of one argument."""
         above, below = (self.forward(self.moved(at, sign * step * direction)) for sign in (1, -1))
         parts = zip(above, below, incoming, self.differentiable, strict=True)
-        return sum(_dot(high.double() - low.double(), seed) for high, low, seed, counts in parts if counts) / (2 * step)
+        return sum(dot(high.double() - low.double(), seed) for high, low, seed, counts in parts if counts) / (2 * step)
 
     def moved(self, at: int, change: Tensor) -> list[Any]:
         return [value + change if index == at else value for index, value in enumerate(self.point)]
@@ -88,8 +80,8 @@ class CopiedCall:
         return torch.randn(like.shape, generator=self._generator, device="cpu").to(like.device, like.dtype)
 
 
-class Spy(TorchFunctionMode):
-    """Notices a backward that changes its arguments or the incoming gradient, and at which line."""
+class WriteSpy(TorchFunctionMode):
+    """A torch function mode that notices a backward which changes its arguments or its gradient, and at which line."""
 
     def __init__(self, locate: Callable[[FrameType], Location | None]) -> None:
         super().__init__()
@@ -113,64 +105,8 @@ class Spy(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def find_mismatch(call: CopiedCall, at: int, gradient: Tensor) -> Mismatch | None:
-    """None if the backward is right for one argument. The caller fills in the argument's name and the line."""
-    incoming, precise = call.incoming, call.point[at].dtype is torch.float64
-    sizes = _STEP_SIZES if precise else _STEP_SIZES[2:]
-    directions = [call.direction(at) for _ in range(_DIRECTIONS)]
-    claimed = [_dot(gradient, direction) for direction in directions]
-    if _error(claimed[:1], [call.slope(at, directions[0], sizes[0], incoming)]) < _AGREES / 20:
-        return None
-    slopes = [[call.slope(at, direction, size, incoming) for direction in directions] for size in sizes]
-    if any(_error(claimed, measured) < _AGREES for measured in slopes):
-        return None
-    steady = [(size, a) for size, (a, b) in zip(sizes, itertools.pairwise(slopes), strict=False) if _error(a, b) < 0.1]
-    is_flat = statistics.median(map(abs, slopes[0])) <= 1e-6 * statistics.median(map(abs, claimed))
-    if is_flat and not any(any(measured) for _, measured in steady):
-        return Mismatch("", None, 1.0, forward_is_flat=True)
-    if not steady:
-        raise CannotRun("its forward is too rough for finite differences")
-    size, measured = next((pair for pair in steady if any(pair[1])), steady[0])
-    found = Mismatch("", None, _error(claimed, measured))
-    factor = math.fsum(a * b for a, b in zip(claimed, measured, strict=True)) / (math.hypot(*measured) ** 2 or 1)
-    if _error(claimed, [factor * slope for slope in measured]) < _AGREES:
-        found.factor = factor
-    found.forward_is_identity = any(_same(output, call.point[at]) for output in call.outputs)
-    found.passes_through = any(_same(gradient, seed) for seed in incoming)
-    found.ignores_incoming = _same(gradient, call.backward([2 * seed for seed in incoming])[at])
-    small = [1e-4 * seed.abs() for seed in incoming]
-    gentle = call.backward(small)[at]
-    gentle_slopes = [call.slope(at, direction, size, small) for direction in directions[:3]]
-    found.right_when_small = (
-        gentle is not None and _error([_dot(gentle, d) for d in directions[:3]], gentle_slopes) < _AGREES
-    )
-    found.has_own_input = _has_ignored_input(call)
-    return found
-
-
-def _has_ignored_input(call: CopiedCall) -> bool:
-    constants = [at for at, value in enumerate(call.point) if _is_float(value) and at not in call.learning]
-    return any(all(map(_same, call.forward(call.moved(at, call.direction(at))), call.outputs)) for at in constants)
-
-
-def _error(first: Sequence[float], second: Sequence[float]) -> float:
-    """Relative to the larger. NaN, which compares as no agreement, if either is not finite."""
-    scale = max(math.hypot(*first), math.hypot(*second))
-    return math.dist(first, second) / scale if scale else 0.0
-
-
-def _dot(first: Tensor, second: Tensor) -> float:
+def dot(first: Tensor, second: Tensor) -> float:
     return float((first.to_dense().double() * second.double()).sum())
-
-
-def _same(first: Tensor | None, second: Tensor | None) -> bool:
-    if first is None or second is None or first.shape != second.shape:
-        return False
-    return torch.allclose(first.double(), second.double(), rtol=1e-5, atol=0)
-
-
-def _is_float(value: object) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point()
 
 
 def _as_type(value: Any, dtype: torch.dtype | None) -> Any:

@@ -1,0 +1,78 @@
+"""What a tape is made of: torch calls, with slots in place of their tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradtrace_cli.capture.operations import Operation
+from gradtrace_cli.model.trace import Shape
+from gradtrace_cli.source.positions import CodePosition
+
+
+@dataclass(eq=False)
+class Slot:
+    """A tensor on the tape."""
+
+    shape: Shape
+    held: Tensor | None = None  # the user's own tensor, if it was not made on the tape; never to be written to
+    learns: bool = False  # it depends on something that requires grad
+    memory: Slot | None = None  # the slot whose memory it shares
+
+    @property
+    def owner(self) -> Slot:
+        return self.memory or self
+
+    def value(self) -> Tensor:
+        """A copy of an input or a weight, which may be changed freely. Only a replay gives the other values."""
+        if self.held is None:
+            raise ValueError("this slot is made on the tape")
+        return self.held.detach().clone()
+
+
+@dataclass(eq=False)
+class Entry:
+    """One torch call on the tape."""
+
+    operation: Operation
+    function: Callable[..., Any]
+    arguments: tuple[Any, Any]  # args and kwargs, with slots for tensors
+    inputs: list[Slot]
+    outputs: list[Slot]
+    written: list[Slot]
+    where: CodePosition
+    module: nn.Module | None
+    autocast: tuple[str, torch.dtype] | None
+    has_grad_mode: bool = True
+    constants: dict[Slot, Tensor] = field(default_factory=dict)  # for a loss: its operands without history
+
+    @property
+    def name(self) -> str:
+        return self.operation.name
+
+
+def substituted(value: Any, kind: type, replacement: Callable[[Any], Any]) -> Any:
+    """Nested lists, tuples and dicts, with everything of one kind replaced."""
+    if isinstance(value, kind):
+        return replacement(value)
+    if type(value) in (list, tuple):
+        return type(value)(substituted(item, kind, replacement) for item in value)
+    if type(value) is dict:
+        return {key: substituted(item, kind, replacement) for key, item in value.items()}
+    if type(value) is slice:
+        return slice(*substituted((value.start, value.stop, value.step), kind, replacement))
+    return value
+
+
+def leading_to(entries: Sequence[Entry], ends: Iterable[Slot]) -> list[Entry]:
+    """The entries that some slots depend on."""
+    needed, kept = {slot.owner for slot in ends}, []
+    for entry in reversed(entries):
+        if any(slot.owner in needed for slot in (*entry.outputs, *entry.written)):
+            needed.update(slot.owner for slot in entry.inputs)
+            kept.append(entry)
+    return kept[::-1]
