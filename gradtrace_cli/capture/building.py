@@ -37,14 +37,17 @@ from gradtrace_cli.torch_compat.tensors import AccumulateGrad, Root
 
 
 class TraceBuilder:
-    """Its `snapshot` is the result. Probes that give evidence also use it, to find their tensors in the trace."""
+    """The maker of one trace, from a graph and what the probes wrote down. Its `snapshot` is the result.
+
+    Probes that give evidence also use it, to find their tensors in the trace.
+    """
 
     def __init__(
         self, forward: Forward, graph: LiveGraph, roots: Sequence[Root], scope: Scope, frames: Sequence[FrameType]
     ) -> None:
         """`graph` holds what lies behind the roots, and perhaps more."""
         self._forward, self.graph, self.trace = forward, graph, graph.trace
-        self.snapshot = snapshot = Snapshot(graph, scope)
+        self.snapshot = Snapshot(graph, scope)
         self.origins: list[Origin | None] = []  # by node
         self.records: dict[int, TensorRecord] = {}  # by tensor, for leaves and for what has no history
         self.calls: dict[ModuleCall, int] = {}
@@ -53,20 +56,28 @@ class TraceBuilder:
         with collector_paused():
             bindings = self._read_nodes()
             visible = [*scope.search(), *((str(name), scope.look_up(name)) for name in forward.requested)]
-            self._add_calls_and_modules(bindings, [(n, value) for n, value in visible if isinstance(value, nn.Module)])
+            calls = self._calls_in_order(bindings)
+            called = list({id(call.module): call.module for call in calls}.values())
+            self._add_modules(called, [(name, value) for name, value in visible if isinstance(value, nn.Module)])
+            self._add_calls(calls, called)
             self.trace.roots = [self.index_of(root) for root in roots]
             self._add_variables([(name, value) for name, value in visible if isinstance(value, Tensor)])
             self._add_bindings(bindings, {id(frame.f_code) for frame in frames})
             self._add_integer_sources()
             self._add_cuts()
             assign_names(self.trace)
-        held = [*snapshot.objects.values(), *(record.tensor for record in forward.retained)]
-        snapshot.retained = [tensor for tensor in held if tensor is not None and tensor.retains_grad]
-        made_before_session = self.origins.count(None) > len(graph.leaves)
-        snapshot.may_have_hooks = made_before_session or hooks_registered() != forward.hooks_at_start
-        graph.hookless_at = None if made_before_session else forward.hooks_at_start
+        self._note_what_a_pass_must_mind()
         for remark in remarks_on_lost_features():
             forward.remarks.add(remark)
+
+    def _note_what_a_pass_must_mind(self) -> None:
+        """A pass adds to the `.grad` of retained tensors, and may take shortcuts only where there are no hooks."""
+        forward, snapshot = self._forward, self.snapshot
+        held = [*snapshot.objects.values(), *(record.tensor for record in forward.retained)]
+        snapshot.retained = [tensor for tensor in held if tensor is not None and tensor.retains_grad]
+        made_before_session = self.origins.count(None) > len(self.graph.leaves)
+        snapshot.may_have_hooks = made_before_session or hooks_registered() != forward.hooks_at_start
+        self.graph.hookless_at = None if made_before_session else forward.hooks_at_start
 
     def index_of(self, tensor: Root) -> int:
         """A tensor that is not in the graph is added beside it."""
@@ -118,7 +129,7 @@ class TraceBuilder:
         self.records[index] = record
         self.trace.tensors[index].facts = TensorFacts(
             key=record.key,
-            requires_grad=tensor is not None and tensor.requires_grad and not record.hollow,
+            requires_grad=tensor is not None and tensor.requires_grad and not record.is_untracked_view,
             parameter=isinstance(tensor, nn.Parameter),
             site=record.where.site if record.where else NOWHERE,
             frozen_at=record.frozen_at.site if record.frozen_at else None,
@@ -147,22 +158,26 @@ class TraceBuilder:
         bindings.sort(key=itemgetter(0))
         return bindings
 
-    def _add_calls_and_modules(self, bindings: list[Binding], variables: list[tuple[str, nn.Module]]) -> None:
-        trace, names = self.trace, self.trace.names
+    def _calls_in_order(self, bindings: list[Binding]) -> list[ModuleCall]:
+        """Those since the last backward call, and any older ones that a name or a node of this graph belongs to."""
         calls = {*self._forward.calls, *(owner for _, owner, _, _ in bindings if isinstance(owner, ModuleCall))}
         for call in {origin.call for origin in self.origins if origin is not None}:
             while call is not None and call not in calls:
                 calls.add(call)
                 call = call.parent
-        ordered = sorted(calls, key=lambda call: call.order)
-        called = list({id(call.module): call.module for call in ordered}.values())
+        return sorted(calls, key=lambda call: call.order)
+
+    def _add_modules(self, called: list[nn.Module], variables: list[tuple[str, nn.Module]]) -> None:
         used = [*self._forward.models, *self._owners_of(called), *called]
         if self._forward.models:  # a notebook's old models are not part of this run
             members = {id(member) for module in outermost(used) for member in module.modules()}
             variables = [(name, module) for name, module in variables if id(module) in members]
         self.snapshot.models = models = Models(variables, used)
-        names.modules = {path: kind_of(module) for path, module in models.modules.items()}
-        names.module_variables = models.variables
+        self.trace.names.modules = {path: kind_of(module) for path, module in models.modules.items()}
+        self.trace.names.module_variables = models.variables
+
+    def _add_calls(self, ordered: list[ModuleCall], called: list[nn.Module]) -> None:
+        trace, names, models = self.trace, self.trace.names, self.snapshot.models
         described = {id(module): (models.path_of(module), kind_of(module)) for module in called}
         for call in ordered:
             path, kind = described[id(call.module)]

@@ -18,6 +18,8 @@ from gradtrace_cli.source.positions import CodePosition, Positions
 
 
 class Forward:
+    """The record that all probes of a session write in, and that each trace is built from."""
+
     def __init__(self, listeners: Listeners) -> None:
         self.positions = Positions()
         self.records = TensorRecords()

@@ -56,7 +56,7 @@ def _call_module(undo: Patches, original: Callable[..., Any], module: nn.Module,
 
 
 class WritesUndone(TorchFunctionMode):
-    """Arranges for older tensors that are written to in place to get their values back."""
+    """A torch function mode that arranges for older tensors, if written to in place, to get their values back."""
 
     def __init__(self, undo: Patches) -> None:
         super().__init__()

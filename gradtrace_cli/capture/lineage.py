@@ -27,6 +27,8 @@ from gradtrace_cli.torch_compat.tensors import AccumulateGrad, AutogradNode, bas
 
 @dataclass(eq=False)
 class CutRecord:
+    """One place where a value left the graph, with the leaves that lay behind it."""
+
     kind: str
     how: str
     where: CodePosition
@@ -54,6 +56,8 @@ def bits(mask: int) -> Iterator[int]:
 
 
 class Lineage:
+    """The account of all cuts of a run, and of which cuts each tensor has come through."""
+
     def __init__(self, records: TensorRecords) -> None:
         self._records = records
         self._by_place: dict[tuple[str, CodePosition], CutRecord] = {}

@@ -13,6 +13,8 @@ from gradtrace_cli.torch_compat.wrappers import gathered_parameters, own_paramet
 
 @dataclass
 class NamedParameter:
+    """A parameter with its path, and the module and model that it belongs to."""
+
     path: str
     tensor: Tensor  # the one that is in the graph
     stored: Tensor  # the one that the module and the optimizer hold; under FSDP that is another
@@ -22,6 +24,8 @@ class NamedParameter:
 
 
 class Models:
+    """The program's outermost modules, with a path for each module and parameter inside them."""
+
     def __init__(self, variables: Sequence[tuple[str, nn.Module]], called: Sequence[nn.Module]) -> None:
         self.paths: dict[int, str] = {}  # by id of the module
         self.modules: dict[str, nn.Module] = {}
@@ -29,16 +33,11 @@ class Models:
         self.sharded = False
 
         variables = [(name, unwrap_module(module)) for name, module in variables]
-        names: dict[int, str] = {}
-        for name, module in sorted(variables, key=lambda item: item[0].startswith("self")):
-            names.setdefault(id(module), name)
+        names = _preferred_names(variables)
         # A ModuleList that only gathers models for an optimizer is not one itself.
         held = [module for _, module in variables if not _only_gathers(module, names)]
         roots = outermost([*map(unwrap_module, called), *held])
-        # Nor is a nameless module made of a named one's parameters, such as the original of a traced model.
-        named = [root for root in roots if id(root) in names]
-        claimed = {id(p) for root in named for p in root.parameters()} if len(named) < len(roots) else set()
-        models = [root for root in roots if any(id(root) in names or id(p) not in claimed for p in root.parameters())]
+        models = _with_own_parameters(roots, names)
         for root in roots:
             is_model = any(root is model for model in models)
             name = names.get(id(root)) or (self._fresh_name(kind_of(root)) if is_model else "")
@@ -72,6 +71,21 @@ def join(path: str, name: str) -> str:
 
 def kind_of(module: nn.Module) -> str:
     return str(module.original_name) if is_torchscript(module) else type(module).__name__
+
+
+def _preferred_names(variables: Sequence[tuple[str, nn.Module]]) -> dict[int, str]:
+    """By id of each module: its first variable, or one that starts with `self` if it has no other."""
+    names: dict[int, str] = {}
+    for name, module in sorted(variables, key=lambda item: item[0].startswith("self")):
+        names.setdefault(id(module), name)
+    return names
+
+
+def _with_own_parameters(roots: list[nn.Module], names: dict[int, str]) -> list[nn.Module]:
+    """A nameless module that has only a named one's parameters, as the original of a traced model does, has none."""
+    named = [root for root in roots if id(root) in names]
+    claimed = {id(p) for root in named for p in root.parameters()} if len(named) < len(roots) else set()
+    return [root for root in roots if any(id(root) in names or id(p) not in claimed for p in root.parameters())]
 
 
 def _only_gathers(module: nn.Module, names: dict[int, str]) -> bool:

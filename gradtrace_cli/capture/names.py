@@ -37,11 +37,15 @@ class _Running:
 
 
 class Listeners(Protocol):
+    """The probes' methods that are told of the user's frames and variables."""
+
     see_frame: list[Callable[[FrameType], None]]
     see_variable: list[Callable[[str, str, Tensor], None]]
 
 
 class Bindings:
+    """The record of which tensor each of the user's variables held, and each module call returned."""
+
     def __init__(self, positions: Positions, records: TensorRecords, listeners: Listeners) -> None:
         self._listeners = listeners
         self._positions = positions

@@ -14,6 +14,8 @@ from gradtrace_cli.model import operations
 
 
 class Role(Enum):
+    """What a torch function is for: computing a tensor, or one of the special things that probes look out for."""
+
     COMPUTE = auto()
     IGNORE = auto()  # reads no values: shapes, flags, printing
     GRAD_MODE = auto()
@@ -59,6 +61,8 @@ _RISKY = re.compile(r"div|log|exp$|expm1|sqrt|pow|^a(cos|sin|tanh)|std|var|^norm
 
 @dataclass(frozen=True, slots=True)
 class Operation:
+    """What gradtrace knows about one torch function: its name, its role, and what it reads and writes."""
+
     name: str
     role: Role = Role.COMPUTE
     in_place: bool = False

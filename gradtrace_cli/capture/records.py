@@ -30,6 +30,8 @@ next_order = itertools.count(1).__next__  # orders events, and numbers tensors
 
 @dataclass(slots=True, eq=False)
 class ModuleCall:
+    """One call of a module, inside the call that is its `parent`."""
+
     module: nn.Module
     parent: ModuleCall | None
     where: CodePosition
@@ -67,14 +69,14 @@ def origin_of(marks: NodeMetadata) -> Origin | None:
 
 @dataclass(slots=True, eq=False)
 class TensorRecord:
-    """About one tensor object."""
+    """What has been seen of one tensor object, which it does not keep alive."""
 
     ref: weakref.ref[Tensor] | None
     where: CodePosition | None
     key: int = field(default_factory=next_order)
     bit: int = 0  # its place in sets of leaves, given when first needed
     cuts: int = 0
-    hollow: bool = False  # a view made without grad mode: it claims requires_grad and has no history
+    is_untracked_view: bool = False  # a view made without grad mode: it claims requires_grad and has no history
     from_gradient: bool = False  # it is a `.grad`, or was computed from one
     alias_of: TensorRecord | None = None  # the tensor whose `.data` or `.detach()` this is
     nonfinite: NonFinite | None = None
@@ -96,7 +98,7 @@ class _TensorRef(weakref.ref[Tensor]):
 
 
 class TensorRecords:
-    """Keyed by identity. An attribute on the tensor would end up in the user's checkpoints."""
+    """The table of all tensors' records, by identity. An attribute on a tensor would end up in checkpoints."""
 
     def __init__(self) -> None:
         by_id: dict[int, TensorRecord] = {}
@@ -132,7 +134,7 @@ class TensorRecords:
         if not tensor.requires_grad:
             return False
         record = self.by_id.get(id(tensor))
-        return record is None or not record.hollow
+        return record is None or not record.is_untracked_view
 
 
 def tensors_in(value: object, depth: int = 4) -> Iterator[Tensor]:

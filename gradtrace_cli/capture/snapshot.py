@@ -20,6 +20,8 @@ from gradtrace_cli.source.scope import Scope
 
 @dataclass
 class Snapshot:
+    """A trace together with the live graph, tensors, modules and variables that it describes."""
+
     graph: LiveGraph
     scope: Scope
     objects: dict[int, Tensor] = field(default_factory=dict)  # by tensor, where the Python object is at hand

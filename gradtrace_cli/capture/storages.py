@@ -16,7 +16,7 @@ STORAGES_KEY = "gradtrace.storages"  # in a node's metadata: the output number a
 
 @dataclass(slots=True, eq=False)
 class StorageRecord:
-    """The type is that of the first tensor that was seen in it, and the place is that of the first operation."""
+    """One block of memory, with the type of the first tensor seen in it and the place of the first operation."""
 
     bytes: int
     shape: Shape | None
@@ -27,6 +27,8 @@ class StorageRecord:
 
 
 class StorageRecords:
+    """The table of the records of all storages that have been seen."""
+
     def __init__(self) -> None:
         self.followed = False  # the probe that fills it is installed
         self.has_selective_checkpoints = False

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradtrace_cli.experiments.selections import Selection
+from gradtrace_cli.experiments.selections import Picking
 
 _SHORTEST = 4
 _LONGEST_SHIFT = 32
@@ -25,7 +25,7 @@ class Alignment:
     is_shifted: bool
 
 
-def align(inputs: Tensor, target: Tensor, selection: Selection | None) -> Alignment | None:
+def align(inputs: Tensor, target: Tensor, selection: Picking | None) -> Alignment | None:
     """The target may have been flattened or thinned out since, so what it was picked from is tried too."""
     links = list(selection.chain()) if selection else []
     unshifted = None

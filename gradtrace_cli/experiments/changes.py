@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gradtrace_cli.experiments.entries import Entry, Slot
+from gradtrace_cli.experiments.entries import Slot, TapeEntry
 
 
 class Change:
@@ -17,11 +17,11 @@ class Change:
         """Those to use in place of inputs or weights."""
         return {}
 
-    def call(self, entry: Entry, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def call(self, entry: TapeEntry, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Runs one entry on this run's values."""
         return entry.function(*args, **kwargs)
 
-    def compare(self, entry: Entry, slot: Slot, base: Tensor, other: Tensor) -> Tensor:
+    def compare(self, entry: TapeEntry, slot: Slot, base: Tensor, other: Tensor) -> Tensor:
         """Sees one result of the unchanged run and of this one, and gives the value that this one goes on with."""
         return other
 
@@ -41,9 +41,9 @@ class Replace(Change):
 class ReplaceCall(Change):
     """A change that gives the arguments of one entry to another function. Its result may have another shape."""
 
-    def __init__(self, entry: Entry, function: Callable[..., Any]) -> None:
+    def __init__(self, entry: TapeEntry, function: Callable[..., Any]) -> None:
         self._entry, self._function = entry, function
 
-    def call(self, entry: Entry, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def call(self, entry: TapeEntry, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         function = self._function if entry is self._entry else entry.function
         return function(*args, **kwargs)

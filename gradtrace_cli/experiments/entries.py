@@ -35,7 +35,7 @@ class Slot:
 
 
 @dataclass(eq=False)
-class Entry:
+class TapeEntry:
     """One torch call on the tape."""
 
     operation: Operation
@@ -68,7 +68,7 @@ def substituted(value: Any, kind: type, replacement: Callable[[Any], Any]) -> An
     return value
 
 
-def leading_to(entries: Sequence[Entry], ends: Iterable[Slot]) -> list[Entry]:
+def leading_to(entries: Sequence[TapeEntry], ends: Iterable[Slot]) -> list[TapeEntry]:
     """The entries that some slots depend on."""
     needed, kept = {slot.owner for slot in ends}, []
     for entry in reversed(entries):

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gradtrace_cli.experiments.entries import Entry, Slot, leading_to
+from gradtrace_cli.experiments.entries import Slot, TapeEntry, leading_to
 from gradtrace_cli.experiments.experiment import Experiment
 from gradtrace_cli.experiments.isolation import CannotRun
 from gradtrace_cli.experiments.leaks import (
@@ -71,7 +71,7 @@ class LaterInputsChanged(Experiment):
                 return FutureTrial(self._search.leak(loss, change, at, after), unshifted=True)
         return FutureTrial(None)
 
-    def _mask_of(self, culprit: Entry) -> Site | None:
+    def _mask_of(self, culprit: TapeEntry) -> Site | None:
         """Where the square constant that an operation takes was made."""
         masks = [s for s in culprit.inputs if not s.learns and len(s.shape) > 1 and s.shape[-1] == s.shape[-2] > 1]
         makers = leading_to(self.tape.entries, masks[:1])
@@ -129,7 +129,7 @@ class FutureChange(InputSwap):
             self.culprits[slot] = earlier
         return reached.other
 
-    def _is_of_whole_batch(self, entry: Entry, slot: Slot) -> bool:
+    def _is_of_whole_batch(self, entry: TapeEntry, slot: Slot) -> bool:
         """Whether a result is a statistic that has no axis of samples left."""
         return entry.name in _STATISTICS and self._batch > 1 and not any(n % self._batch == 0 for n in slot.shape)
 
@@ -148,7 +148,7 @@ class FutureChange(InputSwap):
         return False
 
 
-def _takes_the_blame(entry: Entry, earlier: Entry, sources: list[Slot]) -> bool:
+def _takes_the_blame(entry: TapeEntry, earlier: TapeEntry, sources: list[Slot]) -> bool:
     """All scores of an attention look ahead. The fault is with the mask that follows, or the softmax that has none."""
     is_mask = entry.name in _MASKING or (
         entry.name in ("add", "mul")

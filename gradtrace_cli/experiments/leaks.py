@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradtrace_cli.experiments.alignment import Alignment, align
 from gradtrace_cli.experiments.changes import Change
-from gradtrace_cli.experiments.entries import Entry, Slot
+from gradtrace_cli.experiments.entries import Slot, TapeEntry
 from gradtrace_cli.experiments.isolation import CannotRun
 from gradtrace_cli.experiments.tape import Prediction, Tape, Values
 from gradtrace_cli.model import operations
@@ -26,7 +26,9 @@ class InputSwap(Change):
 
     def __init__(self, slot: Slot, tensor: Tensor, axis: int, start: int, stop: int | None) -> None:
         self.slot, self.axis, self.size, self.start = slot, axis, tensor.shape[axis], start
-        self.culprits: dict[Slot, Entry] = {}  # for each result that the change should not have reached: what let it
+        self.culprits: dict[
+            Slot, TapeEntry
+        ] = {}  # for each result that the change should not have reached: what let it
         self._value = _swapped(tensor, axis, slice(start, stop))
         self._changed = {slot.owner}
         # Which elements have changed, for the last few results. A normalisation follows its input closely.
@@ -35,7 +37,7 @@ class InputSwap(Change):
     def starting_values(self) -> Mapping[Slot, Tensor]:
         return {self.slot: self._value}
 
-    def compare(self, entry: Entry, slot: Slot, base: Tensor, other: Tensor) -> Tensor:
+    def compare(self, entry: TapeEntry, slot: Slot, base: Tensor, other: Tensor) -> Tensor:
         if base.shape != other.shape:  # the shape depends on the data, so no element has a counterpart
             return base.clone()
         sources = [source for source in entry.inputs if source.owner in self._changed]
@@ -52,7 +54,7 @@ class InputSwap(Change):
         if len(self.masks) > _MOST_MASKS:
             del self.masks[next(iter(self.masks))]
 
-    def culprit_behind(self, reached: Reached) -> Entry | None:
+    def culprit_behind(self, reached: Reached) -> TapeEntry | None:
         return next((self.culprits[source] for source in reached.sources if source in self.culprits), None)
 
     def without_batch_statistics(self, reached: Reached) -> bool:
@@ -68,7 +70,7 @@ class InputSwap(Change):
 class Reached:
     """A result that differs between the unchanged run and a changed one."""
 
-    entry: Entry
+    entry: TapeEntry
     slot: Slot
     sources: list[Slot]  # the entry's inputs that differ
     base: Tensor
@@ -111,7 +113,7 @@ class LeakSearch:
             raise self._results
         return self._results[0], self._results[1 + self.planned.index(change)]
 
-    def leak(self, entry: Entry, swap: InputSwap, change: float, own_change: float) -> Leak:
+    def leak(self, entry: TapeEntry, swap: InputSwap, change: float, own_change: float) -> Leak:
         built_at = self.tape.built_at(entry.module)
         return Leak(entry.name, entry.where.site, built_at, change, own_change, swap.axis, swap.size, swap.start)
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from gradtrace_cli.experiments.entries import Entry, Slot
+from gradtrace_cli.experiments.entries import Slot, TapeEntry
 from gradtrace_cli.experiments.experiment import Experiment
 from gradtrace_cli.experiments.isolation import CannotRun
 from gradtrace_cli.experiments.leaks import (
@@ -75,7 +75,9 @@ class OneSampleChanged(Experiment):
             return slot, tensor
         source, call = Slot(tuple(link.source.shape), link.source), link.call
         arguments = ((source, *call.args[1:]), call.kwargs)
-        reshape = Entry(call.operation, call.function, arguments, [source], [slot], [], call.origin.where, None, None)
+        reshape = TapeEntry(
+            call.operation, call.function, arguments, [source], [slot], [], call.origin.where, None, None
+        )
         self.tape = replace(self.tape, entries=[reshape, *self.tape.entries])
         return source, link.source
 
@@ -150,7 +152,7 @@ class SampleChange(InputSwap):
     def __init__(self, slot: Slot, tensor: Tensor, axis: int) -> None:
         index = (tensor.shape[axis] - 1) // 2  # not the last, which a recurrence would pass on to none
         super().__init__(slot, tensor, axis, index, index + 1)
-        self.met_at: Entry | None = None  # the first operation at which samples are meant to meet
+        self.met_at: TapeEntry | None = None  # the first operation at which samples are meant to meet
         self._has_sequences = _has_sequences(tensor)
         self._kept_apart: set[str] = set()  # the kinds of sequence layer that somewhere left the samples alone
 
@@ -170,7 +172,7 @@ class SampleChange(InputSwap):
         self.remember(slot, reached.mask)
         return reached.other
 
-    def verdict(self, slot: Slot, base: Tensor, other: Tensor) -> tuple[Entry, float, float] | bool:
+    def verdict(self, slot: Slot, base: Tensor, other: Tensor) -> tuple[TapeEntry, float, float] | bool:
         """For a leak: its operation, and how much the others and the sample itself changed. Otherwise, whether the
         change arrived at all."""
         mask, culprit = changed_elements(base, other), self.culprits.get(slot)
@@ -181,7 +183,7 @@ class SampleChange(InputSwap):
         own = by_sample.pop(self.start)
         return (culprit, max(by_sample), own) if is_real_change(max(by_sample), own, base) else True
 
-    def looks_meant(self, culprit: Entry) -> str | None:
+    def looks_meant(self, culprit: TapeEntry) -> str | None:
         if culprit.name in _SEQUENCE_LAYERS and culprit.name in self._kept_apart:
             return "another layer of the same kind runs along the other axis"
         if culprit.name in _ALONG_AN_AXIS and math.prod(culprit.outputs[0].shape) == self.size:
@@ -200,13 +202,13 @@ class SampleChange(InputSwap):
                     return True
         return False
 
-    def _must_keep_its_axis(self, entry: Entry, slot: Slot) -> bool:
+    def _must_keep_its_axis(self, entry: TapeEntry, slot: Slot) -> bool:
         """A reshape whose result has an axis of the batch's size is taken to have the samples along it."""
         if entry.name not in operations.RESHAPES:
             return False
         return slot.shape.count(self.size) >= max(1, entry.inputs[0].shape.count(self.size))
 
-    def _is_slip(self, entry: Entry, slot: Slot, sources: list[Slot]) -> bool:
+    def _is_slip(self, entry: TapeEntry, slot: Slot, sources: list[Slot]) -> bool:
         shape = sources[0].shape
         if entry.name in _SEQUENCE_LAYERS:
             # With a batch of one, the rows were made a sequence on purpose: a set, or the sentences of a document.

@@ -19,11 +19,11 @@ _MOST_HELD = 1 << 22  # elements of a source that a copy keeps alive
 
 
 @dataclass
-class Selection:
-    """A tensor without history that holds only elements of `source`."""
+class Picking:
+    """One step, such as a slice or a cast, that made a tensor without history from the elements of `source`."""
 
     source: Tensor
-    earlier: Selection | None  # how that was picked
+    earlier: Picking | None  # how that was picked
     call: OperationCall
     output: int
     depth: int
@@ -35,9 +35,9 @@ class Selection:
             return tensor
         return list(tensors_in(call.function(tensor, *call.args[1:], **call.kwargs)))[self.output]
 
-    def chain(self) -> Iterator[Selection]:
+    def chain(self) -> Iterator[Picking]:
         """This one, and those before it."""
-        link: Selection | None = self
+        link: Picking | None = self
         while link is not None:
             yield link
             link = link.earlier
@@ -53,21 +53,20 @@ class Selections:
     def add(self, call: OperationCall) -> None:
         name, source, outputs = call.operation.name, next(iter(call.args), None), call.outputs
         if name == "stack" and outputs:
-            axis = call.kwargs.get("dim", call.args[1] if len(call.args) > 1 else 0)
-            self._batches[outputs[0]] = axis == 0
+            self._batches[outputs[0]] = _axis_of_stack(call) == 0
         if name not in _PICKING or not isinstance(source, Tensor) or call.writes or len(outputs) > _MOST_LINKS:
             return
         earlier = self.of(source)
         depth = 1 if earlier is None else earlier.depth + 1
-        if name == "getitem" and isinstance(call.args[1], Tensor) and call.args[1].dim() == 1 and outputs:
+        if name == "getitem" and outputs and _draws_rows(call.args[1]):
             self._batches[outputs[0]] = True
         for at, output in enumerate(outputs):
             is_cheap = base_of(output) is not None or source.numel() <= _MOST_HELD
             if output is not source and is_cheap and depth <= _MOST_LINKS:
-                self._links[output] = Selection(source, earlier, replace(call, result=None, frame=None), at, depth)
+                self._links[output] = Picking(source, earlier, replace(call, result=None, frame=None), at, depth)
 
-    def of(self, tensor: Tensor) -> Selection | None:
-        link: Selection | None = self._links.get(tensor)
+    def of(self, tensor: Tensor) -> Picking | None:
+        link: Picking | None = self._links.get(tensor)
         return link
 
     def starts_with_samples(self, tensor: Tensor) -> bool:
@@ -81,3 +80,11 @@ class Selections:
 
     def forget(self) -> None:
         self._links.clear()
+
+
+def _axis_of_stack(call: OperationCall) -> object:
+    return call.kwargs.get("dim", call.args[1] if len(call.args) > 1 else 0)
+
+
+def _draws_rows(index: object) -> bool:
+    return isinstance(index, Tensor) and index.dim() == 1

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from gradtrace_cli.experiments.changes import Change
-from gradtrace_cli.experiments.entries import Entry, Slot, leading_to, substituted
+from gradtrace_cli.experiments.entries import Slot, TapeEntry, leading_to, substituted
 from gradtrace_cli.experiments.isolation import CannotRun, copied, isolated, seed_everything
 from gradtrace_cli.experiments.selections import Selections
 from gradtrace_cli.model import operations
@@ -38,7 +38,7 @@ class Prediction:
     """A result of the model's, with the entry that compares it with a target, if there is one."""
 
     slot: Slot
-    loss: Entry | None = None
+    loss: TapeEntry | None = None
     target: Tensor | None = None
 
 
@@ -46,7 +46,7 @@ class Prediction:
 class Tape:
     """The torch calls that lead to some tensors, in the order in which they ran."""
 
-    entries: list[Entry]
+    entries: list[TapeEntry]
     ends: list[Slot]  # at first, the roots of the backward call: usually one loss
     model_outputs: list[Slot]
     selections: Selections  # how the batch and the targets were picked out of the data
@@ -101,7 +101,7 @@ class Tape:
         return result
 
     @cached_property
-    def _used(self) -> dict[Slot, Entry]:
+    def _used(self) -> dict[Slot, TapeEntry]:
         """Each slot that is read, in the order of first use, with the last entry that reads it."""
         return {slot: entry for entry in self.entries for slot in entry.inputs}
 
@@ -116,11 +116,11 @@ class Tape:
             return False
         return bool((tensor != tensor.flatten()[0]).any())
 
-    def _run_all(self, changes: Sequence[Change], differentiate: bool) -> list[_Run]:
+    def _run_all(self, changes: Sequence[Change], differentiate: bool) -> list[_ReplayRun]:
         """The runs go in step, so that each result can be compared and then freed."""
         written = {slot.owner for entry in self.entries for slot in entry.written}
         weights = self.weights if differentiate else ()
-        base, *others = runs = [_Run(change, self.ends, written, weights) for change in (Change(), *changes)]
+        base, *others = runs = [_ReplayRun(change, self.ends, written, weights) for change in (Change(), *changes)]
         with isolated(self._functions) as reset:
             for number, entry in enumerate(self.entries):
                 for run in runs:
@@ -137,7 +137,7 @@ class Tape:
         return runs
 
 
-class _Run:
+class _ReplayRun:
     """One run of a replay, with the values that it still needs."""
 
     def __init__(self, change: Change, ends: list[Slot], written: set[Slot], weights: Iterable[Slot]) -> None:
@@ -146,7 +146,7 @@ class _Run:
         self._leaves = {slot: self._start(slot).requires_grad_() for slot in weights}
         self.values: Values = dict(self._leaves)
 
-    def call(self, entry: Entry) -> None:
+    def call(self, entry: TapeEntry) -> None:
         values = self.values
         values.update((slot, self._start(slot)) for slot in entry.inputs if slot not in values)
         args, kwargs = substituted(entry.arguments, Slot, values.__getitem__)
@@ -157,7 +157,7 @@ class _Run:
             result = self._change.call(entry, args, kwargs)
         values.update(zip(entry.outputs, entry.operation.outputs_of(args, kwargs, result), strict=True))
 
-    def compare_with(self, base: _Run, entry: Entry) -> None:
+    def compare_with(self, base: _ReplayRun, entry: TapeEntry) -> None:
         for slot in entry.outputs:
             own = self.values[slot]
             value = self._change.compare(entry, slot, base.values[slot], own)
@@ -187,6 +187,6 @@ class _Run:
         return value.detach().clone() if slot in self._written or is_small_buffer else value.detach()
 
 
-def _prediction_of(loss: Entry) -> Prediction:
+def _prediction_of(loss: TapeEntry) -> Prediction:
     learning = next(slot for slot in loss.inputs if slot.learns)
     return Prediction(learning, loss, next(iter(loss.constants.values())))

@@ -11,7 +11,7 @@ from gradtrace_cli.capture.events import CheckedCall, OperationCall, not_callabl
 from gradtrace_cli.capture.probes.faults.build_sites import BuildSites
 from gradtrace_cli.capture.records import ModuleCall, tensors_in
 from gradtrace_cli.capture.session import Session
-from gradtrace_cli.experiments.entries import Entry, Slot, leading_to, substituted
+from gradtrace_cli.experiments.entries import Slot, TapeEntry, leading_to, substituted
 from gradtrace_cli.experiments.experiment import Experiment, Experimenter
 from gradtrace_cli.experiments.isolation import CannotRun
 from gradtrace_cli.experiments.selections import Selections
@@ -39,7 +39,7 @@ class Taping(Experimenter):
         self.start_afresh()
 
     def start_afresh(self) -> None:
-        self._entries: list[Entry] = []
+        self._entries: list[TapeEntry] = []
         self._slots: dict[int, Slot] = {}  # by the key of a tensor
         self._model_outputs: list[Slot] = []
         self._obstacle: str | None = None
@@ -119,7 +119,7 @@ class Taping(Experimenter):
             self._slots[key] = Slot(() if tensor.is_nested else tuple(tensor.shape), tensor, tensor.requires_grad)
         return self._slots[key]
 
-    def _entry(self, call: OperationCall, tensors: list[Tensor], outputs: list[Tensor]) -> Entry:
+    def _entry(self, call: OperationCall, tensors: list[Tensor], outputs: list[Tensor]) -> TapeEntry:
         operation, origin = call.operation, call.origin
         arguments = substituted((tuple(call.args), call.kwargs), Tensor, self._slot)
         inputs: list[Slot] = []
@@ -134,7 +134,7 @@ class Taping(Experimenter):
         autocast = (device, torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None
         module = origin.call.module if origin.call else None
         made = [self._slot(output) for output in outputs]
-        entry = Entry(operation, call.function, arguments, inputs, made, written, origin.where, module, autocast)
+        entry = TapeEntry(operation, call.function, arguments, inputs, made, written, origin.where, module, autocast)
         entry.has_grad_mode = torch.is_grad_enabled()
         if operations.is_loss(operation.name) or operation.name in _COMPARISONS:
             entry.constants = {self._slot(t): t for t in tensors[:2] if not t.requires_grad and t.numel() > 1}

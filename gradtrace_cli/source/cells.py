@@ -10,7 +10,7 @@ import executing
 
 
 class CellSources:
-    """The cells share their variables, so their syntax trees get one parent, which stands for the script."""
+    """The syntax trees of a notebook's cells. They share their variables, so they get one parent, as a script."""
 
     def __init__(self) -> None:
         self._notebook = ast.Module([], [])

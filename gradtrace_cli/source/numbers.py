@@ -129,6 +129,8 @@ def _assigned_slots(target: ast.expr) -> Iterator[Slot]:
 
 
 class NumberTrails:
+    """The account of where Python numbers that were taken out of tensors may flow in the source."""
+
     def __init__(self) -> None:
         self.reaches: dict[CodePosition, _Reach] = {}
         self._reaching: dict[CodePosition, list[_Reach]] = {}

@@ -44,7 +44,7 @@ def shown_path(file: str) -> str:
 
 
 class Code:
-    """What is worked out once for each code object."""
+    """A code object, with what is worked out once for it: whose it is, its lines and its assignments."""
 
     def __init__(self, frame: FrameType, kind: int) -> None:
         self.code: CodeType = frame.f_code
@@ -115,7 +115,7 @@ class Code:
 
 
 class CodePosition:
-    """An instruction of the user's, under the chain of user calls that led to it. Equal spots are one object."""
+    """An instruction of the user's, under the chain of user calls that led to it. Equal ones are one object."""
 
     __slots__ = ("_site", "children", "code", "library", "library_offset", "offset", "outer")
 
@@ -146,7 +146,7 @@ class CodePosition:
         return where
 
     def below(self, frames: tuple[Location, ...], library: Location | None = None) -> CodePosition:
-        """A where for lines that no Python frame runs: a decorator's, or a model file's original source."""
+        """A position for lines that no Python frame runs: a decorator's, or a model file's original source."""
         key = (frames, library)
         if key not in self.children:
             self.children[key] = CodePosition(self, site=Site(frames + self.site.frames, library))
@@ -189,7 +189,7 @@ class CodePosition:
 
 
 class Positions:
-    """Tells the user's code from libraries, and turns frames into spots."""
+    """The table of a run's code and positions. It tells the user's code from libraries, and locates frames."""
 
     def __init__(self) -> None:
         self.top = CodePosition()
@@ -228,7 +228,7 @@ class Positions:
         return TORCH if path.startswith(INSTALLED_FOLDERS) else USER
 
     def from_model_file(self, caller: CodePosition, frames: tuple[Location, ...]) -> CodePosition:
-        """The where for a stack, innermost first, that a TorchScript file or an export remembers."""
+        """The position of a stack, innermost first, that a TorchScript file or an export remembers."""
         if frames not in caller.children:
             kinds = [self.kind_of_file(frame.file) for frame in frames]
             below = kinds[: kinds.index(USER)] if USER in kinds else kinds

@@ -36,6 +36,8 @@ _NOTEBOOK_HISTORY = re.compile(r"_+|_i*\d*|_[iod]h|In|Out|__\w+__|exit|quit")
 
 
 class Scope:
+    """The variables that are visible at one point of the user's program."""
+
     def __init__(self, variables: Mapping[str, Any]) -> None:
         self._variables = variables
 

@@ -42,7 +42,7 @@ _GONE = object()
 
 
 class UnavailableError(GradtraceError):
-    """What was asked cannot be done with this version of torch."""
+    """The error for a request that cannot be met with this version of torch."""
 
 
 class Feature:

@@ -13,6 +13,8 @@ _ABSENT = object()
 
 
 class Patches(ExitStack):
+    """A stack of replaced attributes and other changes, which are undone when it is closed."""
+
     def set(self, owner: object, name: str, value: object) -> None:
         before = vars(owner).get(name, _ABSENT)
         setattr(owner, name, value)

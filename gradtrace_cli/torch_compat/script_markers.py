@@ -35,7 +35,7 @@ _UNPACKING = ("prim::TupleUnpack", "prim::ListUnpack")
 
 
 @dataclass
-class Mark:
+class ScriptMark:
     """One marked node: an operation, or else a call, perhaps of a module."""
 
     frames: tuple[Location, ...]
@@ -56,10 +56,10 @@ def _markers() -> torch.library.Library:
     return library
 
 
-def marked_forward(module: nn.Module) -> tuple[Callable[..., Any], list[Mark]]:
+def marked_forward(module: nn.Module) -> tuple[Callable[..., Any], list[ScriptMark]]:
     """A function that runs the module's forward with markers, and what each marker stands for."""
     _markers()
-    marks: list[Mark] = []
+    marks: list[ScriptMark] = []
     graph = _with_calls_marked(module, "forward", marks)
     inline_calls(graph)
     for node in list(_all_nodes(graph)):
@@ -96,7 +96,7 @@ def _all_nodes(block: Any) -> Iterator[Any]:
             yield from _all_nodes(inner)
 
 
-def _with_calls_marked(module: nn.Module, method: str, marks: list[Mark]) -> Any:
+def _with_calls_marked(module: nn.Module, method: str, marks: list[ScriptMark]) -> Any:
     """Submodules are inlined here and not by torch, which would forget the line that called each."""
     graph = script_method_graph(module, method).copy()
     modules = {next(graph.inputs()).unique(): module}
@@ -136,14 +136,14 @@ def _makes_tensors(node: Any) -> bool:
     return any(_is_tensor(value) or _is_tensor_list(value) for value in node.outputs())
 
 
-def _surround(graph: Any, node: Any, marks: list[Mark], operation: str | None) -> Mark:
+def _surround(graph: Any, node: Any, marks: list[ScriptMark], operation: str | None) -> ScriptMark:
     maker = node
     while maker.kind() in _UNPACKING:  # it has no line of its own
         maker = maker.input().node()
     frames, traced = _source_of(maker)
     line = frames[0].text if frames and not traced else ""
     names = tuple(_variable_name(value, line) for value in node.outputs() if _is_tensor(value))
-    marks.append(Mark(frames, traced, operation, names=names))
+    marks.append(ScriptMark(frames, traced, operation, names=names))
     graph.setInsertPoint(node)
     number = graph.insertConstant(len(marks) - 1)
     graph.insertNode(graph.create("gradtrace::before", [number], 0))

@@ -22,7 +22,7 @@ ORIGIN_KEY = "traceback_"
 
 
 class NodeStamps:
-    """Stores `origin()` in the metadata of every new node, under ORIGIN_KEY.
+    """The hook that stores `origin()` in the metadata of every new node, under ORIGIN_KEY.
 
     Before torch 2.14 the only signal is anomaly mode, whose stack formatter is replaced. The user's own
     setting of that mode is then kept apart, since Lightning, for one, switches it off.

@@ -80,7 +80,8 @@ def test_every_command_agrees_with_plain_autograd(gradtrace, write, name):
     assert paths["total"]["norm"] == pytest.approx(plain["x"].grad.norm().item(), rel=1e-5)
     assert len(paths["rows"]) > 1
     assert "Warning" not in str(paths["remarks"])
-    assert sum(row["share"] for row in paths["rows"]) == pytest.approx(1, abs=1e-3) or paths["remainder"]
+    parts = [*paths["rows"], *filter(None, (paths["remainder"], paths["adjustment"]))]
+    assert sum(part["share"] for part in parts) == pytest.approx(1, abs=1e-3)
 
     flow = gradtrace("flow train.py --from x --json").json
     in_series = [row["share"] for row in flow["modules"] if row["class"] == "Linear" and row["module"] != "head"]

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import pytest
-import torch
 from picture_reader import norm_in, run_plainly
 from scenarios import script
 from scenarios.faulty import FAULTY
@@ -12,6 +11,7 @@ from scenarios.wrong import WRONG
 
 from gradtrace_cli.findings.rules import KINDS
 from gradtrace_cli.pictures.style import colour
+from gradtrace_cli.torch_compat.nodes import shows_saved_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -71,7 +71,7 @@ def test_each_kind_of_finding_is_marked_at_its_place(write, gradtrace, render, k
     (finding,) = gradtrace("check train.py --json").json["findings"]
     seen = render(f"train.py --step {call}")
     assert f"1 · {kind} at train.py:{finding['line']}" in seen.text
-    if kind == "inplace" and not hasattr(torch._C._autograd.SavedTensor, "data"):
+    if kind == "inplace" and not shows_saved_tensors():
         pytest.skip("this torch does not show which node holds the tensor")
     assert title in marked(seen)
     assert has_alarm(Path("graph.svg").read_text(encoding="utf-8"))

@@ -6,6 +6,7 @@ from torch import nn
 
 import gradtrace_cli as gt
 from gradtrace_cli.replay.low_rank import LowRankGradient
+from gradtrace_cli.torch_compat.nodes import shows_saved_tensors
 
 
 class TwoBranches(nn.Module):
@@ -63,7 +64,7 @@ def test_large_matrix_products():
     assert sorted(row.share for row in t.paths(x).rows) == pytest.approx(sorted(from_x), rel=1e-5)
 
 
-SHOWS_SAVED = hasattr(torch._C._autograd.SavedTensor, "data")  # older torch takes the long way
+SHOWS_SAVED = shows_saved_tensors()  # older torch takes the long way
 
 
 @pytest.fixture

@@ -20,6 +20,8 @@ _REMARK = (
 
 
 class Checkpoints(Probe):
+    """A probe that turns each reentrant checkpoint into a non-reentrant one."""
+
     def install(self, patches: Patches) -> None:
         reentrant = torch.utils.checkpoint.CheckpointFunction
         patches.set(reentrant, "apply", staticmethod(partial(self._apply, reentrant.apply)))

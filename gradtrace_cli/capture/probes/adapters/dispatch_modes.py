@@ -17,6 +17,8 @@ _RUN_FOR_THE_SCRIPT = (Session.run_operation.__code__, Session.run_backward.__co
 
 
 class DispatchModes(Probe):
+    """A probe that lets gradtrace's operations pass the script's dispatch modes unseen."""
+
     def install(self, patches: Patches) -> None:
         wrapped: set[type] = set()
         later = patches.enter_context(Patches())

@@ -22,6 +22,8 @@ _REMARK = "torch.compile was set to run eagerly, to show each operation. Compile
 
 
 class EagerCode(Probe):
+    """A probe that switches off torch.compile and TorchScript's optimizer."""
+
     def install(self, patches: Patches) -> None:
         patches.enter_context(torchscript_optimized(False))
         patches.wrap(torch, "compile", self._compile)

@@ -15,7 +15,7 @@ from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.torch_compat.exports import is_described, is_exported, modules_around, runs_block, stack_of
 
 
-class _Run:
+class _ExportRun:
     """One call of an exported program."""
 
     def __init__(self, program: fx.GraphModule, session: Session) -> None:
@@ -52,7 +52,7 @@ class _Run:
 class _Interpreter(fx.Interpreter):
     """The body of a `with torch.no_grad():` or `with torch.autocast():` is a graph of its own, and is opened too."""
 
-    def __init__(self, module: fx.GraphModule, run: _Run) -> None:
+    def __init__(self, module: fx.GraphModule, run: _ExportRun) -> None:
         super().__init__(module)
         self.extra_traceback = False
         self._run = run
@@ -70,6 +70,8 @@ class _Interpreter(fx.Interpreter):
 
 
 class ExportInsides(Probe):
+    """A probe that runs an exported program through an interpreter, in place of its forward."""
+
     def open_module(self, module: nn.Module) -> Callable[..., Any] | None:
         if not isinstance(module, fx.GraphModule) or not is_exported(module):
             return None
@@ -77,7 +79,7 @@ class ExportInsides(Probe):
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             bound = inspect.signature(plain_forward).bind(*args, **kwargs)
-            run = _Run(module, self.session)
+            run = _ExportRun(module, self.session)
             result = _Interpreter(module, run).run(*bound.arguments.values())
             run.finish()
             return result

@@ -16,12 +16,14 @@ from gradtrace_cli.torch_compat.tensors import is_graph_kept
 
 @dataclass(slots=True)
 class Reusable:
+    """What a pack hook returned, with the tensor that was unpacked from it while the graph is kept."""
+
     packed: object
     unpacked: Tensor | None = None
 
 
 class SavedTensors(Probe):
-    """An offloading hook may hand a tensor over and forget it."""
+    """A probe that keeps what the script's hooks unpack, since an offloading hook may give it only once."""
 
     def install(self, patches: Patches) -> None:
         patches.wrap(torch.autograd.graph.saved_tensors_hooks, "__init__", self._init)

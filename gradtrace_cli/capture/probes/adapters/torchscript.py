@@ -18,13 +18,15 @@ from gradtrace_cli.capture.records import ModuleCall, Origin
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.source.positions import USER
 from gradtrace_cli.torch_compat.jit import SCRIPT_EDITING, is_torchscript, script_forward
-from gradtrace_cli.torch_compat.script_markers import Mark, marked_forward
+from gradtrace_cli.torch_compat.script_markers import ScriptMark, marked_forward
 
 
 class TorchScriptInsides(Probe):
+    """A probe that runs a TorchScript module with markers around its operations, in place of its forward."""
+
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self._marked: weakref.WeakKeyDictionary[nn.Module, tuple[Callable[..., Any], list[Mark]] | None]
+        self._marked: weakref.WeakKeyDictionary[nn.Module, tuple[Callable[..., Any], list[ScriptMark]] | None]
         self._marked = weakref.WeakKeyDictionary()
 
     def open_module(self, module: nn.Module) -> Callable[..., Any] | None:
@@ -36,16 +38,16 @@ class TorchScriptInsides(Probe):
         return None if marked is None else partial(self._run, module, *marked)
 
     def _run(
-        self, module: nn.Module, forward: Callable[..., Any], marks: list[Mark], /, *args: Any, **kwargs: Any
+        self, module: nn.Module, forward: Callable[..., Any], marks: list[ScriptMark], /, *args: Any, **kwargs: Any
     ) -> Any:
-        run = _Run(self.session, marks)
+        run = _ScriptRun(self.session, marks)
         try:
             with self.session.aside():
                 return forward(module, run, *args, **kwargs)
         finally:
             self.session.thread.origin = None
 
-    def _mark(self, module: nn.Module) -> tuple[Callable[..., Any], list[Mark]] | None:
+    def _mark(self, module: nn.Module) -> tuple[Callable[..., Any], list[ScriptMark]] | None:
         self.forward.remarks.add("TorchScript ran with its optimizer off, so that no operations are fused.")
         try:
             return marked_forward(module)
@@ -55,13 +57,13 @@ class TorchScriptInsides(Probe):
             return None
 
 
-class _Run:
+class _ScriptRun:
     """One call of a marked graph."""
 
-    def __init__(self, session: Session, marks: list[Mark]) -> None:
+    def __init__(self, session: Session, marks: list[ScriptMark]) -> None:
         self._session, self._marks, self._positions = session, marks, session.forward.positions
         self._outside = session.here()
-        self._open: list[tuple[Mark, ModuleCall | None]] = []
+        self._open: list[tuple[ScriptMark, ModuleCall | None]] = []
         self._grad_was_on = torch.is_grad_enabled()
 
     def before(self, number: int) -> None:

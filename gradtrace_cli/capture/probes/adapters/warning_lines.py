@@ -14,6 +14,8 @@ from gradtrace_cli.torch_compat.patches import Patches
 
 
 class WarningLines(Probe):
+    """A probe that moves warnings from gradtrace's lines to those of its callers."""
+
     def install(self, patches: Patches) -> None:
         # Python shows a warning once for each line, and these all come from the same few of ours.
         warnings.filterwarnings("always", module=r"gradtrace_cli\.")

@@ -20,6 +20,8 @@ _VARIABLE = Operation("Variable", reads=slice(1, None), is_view=True)
 
 
 class WrappedCalls(Probe):
+    """A probe that reports constructors, custom Functions and TorchScript functions as operations."""
+
     def install(self, patches: Patches) -> None:
         observe = self.session.as_operation
         patches.wrap(nn.Parameter, "__new__", partial(observe, _PARAMETER))

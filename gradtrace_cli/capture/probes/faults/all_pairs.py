@@ -37,6 +37,8 @@ class _Pairs:
 
 
 class PairBroadcasts(Probe):
+    """A probe that finds a broadcast of two per-sample tensors into all pairs, which is then averaged."""
+
     provides = (AllPairs,)
     costly = True
 
@@ -58,8 +60,11 @@ class PairBroadcasts(Probe):
         inputs = call.inputs
         carried = [pairs for tensor in inputs if (pairs := self._pairs_in(tensor))]
         pairs = carried[0] if carried else self._new_pairs(call, inputs, is_loss)
-        if pairs is None:
-            return
+        if pairs is not None:
+            self._pass_on(pairs, name, inputs, result, is_loss)
+
+    def _pass_on(self, pairs: _Pairs, name: str, inputs: list[Tensor], result: Tensor, is_loss: bool) -> None:
+        """To an operation's result, unless the operation treats the pairs as pairs."""
         if any(tensor.numel() >= pairs.size and self._pairs_in(tensor) is None for tensor in inputs):
             return  # a mask or a weight for each pair
         if is_loss or result.numel() == 1:

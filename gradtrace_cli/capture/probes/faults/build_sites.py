@@ -18,6 +18,8 @@ from gradtrace_cli.torch_compat.wrappers import is_torch_layer
 
 
 class BuildSites(Probe):
+    """A probe that knows the line at which each module was built."""
+
     provides = (ModuleSites,)
 
     def __init__(self, session: Session) -> None:

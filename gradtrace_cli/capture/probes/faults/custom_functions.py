@@ -15,6 +15,8 @@ from gradtrace_cli.torch_compat.nodes import custom_backward
 
 
 class BackwardReturns(Probe):
+    """A probe that finds the `return` of each custom backward which gave no usable gradient."""
+
     provides = (BackwardReturn,)
 
     def after_backward(self, checked: CheckedCall) -> Iterator[BackwardReturn]:

@@ -9,7 +9,10 @@ from types import FrameType
 
 from torch import Tensor, nn
 
+from gradtrace_cli.capture.building import TraceBuilder
 from gradtrace_cli.capture.events import CheckedCall, OperationCall
+from gradtrace_cli.capture.models import NamedParameter
+from gradtrace_cli.capture.records import TensorRecord
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.model.evidence import LeafState
 from gradtrace_cli.model.trace import Site
@@ -24,6 +27,8 @@ _SAMPLE = 16
 
 
 class LeafStates(Probe):
+    """A probe that describes each leaf which is, or may be meant to be, trained."""
+
     provides = (LeafState,)
 
     def __init__(self, session: Session) -> None:
@@ -54,27 +59,27 @@ class LeafStates(Probe):
             if record in self.forward.promoted:  # gradtrace made it require grad, so nothing is meant to train it
                 continue
             tensor, facts = record.tensor, built.trace.tensors[index].facts
-            if (
-                tensor is None
-                or facts is None
-                or not (facts.parameter or facts.requires_grad or facts.key in optimized)
-            ):
+            if tensor is None or facts is None:
                 continue
-            state, owner = LeafState(index, facts), owners.get(id(tensor))
-            state.ever_unfrozen = record.ever_unfrozen
-            state.made_in_forward = record.key in self._made_in_forward
-            state.freezing_default = self._freezing_defaults.get(record.key)
-            state.unfreeze_attempt = attempts.get(id(tensor))
-            if record.last_write is not None:
-                state.written_at, state.loaded = record.last_write[1].site, record.last_write[0] == "copy"
-            elif owner is not None and record.where is not None:
-                state.loaded = is_torch_layer(owner.module)  # such a layer would have drawn its values in place
-            holder = owner.model if owner else built.trace.tensors[index].name or ""
-            state.unregistered = any(holder.startswith(f"{variable}.") for variable in models.variables)
-            state.training = owner is None or owner.module.training
-            found.append((state, tensor))
+            if facts.parameter or facts.requires_grad or facts.key in optimized:
+                state = LeafState(index, facts)
+                state.unfreeze_attempt = attempts.get(id(tensor))
+                self._add_history(state, record, owners.get(id(tensor)))
+                _add_place_in_model(state, owners.get(id(tensor)), built)
+                found.append((state, tensor))
         _read_values([(state, tensor) for state, tensor in found if state.facts.requires_grad and is_plain(tensor)])
         return [state for state, _ in found]
+
+    def _add_history(self, state: LeafState, record: TensorRecord, owner: NamedParameter | None) -> None:
+        """How the leaf was made, frozen and written to."""
+        state.ever_unfrozen = record.ever_unfrozen
+        state.made_in_forward = record.key in self._made_in_forward
+        state.freezing_default = self._freezing_defaults.get(record.key)
+        if record.last_write is not None:
+            how, where = record.last_write
+            state.written_at, state.loaded = where.site, how == "copy"
+        elif owner is not None and record.where is not None:
+            state.loaded = is_torch_layer(owner.module)  # such a layer would have drawn its values in place
 
     def _set_attribute(self, original: Callable[..., None], module: nn.Module, name: str, value: object) -> None:
         original(module, name, value)
@@ -97,6 +102,13 @@ class LeafStates(Probe):
         given = {*names[: len(syntax.args)], *(keyword.arg for keyword in syntax.keywords)}
         flags = [name for name in names if called.f_locals.get(name) is True]
         return (called.f_code.co_name, flags[0]) if flags and given.isdisjoint(flags) else None
+
+
+def _add_place_in_model(state: LeafState, owner: NamedParameter | None, built: TraceBuilder) -> None:
+    """A leaf is unregistered if it is reached through a model's attribute, and is not among its parameters."""
+    holder = owner.model if owner else built.trace.tensors[state.tensor].name or ""
+    state.unregistered = any(holder.startswith(f"{variable}.") for variable in built.snapshot.models.variables)
+    state.training = owner is None or owner.module.training
 
 
 def _read_values(leaves: list[tuple[LeafState, Tensor]]) -> None:

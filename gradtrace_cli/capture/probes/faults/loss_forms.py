@@ -52,6 +52,8 @@ _MOST_NODES = 40
 
 
 class LossForms(Probe):
+    """A probe that compares what a loss or activation wants with the operations that made its input."""
+
     provides = (WrongForm,)
     costly = True
 
@@ -68,7 +70,10 @@ class LossForms(Probe):
         given, *others = call.inputs
         if name == "kl_div" and is_plain(others[0]):
             self._check_target(call, others[0].detach())
-        wants, slips = _EXPECTS[name]
+        self._check_input(call, given)
+
+    def _check_input(self, call: OperationCall, given: Tensor) -> None:
+        wants, slips = _EXPECTS[call.operation.name]
         makers = _makers(given)
         kinds = {kind for kind, _ in makers}
         if len(kinds) != 1 or not kinds.issubset(slips) or not is_plain(given) or not given.numel():

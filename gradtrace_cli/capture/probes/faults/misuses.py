@@ -18,6 +18,8 @@ _ABOUT_A_TENSOR = ("no_history", "not_leaf", "leaf_overwritten")
 
 
 class Misuses(Probe):
+    """A probe that notes a tensor which is mistaken for a leaf, or for one with history."""
+
     provides = (Misuse,)
 
     def __init__(self, session: Session) -> None:

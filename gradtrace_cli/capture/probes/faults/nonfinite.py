@@ -33,7 +33,7 @@ _ASSERT_AVOIDED = "{} was given NaN, so it ran on the CPU. On the device its ass
 
 
 class RiskyValues(Probe):
-    """Checks only risky operations on the CPU, and whatever is computed from a value that was found bad."""
+    """A cheap probe for NaN and inf. It checks risky operations on the CPU, and what is made from bad values."""
 
     provides: ClassVar[tuple[type, ...]] = (ForwardValues,)
     checks_everything = False
@@ -68,37 +68,40 @@ class RiskyValues(Probe):
                 if known and (record := self.records.get(output)):
                     record.nonfinite = None
                 continue
-            if faults:
-                found = faults[0]
-            elif known and not computed.has_nan(output):
-                found = known[0]
-            else:
-                found = self._first(computed, output)
-                found = replace(found, masked_at=known[0].site) if known else found
-                self._calls[id(found)] = (found, origin.call)
+            found = faults[0] if faults else self._cause_of(computed, output, known)
             self.records.of(output, origin.where).nonfinite = origin.nonfinite = found
             self._found_any = True
 
+    def _cause_of(self, computed: Computed, output: Tensor, masks: list[NonFinite]) -> NonFinite:
+        """For a bad result whose operands held nothing worse than the -inf of some masks."""
+        if masks and not computed.has_nan(output):
+            return masks[0]
+        found = self._first(computed, output)
+        if masks:
+            found = replace(found, masked_at=masks[0].site)
+        self._calls[id(found)] = (found, computed.origin.call)
+        return found
+
     def after_backward(self, checked: CheckedCall) -> Iterable[ForwardValues]:
         built, values = checked.built, ForwardValues()
-        if self._found_any:
-            values.nodes = {
-                at: origin.nonfinite
-                for at, origin in enumerate(built.origins)
-                if origin is not None and origin.nonfinite
-            }
-        roots = [built.snapshot.objects.get(root) for root in built.trace.roots]
-        for root in tensors_in(roots if all(root is not None for root in roots) else checked.call.roots):
+        for at, origin in enumerate(built.origins if self._found_any else ()):
+            if origin is not None and origin.nonfinite:
+                values.nodes[at] = self._with_module(origin.nonfinite, built)
+        for root in _root_tensors(checked):
             record = self.records.get(root)
-            values.root = values.root or (record.nonfinite if record else None)
+            if values.root is None and record is not None:
+                values.root = record.nonfinite
             values.root_is_zero = root.numel() == 1 and not root.is_meta and root.item() == 0
-        if not roots and checked.seen.raised("bad_value"):
-            found = [record.nonfinite for record in list(self.records.by_id.values()) if record.nonfinite]
-            values.root = next((bad for bad in found if bad.nans and bad.source != "data"), None)
+        if not built.trace.roots and checked.seen.raised("bad_value"):
+            values.root = self._first_nan_still_held()
         values.root = values.root and self._with_module(values.root, built)
-        values.nodes = {node: self._with_module(found, built) for node, found in values.nodes.items()}
         self._calls.clear()
         return [values]
+
+    def _first_nan_still_held(self) -> NonFinite | None:
+        """For a script that died before it had a loss."""
+        found = [record.nonfinite for record in list(self.records.by_id.values()) if record.nonfinite]
+        return next((bad for bad in found if bad.nans and bad.source != "data"), None)
 
     def _with_module(self, found: NonFinite, built: TraceBuilder) -> NonFinite:
         call = self._calls.get(id(found), (found, None))[1]
@@ -114,12 +117,7 @@ class RiskyValues(Probe):
             if not has_nan and not computed.values_of(tensor).isposinf().any() and not tensor.requires_grad:
                 return _describe(name, where, values, "mask")
             return self._unexplained(tensor, computed.values_of(tensor), where)
-        arguments = [computed.values_of(value) if isinstance(value, Tensor) else value for value in computed.arguments]
-        if not has_nan and any(isinstance(value, float) and math.isinf(value) for value in arguments):
-            return _describe(name, where, values, "mask")
-        if not computed.inputs or any(isinstance(value, float) and math.isnan(value) for value in arguments):
-            return _describe(name, where, values, "data")
-        return _describe(name, where, values, "made", _operands(arguments[: 1 if "softmax" in name else None], values))
+        return _from_finite_tensors(computed, values, has_nan)
 
     def _unexplained(self, tensor: Tensor, values: Tensor, used_at: CodePosition) -> NonFinite:
         """For an input that went bad out of sight."""
@@ -136,7 +134,7 @@ class RiskyValues(Probe):
 
 
 class AllValues(RiskyValues):
-    """Checks every result, and also looks at what a node saved if its derivative is not finite."""
+    """The thorough probe for NaN and inf. It checks every result, and what a node saved if its derivative is bad."""
 
     provides = (ForwardValues, SingularValue)
     checks_everything = True
@@ -197,6 +195,24 @@ class AllValues(RiskyValues):
         except RuntimeError:
             self.forward.remarks.add(_ASSERT_AVOIDED.format(call.operation.name))
             raise
+
+
+def _root_tensors(checked: CheckedCall) -> list[Tensor]:
+    """The trace's roots, or those of the call if one of them is an edge with no tensor at hand."""
+    roots = [checked.built.snapshot.objects.get(root) for root in checked.built.trace.roots]
+    return list(tensors_in(roots if all(root is not None for root in roots) else checked.call.roots))
+
+
+def _from_finite_tensors(computed: Computed, values: Tensor, has_nan: bool) -> NonFinite:
+    """Describes a bad result that no tensor explains: it came from a bad number, or the operation made it."""
+    name, where = computed.operation.name, computed.origin.where
+    arguments = [computed.values_of(value) if isinstance(value, Tensor) else value for value in computed.arguments]
+    numbers = [value for value in arguments if isinstance(value, float)]
+    if not has_nan and any(map(math.isinf, numbers)):
+        return _describe(name, where, values, "mask")
+    if not computed.inputs or any(map(math.isnan, numbers)):
+        return _describe(name, where, values, "data")
+    return _describe(name, where, values, "made", _operands(arguments[: 1 if "softmax" in name else None], values))
 
 
 def _copy_on_cpu(value: object) -> object:

@@ -65,6 +65,8 @@ class Computed:
 
 
 class UnreadValues:
+    """A queue of operations whose results have yet to be checked for NaN and inf."""
+
     def __init__(self, follow: Callable[[Computed], None]) -> None:
         """`follow` gets each operation, in order, once its results are known."""
         self._follow = follow

@@ -35,6 +35,8 @@ class _Write(NamedTuple):
 
 
 class Writes(Probe):
+    """A probe that logs each write to a tensor's memory, with its line."""
+
     provides = (Overwrite, LeafState)
 
     def __init__(self, session: Session) -> None:

@@ -53,6 +53,8 @@ _ONLY_INTEGERS = frozenset([int])  # as in a shape or a stride
 
 
 class Cuts(Probe):
+    """A probe that finds where values leave the graph, and passes that on to what is computed from them."""
+
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._lineage = self.forward.lineage
@@ -79,11 +81,7 @@ class Cuts(Probe):
     def after_operation(self, call: OperationCall) -> None:
         if self._only_extends_graph(call):
             return
-        inputs, outputs, where = call.inputs, call.outputs, call.origin.where
-        if call.writes:  # the destination's own past is not what is being copied into it
-            inputs = [tensor for tensor in inputs if not any(tensor is output for output in outputs)]
-        else:
-            outputs = [output for output in outputs if not any(output is tensor for tensor in inputs)]
+        inputs, outputs = _sources_and_results(call)
         live = [tensor for tensor in inputs if self.records.has_history(tensor)]
         may_take_number = len(live) < max(len(inputs), 2)
         escaped = self._escaped_into(call) if may_take_number and outputs else 0
@@ -94,16 +92,22 @@ class Cuts(Probe):
                 call.origin.cuts = carried
                 if carried and call.operation.adds:
                     call.origin.added = self._constant_terms(call, inputs, live, escaped)
-                continue
-            cuts = carried
-            if live:
-                cuts |= self._cut(call.operation, live, output, where, call.origin.uses_gradient)
-            if call.operation.name in ("detach", "data"):
-                cuts = self._lineage.on_purpose(cuts)
-            if call.writes:
-                self._lineage.mark_written(output, cuts, where)
-            elif cuts or output.requires_grad or call.origin.uses_gradient:
-                self._describe_result(call, inputs, output, cuts)
+            else:
+                self._mark_without_history(call, inputs, live, output, carried)
+
+    def _mark_without_history(
+        self, call: OperationCall, inputs: list[Tensor], live: list[Tensor], output: Tensor, cuts: int
+    ) -> None:
+        """Such a result has the `cuts` that its operands carried, and a new one if any of them had history."""
+        where, uses_gradient = call.origin.where, call.origin.uses_gradient
+        if live:
+            cuts |= self._cut(call.operation, live, output, where, uses_gradient)
+        if call.operation.name in ("detach", "data"):
+            cuts = self._lineage.on_purpose(cuts)
+        if call.writes:
+            self._lineage.mark_written(output, cuts, where)
+        elif cuts or output.requires_grad or uses_gradient:
+            self._describe_result(call, inputs, output, cuts)
 
     def backward_returned(self, call: BackwardCall, result: Any, where: CodePosition) -> None:
         roots = [root for root in tensors_in(call.roots) if root.requires_grad]
@@ -145,8 +149,8 @@ class Cuts(Probe):
         if call.operation.name in ("data", "detach") and inputs:
             record.alias_of = self.records.of(inputs[0])
         elif inputs and output.requires_grad and base_of(output) is not None:
-            record.hollow = not torch.is_grad_enabled() or not self.records.has_history(inputs[0])
-            if record.hollow:
+            record.is_untracked_view = not torch.is_grad_enabled() or not self.records.has_history(inputs[0])
+            if record.is_untracked_view:
                 for cut in self._lineage.cuts_in(cuts):
                     cut.view |= cut.kind == "grad_mode"
 
@@ -239,6 +243,14 @@ class Cuts(Probe):
             if _SWITCHES.search(text):
                 return Location(shown_path(code.co_filename), line, code.co_name, text)
         return None
+
+
+def _sources_and_results(call: OperationCall) -> tuple[list[Tensor], list[Tensor]]:
+    """A tensor that is both read and returned is a result if it is written to, and otherwise a source."""
+    inputs, outputs = call.inputs, call.outputs
+    if call.writes:  # the destination's own past is not what is being copied into it
+        return [tensor for tensor in inputs if not any(tensor is output for output in outputs)], outputs
+    return inputs, [output for output in outputs if not any(output is tensor for tensor in inputs)]
 
 
 def _adds_something(constant: Tensor) -> bool:

@@ -25,6 +25,8 @@ class _Source:
 
 
 class IntegerSources(Probe):
+    """A probe that finds, for each integer tensor, the first differentiable tensors made from it."""
+
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._sources = WeakIdKeyDictionary()  # by integer tensor

@@ -40,6 +40,8 @@ class Kept:
 
 
 class LossValues(Probe):
+    """A probe that keeps the values of the terms of a loss."""
+
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._searches: Counter[CodePosition] = Counter()

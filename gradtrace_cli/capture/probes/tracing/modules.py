@@ -65,6 +65,8 @@ def _is_special(kind: type) -> bool:
 
 
 class ModuleCalls(Probe):
+    """A probe that follows the calls of modules."""
+
     def install(self, patches: Patches) -> None:
         # Global hooks would miss what a module's own hooks return, and make torch.compile warn.
         patches.wrap(nn.Module, MODULE_CALL, self._call)

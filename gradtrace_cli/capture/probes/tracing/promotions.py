@@ -41,6 +41,8 @@ def only_through_promotion(forward: Forward, tensors: Sequence[Tensor]) -> bool:
 
 
 class Promotions(Probe):
+    """A probe that makes tensors require grad, and shields the operations which would then fail."""
+
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._promoted = self.forward.promoted
@@ -107,17 +109,30 @@ class Promotions(Probe):
             return function(first.detach(), *args[1:], **kwargs)
         if operation.role is Role.SET_REQUIRES_GRAD:
             turns_on = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
-            if first.is_leaf and turns_on:
-                self._promoted.pop(self.records.of(first), None)  # it is the script's own from here on
-            elif not first.is_leaf and only_through_promotion(self.forward, [first]):
-                if turns_on:
-                    first.retain_grad()  # the script takes it for a leaf, and may read its .grad
+            if self._stands_in_for_flag(first, turns_on):
                 return first
         elif (operation.in_place or kwargs.get("inplace")) and operation.role is Role.COMPUTE:
-            base = first if self._is_promoted(first) else base_of(first)
-            if base is not None and base.is_leaf and self._is_promoted(base):
+            base = self._promoted_leaf_under(first)
+            if base is not None:
                 return self._written(base, lambda: function(*args, **kwargs), list(tensors_in((args[1:], kwargs))))
         return function(*args, **kwargs)
+
+    def _stands_in_for_flag(self, tensor: Tensor, turns_on: bool) -> bool:
+        """The script sets `requires_grad`. True if torch would refuse that, because of a promotion's history."""
+        if tensor.is_leaf:
+            if turns_on:
+                self._promoted.pop(self.records.of(tensor), None)  # it is the script's own from here on
+            return False
+        if not only_through_promotion(self.forward, [tensor]):
+            return False
+        if turns_on:
+            tensor.retain_grad()  # the script takes it for a leaf, and may read its .grad
+        return True
+
+    def _promoted_leaf_under(self, tensor: Tensor) -> Tensor | None:
+        """The promoted leaf that a tensor is, or is a view of."""
+        base = tensor if self._is_promoted(tensor) else base_of(tensor)
+        return base if base is not None and base.is_leaf and self._is_promoted(base) else None
 
     def _written(self, leaf: Tensor, write: Callable[[], Any], operands: list[Tensor]) -> Any:
         record, learning = self.records.of(leaf), [tensor for tensor in operands if tensor.requires_grad]

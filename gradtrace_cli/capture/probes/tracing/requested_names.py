@@ -41,6 +41,8 @@ def _frames_at(where: CodePosition, file: str, line: int) -> list[Location]:
 
 
 class RequestedNames(Promotions):
+    """A probe that looks out for the tensors which the question names, and has them require grad in time."""
+
     def __init__(self, session: Session, names: Iterable[tuple[str, Purpose]]) -> None:
         super().__init__(session)
         self._requests = [

@@ -44,6 +44,8 @@ def listing_packed() -> Iterator[list[Packed]]:
 
 @dataclass(slots=True)
 class Unpacker:
+    """An unpack hook that runs the script's own, or inside `listing_packed` only lists what it is given."""
+
     hook: Hook
 
     def __call__(self, packed: Packed) -> Tensor:
@@ -55,6 +57,8 @@ class Unpacker:
 
 
 class Storages(Probe):
+    """A probe that follows each storage from the operation that made it to the hooks that save it."""
+
     def install(self, patches: Patches) -> None:
         self._storages = storages = self.forward.storages
         storages.followed = True

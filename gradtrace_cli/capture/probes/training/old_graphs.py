@@ -34,6 +34,8 @@ class _Passed:
 
 
 class OldGraphs(Probe):
+    """A probe that marks the nodes of each backward call, and notices when they turn up again."""
+
     provides = (Carried, Accumulator)
 
     def __init__(self, session: Session) -> None:
@@ -62,15 +64,7 @@ class OldGraphs(Probe):
 
     def _carried(self, built: TraceBuilder, call: CodePosition) -> list[Carried]:
         trace = built.trace
-        behind: dict[int, _Passed] = {}
-        own: dict[int, _Passed] = {}
-        for index, node in enumerate(built.graph.nodes):
-            if type(node) is not AccumulateGrad and PASSED_KEY in node.metadata:
-                own[index] = behind[index] = node.metadata[PASSED_KEY]
-            elif behind:
-                makers = (trace.tensors[trace.edges[edge].tensor].node for edge in trace.inputs[index])
-                if passed := next((behind[maker] for maker in makers if maker in behind), None):
-                    behind[index] = passed
+        own, behind = _marks_of_earlier_calls(built)
 
         def is_old(node: int | None) -> bool:
             origin = None if node is None else built.origins[node]
@@ -130,6 +124,21 @@ class OldGraphs(Probe):
             if len(steps[line]) > _CERTAIN_FROM:  # a long run would otherwise walk ever more
                 break
         return max(((line, len(found)) for line, found in steps.items()), key=lambda pair: pair[1], default=(None, 0))
+
+
+def _marks_of_earlier_calls(built: TraceBuilder) -> tuple[dict[int, _Passed], dict[int, _Passed]]:
+    """By node: the mark that it has itself, and the mark that it or any node behind it has."""
+    trace = built.trace
+    own: dict[int, _Passed] = {}
+    behind: dict[int, _Passed] = {}
+    for index, node in enumerate(built.graph.nodes):
+        if type(node) is not AccumulateGrad and PASSED_KEY in node.metadata:
+            own[index] = behind[index] = node.metadata[PASSED_KEY]
+        elif behind:
+            makers = (trace.tensors[trace.edges[edge].tensor].node for edge in trace.inputs[index])
+            if passed := next((behind[maker] for maker in makers if maker in behind), None):
+                behind[index] = passed
+    return own, behind
 
 
 def _runs_in_loop(where: CodePosition | None) -> bool:
