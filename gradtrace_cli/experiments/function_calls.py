@@ -16,7 +16,7 @@ from gradtrace_cli.capture.records import Identity, tensors_in
 from gradtrace_cli.capture.session import Session
 from gradtrace_cli.experiments.experiment import Experimenter, FunctionCall, FunctionExperiment
 from gradtrace_cli.experiments.isolation import CannotRun
-from gradtrace_cli.numerics.arithmetic import is_plain
+from gradtrace_cli.numerics.layouts import is_plain
 from gradtrace_cli.source.positions import CodePosition
 from gradtrace_cli.torch_compat.tensors import is_transforming, storage_key
 from gradtrace_cli.torch_compat.wrappers import is_distributed

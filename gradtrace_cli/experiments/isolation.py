@@ -19,7 +19,7 @@ from torch import Tensor
 
 from gradtrace_cli.capture.guard import program_kept
 from gradtrace_cli.loop.backward import intercept_backward
-from gradtrace_cli.numerics.arithmetic import is_plain
+from gradtrace_cli.numerics.layouts import is_plain
 from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.patches import Patches
 

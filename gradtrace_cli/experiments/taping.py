@@ -18,7 +18,7 @@ from gradtrace_cli.experiments.selections import Selections
 from gradtrace_cli.experiments.tape import Tape
 from gradtrace_cli.model import operations
 from gradtrace_cli.model.trace import Site
-from gradtrace_cli.numerics.arithmetic import is_plain
+from gradtrace_cli.numerics.layouts import is_plain
 from gradtrace_cli.source.positions import CodePosition
 from gradtrace_cli.torch_compat.tensors import storage_key
 from gradtrace_cli.torch_compat.wrappers import assignable_state, is_distributed

@@ -15,8 +15,8 @@ from gradtrace_cli.model.history import Activity
 from gradtrace_cli.model.operations import operation_of
 from gradtrace_cli.monitoring.graphs import nodes_behind
 from gradtrace_cli.monitoring.naming import Naming
-from gradtrace_cli.numerics.arithmetic import is_plain
 from gradtrace_cli.numerics.gauge import Gauge, Numbers
+from gradtrace_cli.numerics.layouts import is_plain
 from gradtrace_cli.numerics.units import CHANNELS_FIRST, highest_by_unit
 from gradtrace_cli.torch_compat.nodes import grad_fn_name
 from gradtrace_cli.torch_compat.tensors import AutogradNode, Root, grad_fn_of, in_backward, is_transforming

@@ -29,6 +29,7 @@ from gradtrace_cli.monitoring.pace import MOST_APART, WHOLE_STEPS, Pace
 from gradtrace_cli.monitoring.ranks import Exchange
 from gradtrace_cli.monitoring.readings import Loss, Reading, StepNumbers, numbers_from, step_from
 from gradtrace_cli.numerics.gauge import Gauge
+from gradtrace_cli.torch_compat.features import remarks_on_lost_features
 from gradtrace_cli.torch_compat.tensors import modes_disabled
 from gradtrace_cli.torch_compat.training import set_grad_enabled
 
@@ -205,7 +206,7 @@ class HistoryRecorder:
             )
         alerts = self.monitor.alerts()
         history.summary.alerts = self.last_word(alerts) if history.summary.ending else alerts
-        summary = replace(history.summary, remarks=[*self.remarks, *self.monitor.remarks])
+        summary = replace(history.summary, remarks=[*self.remarks, *self.monitor.remarks, *remarks_on_lost_features()])
         return History(list(history.tracks), list(history.steps), list(history.activity), summary)
 
     def _keep_writing(self) -> None:

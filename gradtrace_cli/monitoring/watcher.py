@@ -19,7 +19,10 @@ from gradtrace_cli.monitoring.recorder import HistoryRecorder
 from gradtrace_cli.monitoring.subscriber import WatchSubscriber
 from gradtrace_cli.names.spelling import Variable
 from gradtrace_cli.source.positions import Positions
+from gradtrace_cli.torch_compat.engine import ENGINE
 from gradtrace_cli.torch_compat.patches import Patches
+from gradtrace_cli.torch_compat.tensors import AUTOGRAD
+from gradtrace_cli.torch_compat.wrappers import MODULE_MEMBERS
 
 
 @dataclass
@@ -41,6 +44,8 @@ class Watcher:
 
     def __init__(self, setup: Setup, between_steps: Callable[[], None] = lambda: None) -> None:
         """Watches from now until `stop`."""
+        for feature in (AUTOGRAD, ENGINE, MODULE_MEMBERS):
+            feature.require()
         monitor = Monitor(History(summary=setup.summary), partial(setup.look_at, setup.summary))
         self.recorder = HistoryRecorder(monitor, setup.outlets, setup.say)
         self.observer = Observer(self.recorder, Naming(setup.positions, setup.models), setup.losses)

@@ -8,15 +8,14 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from gradtrace_cli.numerics.layouts import flat_pair, flattened, gathered
 from gradtrace_cli.numerics.transfers import fetched
-from gradtrace_cli.torch_compat.tensors import is_freed
 
 _ROW = 1024  # a float32 norm of this many values is good to 1e-8; of 40 million, only to 0.3%
 _CACHE_CHUNK = 1 << 17
 _DEVICE_CHUNK = 1 << 22
 MOST_CANCELLING = 16  # how many times a norm's error may grow in a difference
 LEAST_SAFE, MOST_SAFE = 1e-12, 1e15  # for a norm outside these, float32 squares underflow or overflow
-ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 def norm_of(gradient: Tensor) -> float:
@@ -65,65 +64,6 @@ def scaled_by_peak(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 def clean_cosine(cosine: float) -> float | None:
     return max(-1.0, min(1.0, cosine)) if math.isfinite(cosine) else None
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether it is dense, has values, and is of no subclass that may do anything."""
-    ordinary = type(tensor) in ORDINARY and not tensor.is_meta
-    if not ordinary or tensor.layout is not torch.strided or tensor.is_nested:
-        return False
-    return not is_freed(tensor)
-
-
-def gathered(gradient: Tensor) -> Tensor:
-    """All of a tensor that is spread over ranks. Each rank runs the same nodes in the same order, so they meet."""
-    return gradient.detach().full_tensor() if hasattr(gradient, "full_tensor") else gradient  # type: ignore[attr-defined]
-
-
-def dense_values(gradient: Tensor) -> Tensor:
-    """For comparing two gradients of one tensor, whatever their layout."""
-    gradient = gathered(gradient)
-    return plain_tensor(gradient if gradient.is_nested else gradient.to_dense())
-
-
-def plain_tensor(gradient: Tensor) -> Tensor:
-    gradient = gradient.detach()
-    if hasattr(gradient, "to_local"):
-        gradient = gradient.to_local()
-    if gradient.is_nested:
-        gradient = gradient.values()
-    if gradient.is_complex() and gradient.layout is torch.strided:
-        gradient = torch.view_as_real(gradient.resolve_conj())
-    return gradient.cpu() if gradient.is_mps else gradient  # MPS has no float64
-
-
-def flattened(gradient: Tensor) -> Tensor:
-    """The real numbers of a gradient in any order, without a copy where that can be helped."""
-    if _is_flat_already(gradient):
-        return gradient.view(-1)
-    if gradient.layout is not torch.strided and not gradient.is_nested:
-        gradient = (gradient.coalesce() if gradient.is_sparse else gradient).detach().values()
-    gradient = plain_tensor(gradient)
-    return (gradient if gradient.is_contiguous() else gradient.permute(_memory_order(gradient))).reshape(-1)
-
-
-def flat_pair(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    if _is_flat_already(first) and _is_flat_already(second):
-        return first.view(-1), second.view(-1)
-    first, second = dense_values(first), dense_values(second)
-    order = _memory_order(second)
-    return first.permute(order).reshape(-1), second.permute(order).reshape(-1)
-
-
-def _is_flat_already(tensor: Tensor) -> bool:
-    """The usual case, which is worth telling apart: each call of torch that it saves takes microseconds."""
-    if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested or tensor.requires_grad:
-        return False
-    return tensor.is_cpu and tensor.is_floating_point() and tensor.is_contiguous()
-
-
-def _memory_order(tensor: Tensor) -> list[int]:
-    return sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
 
 
 def _chunks(flat: Tensor) -> Sequence[Tensor]:

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from gradtrace_cli.model.history import MISSING
-from gradtrace_cli.numerics.arithmetic import LEAST_SAFE, MOST_SAFE, ORDINARY, flattened, norm_of
+from gradtrace_cli.numerics.arithmetic import LEAST_SAFE, MOST_SAFE, norm_of
+from gradtrace_cli.numerics.layouts import ORDINARY, flattened
 from gradtrace_cli.numerics.transfers import Deliveries, queue_of
 from gradtrace_cli.torch_compat.training import is_partial_sum, norms_of
 

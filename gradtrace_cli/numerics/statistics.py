@@ -20,16 +20,13 @@ from gradtrace_cli.numerics.arithmetic import (
     careful_cosine,
     careful_norm,
     clean_cosine,
-    flat_pair,
-    flattened,
-    gathered,
     inner_product,
-    plain_tensor,
     plainly_has_no_direction,
     quick_norm,
     scaled_by_peak,
     share_from_norms,
 )
+from gradtrace_cli.numerics.layouts import flat_pair, flattened, gathered, plain_tensor
 from gradtrace_cli.numerics.sketches import sketch_of
 from gradtrace_cli.numerics.staging import Stage, can_stage, products, squares_and_counts
 from gradtrace_cli.numerics.transfers import Deliveries, on_host, queue_of

@@ -10,18 +10,20 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradtrace_cli.model.history import MOST_SAMPLED
-from gradtrace_cli.numerics.arithmetic import ORDINARY, flattened, is_plain
 from gradtrace_cli.numerics.gauge import Gauge, Numbers
+from gradtrace_cli.numerics.layouts import ORDINARY, flattened, is_plain
 from gradtrace_cli.numerics.transfers import fetched
 from gradtrace_cli.torch_compat.training import subtract_each
 
 _COMPARED = 1024  # about how many elements of a parameter are compared with their gradient
+_SHAPE_AND_DEVICE = attrgetter("shape", "device")
 
 
 class Update:
@@ -39,7 +41,7 @@ class Update:
         samples, factors = zip(*map(_sample_and_factor, self._parameters), strict=True)
         before, self._before = self._before, []
         self._parameters = ()  # its numbers may wait for longer than the model lives
-        if all(old.shape == new.shape and old.device == new.device for old, new in zip(before, samples, strict=True)):
+        if list(map(_SHAPE_AND_DEVICE, before)) == list(map(_SHAPE_AND_DEVICE, samples)):  # or the step replaced one
             subtract_each(before, samples)
             self.changes, self.factors = self._gauge.norms(before), list(factors)
 

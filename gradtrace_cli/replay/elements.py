@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from gradtrace_cli.names.indexing import Selection
-from gradtrace_cli.numerics.arithmetic import dense_values, gathered, scaled_by_peak
+from gradtrace_cli.numerics.arithmetic import scaled_by_peak
+from gradtrace_cli.numerics.layouts import dense_values, gathered
 
 _CHUNK = 1 << 18  # elements that are widened to float64 at a time
 

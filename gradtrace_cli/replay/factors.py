@@ -11,7 +11,8 @@ import math
 import torch
 from torch import Tensor
 
-from gradtrace_cli.numerics.arithmetic import dense_values, norm_of
+from gradtrace_cli.numerics.arithmetic import norm_of
+from gradtrace_cli.numerics.layouts import dense_values
 from gradtrace_cli.replay.edge_gradients import EdgeGradients
 from gradtrace_cli.replay.passes import Passes, is_linear, noise_like, same_values
 from gradtrace_cli.torch_compat.nodes import checkpoints_rereadable

@@ -21,7 +21,8 @@ from gradtrace_cli.model.errors import GradtraceError, TargetError
 from gradtrace_cli.model.reporting import Progress, no_progress
 from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.names.indexing import Selection
-from gradtrace_cli.numerics.arithmetic import is_plain, norm_of
+from gradtrace_cli.numerics.arithmetic import norm_of
+from gradtrace_cli.numerics.layouts import is_plain
 from gradtrace_cli.numerics.statistics import measure
 from gradtrace_cli.queries.causes import SampleRequest, SampleShares, SavedStorage, TermGradients
 from gradtrace_cli.queries.inquiry import EdgeShares, Inquiry, Split, SplitRequest, WholeGradient, WholeGradients

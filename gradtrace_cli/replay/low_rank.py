@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from gradtrace_cli.model.corridor import Corridor
-from gradtrace_cli.numerics.arithmetic import MOST_CANCELLING, inner_product, is_plain, norm_of
+from gradtrace_cli.numerics.arithmetic import MOST_CANCELLING, inner_product, norm_of
+from gradtrace_cli.numerics.layouts import is_plain
 from gradtrace_cli.replay.passes import Passes
 from gradtrace_cli.torch_compat.nodes import saved_tensors, saved_value
 from gradtrace_cli.torch_compat.tensors import Gradients

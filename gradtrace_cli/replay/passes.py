@@ -19,7 +19,8 @@ from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.reporting import Progress, Remarks, no_progress
 from gradtrace_cli.model.trace import EditedEdge
 from gradtrace_cli.names.indexing import Selection
-from gradtrace_cli.numerics.arithmetic import dense_values, is_plain, norm_of
+from gradtrace_cli.numerics.arithmetic import norm_of
+from gradtrace_cli.numerics.layouts import dense_values, is_plain
 from gradtrace_cli.numerics.statistics import measure
 from gradtrace_cli.replay.elements import masked, picked
 from gradtrace_cli.torch_compat.engine import BackwardCall

@@ -13,7 +13,7 @@ from gradtrace_cli.capture.snapshot import Snapshot
 from gradtrace_cli.model.corridor import corridor, downstream
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.trace import Trace
-from gradtrace_cli.numerics.arithmetic import dense_values
+from gradtrace_cli.numerics.layouts import dense_values
 from gradtrace_cli.numerics.transfers import free_bytes
 from gradtrace_cli.queries.causes import TermGradient, TermGradients
 from gradtrace_cli.replay.passes import CHECK_MARGIN, Passes

@@ -9,8 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradtrace_cli.torch_compat.features import Feature
 from gradtrace_cli.torch_compat.patches import Patches
 from gradtrace_cli.torch_compat.tensors import Root
+
+ENGINE = Feature("catching and making backward calls", "torch.autograd.Variable._execution_engine")
+ACCUMULATION_HOOKS = Feature("telling whether writing `.grad` calls a hook", "torch.Tensor._post_accumulate_grad_hooks")
 
 _Variable: Any = torch.autograd.Variable
 
@@ -34,6 +38,7 @@ class BackwardCall:
         return cls(tuple(roots), tuple(seeds), keep_graph=True, inputs=tuple(of), accumulate_grad=False)
 
     def run(self) -> Any:
+        ENGINE.require()
         engine = _Variable._execution_engine
         while isinstance(engine, _EngineProxy):
             engine = engine.real
@@ -42,6 +47,8 @@ class BackwardCall:
 
 
 class _EngineProxy:
+    """Stands where torch looks for its engine, and hands each call to a function."""
+
     def __init__(self, real: Any, intercept: Callable[[BackwardCall], Any]) -> None:
         self.real = real
         self._intercept = intercept
@@ -58,9 +65,10 @@ class _EngineProxy:
 
 def put_proxy_before_engine(patches: Patches, intercept: Callable[[BackwardCall], Any]) -> None:
     """For `loop/` alone. Only the latest proxy gets a call, since `BackwardCall.run` passes them all by."""
+    ENGINE.require()
     patches.set(_Variable, "_execution_engine", _EngineProxy(_Variable._execution_engine, intercept))
 
 
 def acts_on_accumulation(leaf: Tensor) -> bool:
-    """Whether writing its `.grad` calls a hook, such as one that steps an optimizer inside backward."""
-    return bool(leaf._post_accumulate_grad_hooks)
+    """Whether writing its `.grad` may call a hook, such as one that steps an optimizer inside backward."""
+    return not ACCUMULATION_HOOKS.is_available or bool(leaf._post_accumulate_grad_hooks)

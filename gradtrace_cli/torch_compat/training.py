@@ -9,16 +9,33 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradtrace_cli.torch_compat.features import Feature, in_some_versions
 from gradtrace_cli.torch_compat.tensors import output_types
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _MOST_SCALAR_NODES = 8
-_C: Any = torch._C
 
-norms_of: Callable[..., Sequence[Tensor]] = torch._foreach_norm
-subtract_each: Callable[..., object] = torch._foreach_sub_
-set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled  # a tenth of the cost of torch.no_grad
+DISPATCH_STACK = Feature("sampling activations", "torch._C._len_torch_dispatch_stack")
+# Each of these only saves time or a wait, and has a public way to the same result.
+in_some_versions("_foreach_norm", "_foreach_sub_", "_set_grad_enabled", "_scale")
+# Only some tensors and optimizers have these: a DTensor, and Lightning's wrapper.
+in_some_versions("_local_tensor", "_optimizer")
+
+
+def _norms_one_by_one(tensors: Sequence[Tensor], order: float = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
+    return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
+
+
+def _subtract_one_by_one(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> None:
+    for tensor, other in zip(tensors, others, strict=True):
+        tensor.sub_(other)
+
+
+norms_of: Callable[..., Sequence[Tensor]] = getattr(torch, "_foreach_norm", _norms_one_by_one)
+subtract_each: Callable[..., object] = getattr(torch, "_foreach_sub_", _subtract_one_by_one)  # in place
+# The private one has a tenth of the cost.
+set_grad_enabled: Callable[[bool], object] = getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)
 
 
 def uncompiled(function: F) -> F:
@@ -27,12 +44,13 @@ def uncompiled(function: F) -> F:
 
 
 def has_dispatch_mode() -> bool:
-    return bool(_C._len_torch_dispatch_stack())
+    """Also True if that cannot be told."""
+    return not DISPATCH_STACK.is_available or bool(torch._C._len_torch_dispatch_stack())
 
 
 def scale_of(scaler: torch.amp.GradScaler) -> Tensor | None:
-    """As a tensor, since `get_scale` waits for the device."""
-    return scaler._scale if scaler.is_enabled() else None
+    """The factor of a scaler that is enabled. As a tensor, since `get_scale` waits for the device."""
+    return scaler._scale if hasattr(scaler, "_scale") else torch.tensor(scaler.get_scale())
 
 
 def write_marks(gradients: Sequence[Tensor | None]) -> list[tuple[int, int]]:

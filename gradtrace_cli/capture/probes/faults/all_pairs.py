@@ -19,7 +19,7 @@ from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.model import operations
 from gradtrace_cli.model.experiments import AllPairs
 from gradtrace_cli.model.trace import Location
-from gradtrace_cli.numerics.arithmetic import is_plain
+from gradtrace_cli.numerics.layouts import is_plain
 
 _BINARY = frozenset({"add", "sub", "rsub", "subtract", "mul", "multiply", "div", "divide", "truediv", "where"})
 _ELEMENTWISE = _BINARY | {

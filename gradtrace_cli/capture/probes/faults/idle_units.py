@@ -16,7 +16,7 @@ from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.model import operations
 from gradtrace_cli.model.experiments import IdleUnits
 from gradtrace_cli.model.operations import operation_of
-from gradtrace_cli.numerics.arithmetic import is_plain
+from gradtrace_cli.numerics.layouts import is_plain
 from gradtrace_cli.numerics.transfers import fetched
 from gradtrace_cli.numerics.units import CHANNELS_FIRST, highest_by_unit, unsaturated_by_unit
 from gradtrace_cli.source.positions import CodePosition

@@ -16,7 +16,7 @@ from gradtrace_cli.capture.records import TensorRecord
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.model.evidence import LeafState
 from gradtrace_cli.model.trace import Site
-from gradtrace_cli.numerics.arithmetic import flattened, is_plain
+from gradtrace_cli.numerics.layouts import flattened, is_plain
 from gradtrace_cli.numerics.transfers import fetched
 from gradtrace_cli.source.positions import TORCH, CodePosition
 from gradtrace_cli.torch_compat.patches import Patches

@@ -14,7 +14,7 @@ from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.model import operations
 from gradtrace_cli.model.experiments import WrongForm
 from gradtrace_cli.model.operations import operation_of
-from gradtrace_cli.numerics.arithmetic import is_plain
+from gradtrace_cli.numerics.layouts import is_plain
 from gradtrace_cli.source.positions import TORCH
 from gradtrace_cli.torch_compat.nodes import grad_fn_name
 from gradtrace_cli.torch_compat.tensors import AutogradNode, grad_fn_of

@@ -17,7 +17,7 @@ from torch import Tensor
 from gradtrace_cli.capture.events import OperationCall
 from gradtrace_cli.capture.operations import Operation
 from gradtrace_cli.capture.records import Origin
-from gradtrace_cli.numerics.arithmetic import is_plain
+from gradtrace_cli.numerics.layouts import is_plain
 from gradtrace_cli.numerics.transfers import fetched, free_bytes
 from gradtrace_cli.torch_compat.tensors import storage_key
 

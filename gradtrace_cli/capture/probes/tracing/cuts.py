@@ -18,7 +18,7 @@ from gradtrace_cli.capture.operations import Operation, Role
 from gradtrace_cli.capture.records import next_order, tensors_in
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.model.trace import Location
-from gradtrace_cli.numerics.arithmetic import is_plain
+from gradtrace_cli.numerics.layouts import is_plain
 from gradtrace_cli.source.numbers import NumberTrails, adds_a_literal
 from gradtrace_cli.source.positions import LIBRARY, TORCH, USER, CodePosition, shown_path
 from gradtrace_cli.torch_compat.engine import BackwardCall
