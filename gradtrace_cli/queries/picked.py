@@ -14,6 +14,8 @@ from gradtrace_cli.names.indexing import Selection
 
 @dataclass(frozen=True)
 class Pick:
+    """The part of a gradient that is asked for: some elements of a tensor, and perhaps an axis to list."""
+
     selection: Selection
     along: int | None = None  # an axis of what is selected, counted from 0
 
@@ -25,6 +27,8 @@ class Pick:
 
 @dataclass
 class Picked:
+    """The gradient that a `Pick` asked for, and its norm at each position if it named an axis."""
+
     grad: Grad | None
     along: list[float] | None = None
 

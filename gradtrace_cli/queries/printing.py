@@ -13,8 +13,9 @@ inherits, so declare a field again to move it forward.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Annotated, NamedTuple, TypeVar
+from typing import Annotated, TypeVar
 
 T = TypeVar("T")
 
@@ -31,13 +32,15 @@ class Printing(Enum):
     DIGITS = auto()
 
 
-class Renamed(NamedTuple):
+@dataclass(frozen=True)
+class Renamed:
     """A mark that prints a field under another name than its own."""
 
     name: str
 
 
-class Joined(NamedTuple):
+@dataclass(frozen=True)
+class Joined:
     """A mark that says what stands between the items of a list in a CSV cell, if that is not a space."""
 
     separator: str

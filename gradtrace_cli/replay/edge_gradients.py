@@ -42,13 +42,16 @@ def _is_doubtful(node: Node) -> bool:
 
 
 class EdgeGradients:
+    """The whole gradients of a corridor's edges, from one backward pass that is run when this is made."""
+
     def __init__(self, passes: Passes, between: Corridor, asked: list[int], implied: Collection[int]) -> None:
         """The pass goes back as far as the tensors that are `asked` for."""
         self._passes, self._trace, self._between = passes, passes.graph.trace, between
         self._tolerance = passes.tolerance(between)
         self.by_edge: dict[int, Tensor] = {}
         self._implied = implied
-        self._wary = passes.graph.runs_user_code()  # otherwise each tensor's gradient is just the sum of its edges
+        # Without hooks or custom backwards, each tensor's gradient is just the sum of its edges.
+        self._user_code_runs = passes.graph.runs_user_code()
         self.unheld: set[int] = set()  # the implied edges that had a gradient
         self.unedited: dict[int, Tensor] = {}
         self.hook_effects: dict[int, tuple[Tensor, Tensor]] = {}  # by tensor: before and after
@@ -75,7 +78,7 @@ class EdgeGradients:
             if edge not in self._between.edges or gradient is None or before is None:
                 continue
             # A hook may write to the buffer, so it is copied. A large weight without hooks is spared that cost.
-            if self._wary and not self._is_plain_weight(found.tensor):
+            if self._user_code_runs and not self._is_plain_weight(found.tensor):
                 gradient = gradient.clone()
                 self._sums[found.tensor] = plus(self._sums.get(found.tensor), gradient)
             if edge in self._implied and node not in passes.hooked:
@@ -99,7 +102,7 @@ class EdgeGradients:
 
     def _notice_hooks(self, tensor: int, total: Tensor | None) -> None:
         summed = self._sums.pop(tensor, None)
-        if not self._wary or summed is None or total is None or self._is_plain_weight(tensor):
+        if not self._user_code_runs or summed is None or total is None or self._is_plain_weight(tensor):
             return
         if same_values(summed, total):
             # If branches cancel to zero, a hook that scales them leaves the sum as it was, so it has to be probed.

@@ -25,6 +25,8 @@ _NOT_LINEAR = (
 
 
 class Factors:
+    """The factors by which a tangent is multiplied at each edit, hook and non-linear node."""
+
     def __init__(self, passes: Passes, gradients: EdgeGradients, tolerance: float) -> None:
         self._passes, self._trace, self._gradients, self._tolerance = passes, passes.graph.trace, gradients, tolerance
         self.linear = True

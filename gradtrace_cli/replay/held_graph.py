@@ -46,6 +46,8 @@ _UNHELD = (
 
 @dataclass
 class HeldGraph:
+    """A live autograd graph with its trace, kept so that questions can run passes on it."""
+
     snapshot: Snapshot
     seeds: Sequence[Tensor]  # one for each root of the trace
     scale: float = 1.0  # GradScaler's factor, which the seeds include
@@ -117,6 +119,8 @@ class HeldGraph:
 
 
 class LiveInquiry(Inquiry):
+    """An inquiry whose graph is still there, so that it can run any pass that a question asks for."""
+
     live = True
 
     def __init__(self, held: HeldGraph, may_free: bool = False) -> None:

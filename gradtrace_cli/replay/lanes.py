@@ -39,7 +39,9 @@ _MIXED = (
 )
 
 
-class Kind(Enum):
+class LaneKind(Enum):
+    """Which paths a lane stands for."""
+
     PATH = auto()  # exactly one path
     GROUP = auto()  # all the paths with one key, or those too small for the top
     ADJUSTMENT = auto()  # what something non-linear changed
@@ -48,7 +50,9 @@ class Kind(Enum):
 
 @dataclass(slots=True)
 class Lane:
-    kind: Kind
+    """One part of a gradient that is carried down the corridor by itself."""
+
+    kind: LaneKind
     gradient: Tensor | None
     count: int  # of paths
     state: int | None = 0  # see Waypoints
@@ -60,7 +64,7 @@ class Lane:
 class Bucket:
     """The lanes that have reached one tensor."""
 
-    merged: dict[tuple[Kind, int | None, int], Lane] = field(default_factory=dict)
+    merged: dict[tuple[LaneKind, int | None, int], Lane] = field(default_factory=dict)
     # Single paths by state. Measuring costs time, so a list is sorted into a heap (`ranked`) only once it is full.
     paths: dict[int | None, list[tuple[float, int, Lane]]] = field(default_factory=lambda: defaultdict(list))
     ranked: set[int | None] = field(default_factory=set)
@@ -87,6 +91,8 @@ def _size_of(gradient: Tensor | None) -> float:
 
 
 class Lanes:
+    """One backward pass that splits the gradient of a source into lanes."""
+
     def __init__(self, passes: Passes, request: SplitRequest, width: int) -> None:
         """`width` single paths are kept at each tensor, of which `request.top` are given in the end."""
         self._width = width
@@ -96,14 +102,15 @@ class Lanes:
         self._buckets: dict[int, Bucket] = defaultdict(Bucket)
         self._lock = threading.RLock()
         self._done = 0
-        self._wary = passes.graph.runs_user_code()  # otherwise each tensor's gradient is just the sum of its edges
+        # Without hooks or custom backwards, each tensor's gradient is just the sum of its edges.
+        self._user_code_runs = passes.graph.runs_user_code()
         self.tolerance = passes.tolerance(request.between)
         self.exhaustive = True
 
     def run(self) -> tuple[Tensor | None, list[Lane]]:
         """The gradient that autograd gives the source, and the lanes that reach it."""
         passes, request = self._passes, self._request
-        kind = Kind.PATH if request.by == "path" else Kind.GROUP
+        kind = LaneKind.PATH if request.by == "path" else LaneKind.GROUP
         for root, seed in zip(self._trace.roots, passes.seeds, strict=True):
             if root in request.between.tensors:
                 lane = Lane(kind, seed, 1, self._waypoints.arrive(0, root, None), -1 if request.by == "edge" else 0)
@@ -119,10 +126,10 @@ class Lanes:
         lanes = self._settle(self._source, total)
         for lane in lanes:
             lane.gradient = passes.picked(self._source, lane.gradient)
-        singles = [lane for lane in lanes if lane.kind is Kind.PATH]
+        singles = [lane for lane in lanes if lane.kind is LaneKind.PATH]
         singles.sort(key=lambda lane: _size_of(lane.gradient), reverse=True)
         for lane in singles[request.top :]:
-            lane.kind, lane.route = Kind.GROUP, None
+            lane.kind, lane.route = LaneKind.GROUP, None
         return passes.picked(self._source, total), lanes
 
     def _after_node(self, node: int, results: Gradients, gradients: Gradients) -> Gradients:
@@ -138,38 +145,55 @@ class Lanes:
                 for lane in self._settle(tensor, gradients[slot])
             )
             edges = [edge for edge in self._trace.inputs[node] if edge in between.edges]
-            self._pass_on(node, arrived, edges, [edited[self._trace.edges[edge].slot] for edge in edges])
+            actual: Gradients = [edited[self._trace.edges[edge].slot] for edge in edges]
+            if self._user_code_runs:
+                actual = self._keep_engine_results(edges, actual)
+            self._pass_on(node, arrived, edges, actual)
             self._free_saved()
             self._done += 1
             passes.progress("Following paths", self._done, len(between.nodes))
         return edited
 
+    def _keep_engine_results(self, edges: list[int], actual: Gradients) -> Gradients:
+        """Adds copies of them to `engine_sum`, and gives those: a later hook may write to the engine's own."""
+        copies = [None if gradient is None else gradient.clone() for gradient in actual]
+        for edge, gradient in zip(edges, copies, strict=True):
+            bucket = self._buckets[self._trace.edges[edge].tensor]
+            bucket.engine_sum = plus(bucket.engine_sum, gradient)
+        return copies
+
     def _pass_on(self, node: int, arrived: deque[tuple[int, Lane]], edges: list[int], actual: Gradients) -> None:
+        """Takes the lanes through a node to its inputs. `actual` is what the engine gave the edges."""
         passes, trace = self._passes, self._trace
-        outputs = trace.outputs[node]
-        if self._wary:  # a hook upstream may write to the engine's buffers
-            actual = [None if gradient is None else gradient.clone() for gradient in actual]
         carrying = [lane for _, lane in arrived if lane.gradient is not None]
-        maybe_nonlinear = trace.nodes[node].custom or node in passes.hooked or any(e in passes.edits for e in edges)
+        maybe_nonlinear = trace.nodes[node].custom or node in passes.hooked or not passes.edits.keys().isdisjoint(edges)
         # A lone lane needs no call, as the engine's result is its own. After a non-linear node that holds only if
         # the lane is a single path.
         alone = len(carrying) == 1 and (not maybe_nonlinear or carrying[0].count == 1)
-        compare = maybe_nonlinear and not alone  # what the lanes then lack of the engine's result is an adjustment
-        states = [lane.state for lane in carrying]
+        del carrying  # so that each lane's gradient is freed once it has passed
+        if maybe_nonlinear and not alone:
+            self._pass_on_and_adjust(node, arrived, edges, actual)
+            return
+        for slot, lane, results in self._through_node(node, arrived, edges, actual if alone else None):
+            for edge, result in zip(edges, results, strict=True):
+                self._cross(edge, trace.outputs[node][slot], lane, result)
+
+    def _pass_on_and_adjust(
+        self, node: int, arrived: deque[tuple[int, Lane]], edges: list[int], actual: Gradients
+    ) -> None:
+        """For a node that may not be linear: what the lanes lack of the engine's result goes on as an adjustment."""
+        outputs = self._trace.outputs[node]
+        states = [lane.state for _, lane in arrived if lane.gradient is not None]
         sums: list[Tensor | None] = [None] * len(edges)
         sizes = [0.0] * len(edges)
-        del carrying  # so that each lane's gradient is freed once it has passed
-        for slot, lane, results in self._through_node(node, arrived, edges, actual if alone else None):
+        for slot, lane, results in self._through_node(node, arrived, edges, None):
             for position, (edge, result) in enumerate(zip(edges, results, strict=True)):
                 self._cross(edge, outputs[slot], lane, result)
-                if compare and result is not None:
+                if result is not None:
                     sums[position] = plus(sums[position], result)
                     sizes[position] += norm_of(result)
         for edge, gradient, summed, size in zip(edges, actual, sums, sizes, strict=True):
-            bucket = self._buckets[trace.edges[edge].tensor]
-            if self._wary:
-                bucket.engine_sum = plus(bucket.engine_sum, gradient)
-            if compare and (unowned := self._difference(gradient, summed, size)) is not None:
+            if (unowned := self._difference(gradient, summed, size)) is not None:
                 self._cross(edge, outputs[0], self._adjustment(unowned, states), unowned)
 
     def _through_node(
@@ -207,21 +231,21 @@ class Lanes:
     def _cross(self, edge: int, made: int, lane: Lane, gradient: Tensor | None) -> None:
         found, by = self._trace.edges[edge], self._request.by
         kind, key = lane.kind, lane.key
-        if kind is Kind.ADJUSTMENT and by == "edge" and found.tensor == self._source:
-            kind = Kind.GROUP  # no path owns it, but it arrives by this use
-        if kind is Kind.GROUP and by == "length":
+        if kind is LaneKind.ADJUSTMENT and by == "edge" and found.tensor == self._source:
+            kind = LaneKind.GROUP  # no path owns it, but it arrives by this use
+        if kind is LaneKind.GROUP and by == "length":
             key += self._waypoints.modules_entered(edge)
-        elif kind is Kind.GROUP and by == "edge":
+        elif kind is LaneKind.GROUP and by == "edge":
             key = edge if found.tensor == self._source else -1
         state = self._waypoints.arrive(lane.state, found.tensor, found.consumer)
-        route = (edge, made, lane.route) if lane.kind is Kind.PATH else None
+        route = (edge, made, lane.route) if lane.kind is LaneKind.PATH else None
         self._add(found.tensor, Lane(kind, gradient, lane.count, state, key, route))
 
     def _add(self, tensor: int, lane: Lane) -> None:
         bucket = self._buckets[tensor]
         if lane.state is None:
-            lane = Lane(Kind.EXCLUDED, lane.gradient, lane.count, None)
-        if lane.kind is Kind.PATH:
+            lane = Lane(LaneKind.EXCLUDED, lane.gradient, lane.count, None)
+        if lane.kind is LaneKind.PATH:
             heap = bucket.paths[lane.state]
             if len(heap) < self._width:
                 heap.append((0.0, -next_order(), lane))
@@ -230,9 +254,10 @@ class Lanes:
                 bucket.ranked.add(lane.state)
                 heap[:] = sorted((self._size_at(tensor, other), age, other) for _, age, other in heap)
             smallest = heapq.heappushpop(heap, (self._size_at(tensor, lane), -next_order(), lane))[2] if heap else lane
-            lane = replace(smallest, kind=Kind.GROUP, route=None)
+            lane = replace(smallest, kind=LaneKind.GROUP, route=None)
             # A path dropped on the way could have grown to be among the largest.
-            self.exhaustive &= tensor == self._source or lane.gradient is None or not self._request.top
+            if tensor != self._source and lane.gradient is not None and self._request.top:
+                self.exhaustive = False
         other = bucket.merged.setdefault((lane.kind, lane.state, lane.key), lane)
         if other is not lane:
             other.gradient = plus(other.gradient, lane.gradient)
@@ -243,25 +268,31 @@ class Lanes:
 
     def _settle(self, tensor: int, total: Tensor | None) -> list[Lane]:
         """A tensor's lanes, changed as the hooks on that tensor changed its gradient."""
-        bucket = self._buckets.pop(tensor)
+        bucket = self._buckets[tensor]  # empty if no lane came
+        del self._buckets[tensor]
         lanes = list(bucket)
-        if not self._wary:
+        if not self._user_code_runs:
             return lanes
         carrying = [lane for lane in lanes if lane.gradient is not None]
         # If branches cancel to zero, a hook that scales them leaves the sum as it was, so it has to be probed.
         cancels = len(carrying) > 1 and len(self._trace.uses[tensor]) > 1 and total is not None and is_zero(total)
         if same_values(total, bucket.engine_sum) and not cancels:
             return lanes
+        unowned = self._apply_hooks(tensor, bucket, carrying, total)
+        return lanes if unowned is None else [*lanes, self._adjustment(unowned, [lane.state for lane in carrying])]
+
+    def _apply_hooks(self, tensor: int, bucket: Bucket, carrying: list[Lane], total: Tensor | None) -> Tensor | None:
+        """Changes each lane as far as a tensor's hooks allow that, and gives what no lane then owns of `total`."""
         if len(carrying) == 1 and carrying[0].count == 1:
             carrying[0].gradient = None if total is None else total.clone()
-            return lanes
+            return None
         if bucket.engine_sum is not None and self._passes.hooks_are_linear(tensor, bucket.engine_sum, self.tolerance):
-            self.exhaustive &= not (bucket.ranked and self._request.top)
+            if bucket.ranked and self._request.top:  # paths were dropped by their size before the hooks
+                self.exhaustive = False
             for lane in carrying:
                 assert lane.gradient is not None
                 lane.gradient = self._passes.through_hooks(tensor, lane.gradient)
-        unowned = self._difference(total, total_of(carrying), summed_norms(carrying))
-        return lanes if unowned is None else [*lanes, self._adjustment(unowned, [lane.state for lane in carrying])]
+        return self._difference(total, total_of(carrying), summed_norms(carrying))
 
     def _adjustment(self, gradient: Tensor, states: list[int | None]) -> Lane:
         """An adjustment passes --via and --avoid only if all the paths that it changed do."""
@@ -269,8 +300,8 @@ class Lanes:
             self._passes.remarks.add(_MIXED)
         known = [state for state in states if state is not None]
         if len(known) < len(states):
-            return Lane(Kind.EXCLUDED, gradient, 0, None)
-        return Lane(Kind.ADJUSTMENT, gradient, 0, functools.reduce(int.__and__, known) if known else 0)
+            return Lane(LaneKind.EXCLUDED, gradient, 0, None)
+        return Lane(LaneKind.ADJUSTMENT, gradient, 0, functools.reduce(int.__and__, known) if known else 0)
 
     def _difference(self, actual: Tensor | None, summed: Tensor | None, size: float) -> Tensor | None:
         """What the lanes lack of the engine's gradient, unless that is only rounding."""

@@ -49,6 +49,8 @@ class _Elements:
 
 
 class OwnLosses:
+    """Finds each sample's own loss, where the loss is a sum or a mean of such."""
+
     def __init__(self, passes: Passes, snapshot: Snapshot, request: SampleRequest) -> None:
         self._passes, self._snapshot, self._request, self._trace = passes, snapshot, request, snapshot.trace
 

@@ -36,6 +36,8 @@ AfterNode = Callable[[int, Gradients, Gradients], Gradients | None]
 
 @dataclass
 class Passes:
+    """Runs gradtrace's own backward passes over a live graph, with the seeds and edits of the program's call."""
+
     graph: LiveGraph
     seeds: Sequence[Tensor]  # one for each root of the trace
     scale: float = 1.0

@@ -26,6 +26,8 @@ _MOST_ERROR = 0.05  # even in bfloat16
 
 
 class Samples:
+    """Splits a gradient by sample, for one request."""
+
     def __init__(self, passes: Passes, snapshot: Snapshot, request: SampleRequest) -> None:
         self._passes, self._request, self._targets = passes, request, request.targets
         self._stops = {stop.selection.tensor: stop for batch in request.batches for stop in batch}

@@ -38,6 +38,8 @@ class _Uses:
 
 
 class SavedMemory:
+    """Finds the storages that a live graph has saved for backward, and how each is kept."""
+
     def __init__(self, snapshot: Snapshot, remarks: Remarks) -> None:
         self._snapshot, self._remarks, self._records = snapshot, remarks, snapshot.storages
         self._uses: dict[StorageRecord, _Uses] = {}

@@ -1,7 +1,7 @@
 """The conserved share of every edge: its gradient times the tangent that the source's gradient gives its tensor.
 
 With G the gradient at the source, that product over <G, G> equals the summed share of all paths through the edge.
-A node that no tangent can pass is "dark", as is all that follows it; there, extra backward passes find the shares.
+A node that no tangent can pass is "blocked", as is all that follows it. There, extra backward passes find the shares.
 """
 
 from __future__ import annotations
@@ -40,14 +40,16 @@ class _Finished(Exception):
 
 
 class Shares:
+    """Finds the share of a gradient that passes each edge between some sources and the roots."""
+
     def __init__(self, passes: Passes, sources: list[int]) -> None:
         self._passes, self._trace = passes, passes.graph.trace
         self._between = corridor(self._trace, sources, self._trace.roots)
         self.tolerance = CHECK_MARGIN * passes.tolerance(self._between)
         self._shares: dict[int, float] = {}
-        self._opaque: Counter[str] = Counter()
+        self._obstacles: Counter[str] = Counter()  # what no tangent could pass, by name
         self.norm = 0.0  # of all the sources' gradients together
-        self._wanted: Collection[int] = ()
+        self._wanted: Collection[int] = ()  # the tensors of `tangents_at`
         self._kept: dict[int, Tensor | None] = {}  # the tangents of those
 
     def find(self) -> EdgeShares:
@@ -57,8 +59,11 @@ class Shares:
         return EdgeShares(self._between, self.norm / self._passes.scale, self._shares, self._share_through)
 
     def tangents_at(self, tensors: Collection[int]) -> dict[int, Tensor | None]:
-        """In place of `find`. Each goes with the gradient before its tensor's hooks, and `as_share` makes a share of
-        their product. None is zero, and a tensor that is dark is left out."""
+        """The tangents of some tensors, for a caller that wants them in place of `find`.
+
+        A tangent goes with the gradient before its tensor's hooks, and `as_share` makes a share of their product.
+        None is zero, and a tensor that is blocked is left out.
+        """
         self._kept = dict.fromkeys(set(tensors) - self._between.tensors)
         self._wanted = tensors
         if self._prepare({}) and not self._inside_a_pass() and self._shares:
@@ -68,14 +73,14 @@ class Shares:
     @property
     def obstacles(self) -> str:
         """What no tangent could pass."""
-        return ", ".join(self._opaque)
+        return ", ".join(self._obstacles)
 
-    def _prepare(self, spared: Mapping[int, list[Product]]) -> bool:
+    def _prepare(self, low_rank_uses: Mapping[int, list[Product]]) -> bool:
         """Finds the sources' gradients, and gives whether they have shares."""
         self._passes.check_replayable(self._between)
-        self._run_backward(spared)
+        self._run_backward(low_rank_uses)
         if math.isnan(self.norm):  # neither the factors of a gradient nor `norm_of` tell inf from NaN
-            if spared:
+            if low_rank_uses:
                 self._run_backward({})
             self.norm = sum(norm_or_zero(measure(whole)) for whole in self.wholes.values())
         if not 0 < self.norm < math.inf:
@@ -85,33 +90,41 @@ class Shares:
         self._factors = Factors(self._passes, self._gradients, self.tolerance)
         return True
 
-    def _run_backward(self, spared: Mapping[int, list[Product]]) -> None:
-        """A source that is `spared` has its gradient in `_low_rank`, and None in `wholes`."""
+    def _run_backward(self, low_rank_uses: Mapping[int, list[Product]]) -> None:
+        """A source that is in `low_rank_uses` has its gradient in `_low_rank`, and None in `wholes`."""
         passes, between = self._passes, self._between
         implied = implied_edges(passes, between)
-        products = [product for found in spared.values() for product in found]
+        products = [product for found in low_rank_uses.values() for product in found]
         check_flow_fits(self._trace, between, implied.union(*(product.edges for product in products)))
         sources = [source for source in between.sources if source in between.tensors]
-        asked = [*(source for source in sources if source not in spared), *(product.output for product in products)]
+        asked = [
+            *(source for source in sources if source not in low_rank_uses),
+            *(product.output for product in products),
+        ]
         self._gradients = EdgeGradients(passes, between, asked, implied)
         found = self._gradients.by_tensor
         self.wholes = {source: passes.masked(source, found.get(source)) for source in sources}
-        self._low_rank: dict[int, LowRankGradient] = {}
-        for source, uses in spared.items():
-            of_outputs = [found[use.output] for use in uses]
-            if any(gradient is not None for gradient in of_outputs):
-                self._low_rank[source] = LowRankGradient(passes.graph.leaf(source), uses, of_outputs)
+        self._low_rank = self._low_rank_gradients(low_rank_uses)
         norms = [norm_of(whole) for whole in self.wholes.values() if whole is not None]
         self.norm = math.hypot(*norms, *(gradient.norm for gradient in self._low_rank.values()))
+
+    def _low_rank_gradients(self, uses_by_source: Mapping[int, list[Product]]) -> dict[int, LowRankGradient]:
+        """Of those sources that any gradient reached."""
+        found = {}
+        for source, uses in uses_by_source.items():
+            of_outputs = [self._gradients.by_tensor[use.output] for use in uses]
+            if any(gradient is not None for gradient in of_outputs):
+                found[source] = LowRankGradient(self._passes.graph.leaf(source), uses, of_outputs)
+        return found
 
     def _inside_a_pass(self) -> list[int]:
         """Pushes inside a backward pass, where nodes skip needless gradients and a checkpoint is rerun only once."""
         if not self._between.nodes:  # the source is the root
             return self._push_forward()
-        dark: list[int] = []
+        blocked: list[int] = []
 
         def hook(*_: object) -> None:
-            dark.extend(self._push_forward())
+            blocked.extend(self._push_forward())
             raise _Finished
 
         with interruptible(self._trace) as self._check_interrupt, checkpoints_rereadable() as self._free_saved:
@@ -123,46 +136,60 @@ class Shares:
                     self._passes.gradients(list(self.wholes))
             finally:
                 hooks.remove()
-        return dark
+        return blocked
 
     def _push_forward(self) -> list[int]:
-        """Gives the dark nodes."""
+        """Gives the blocked nodes."""
         trace, between = self._trace, self._between
         pusher = Tangents(self._passes)
-        tangents: dict[int, Tensor | None] = {}  # None is zero; a tensor that is missing is dark
+        tangents: dict[int, Tensor | None] = {}  # None is zero; a tensor that is missing is blocked
         uses_left = Counter(trace.edges[edge].tensor for edge in between.edges)
-        dark = [trace.tensors[source].node or 0 for source in self.wholes if not self._start(source, tangents)]
+        blocked = [trace.tensors[source].node or 0 for source in self.wholes if not self._start(source, tangents)]
         for done, node in enumerate(between.nodes):
             self._check_interrupt()
             self._passes.progress("Following the flow", done, len(between.nodes))
             edges = [edge for edge in trace.inputs[node] if edge in between.edges]
             outputs = [tensor for tensor in trace.outputs[node] if tensor in between.tensors]
-            known = [edge for edge in edges if trace.edges[edge].tensor in tangents]
-            arriving, size = {}, 0.0
-            for edge in known:
-                tensor = trace.edges[edge].tensor
-                tangent = tangents[tensor]
-                gradient = self._gradients.by_edge.pop(edge, None)
-                if tangent is not None and gradient is not None:
-                    if node in self._gradients.into_doubtful:
-                        size += norm_of(gradient) * norm_of(tangent)
-                    arriving[edge] = self._factors.past_edits(edge, tangent, gradient)
-                if tangent is not None and edge in self._gradients.unheld:
-                    arriving[edge] = tangent
-                    self._shares[edge] = self._entering(trace.tensors[tensor].node or 0)
-                elif edge not in self._shares:  # those of a spared weight are known from the start
-                    self._shares[edge] = self._share(gradient, tangent)
-                uses_left[tensor] -= 1
-                if not uses_left[tensor]:
-                    del tangents[tensor]
-            pushed = self._through_node(pusher, node, arriving, outputs, size) if known == edges else None
+            entered = self._enter(node, edges, tangents, uses_left)
+            pushed = None if entered is None else self._through_node(pusher, node, outputs, *entered)
+            del entered  # or the tangents that went into this node would be held during the next
             if pushed is None or not self._arrive(outputs, pushed, tangents):
-                dark.append(node)
+                blocked.append(node)
                 for tensor in outputs:  # a source that lies after another already has a tangent of its own
                     tangents.pop(tensor, None)
                     self._kept.pop(tensor, None)
             self._free_saved()
-        return dark
+        return blocked
+
+    def _enter(
+        self, node: int, edges: list[int], tangents: dict[int, Tensor | None], uses_left: Counter[int]
+    ) -> tuple[dict[int, Tensor], float] | None:
+        """Finds the shares of the edges into a node, and lets go of each tangent at its last use.
+
+        Gives the tangents that arrive by edge, and the scale on which an error in the node's shares is judged.
+        Gives None if any of its inputs is blocked.
+        """
+        trace, gradients = self._trace, self._gradients
+        arriving, size, is_blocked = {}, 0.0, False
+        for edge in edges:
+            tensor = trace.edges[edge].tensor
+            if tensor not in tangents:
+                is_blocked = True
+                continue
+            tangent, gradient = tangents[tensor], gradients.by_edge.pop(edge, None)
+            if tangent is not None and gradient is not None:
+                if node in gradients.into_doubtful:
+                    size += norm_of(gradient) * norm_of(tangent)
+                arriving[edge] = self._factors.past_edits(edge, tangent, gradient)
+            if tangent is not None and edge in gradients.unheld:
+                arriving[edge] = tangent
+                self._shares[edge] = self._entering(trace.tensors[tensor].node or 0)
+            elif edge not in self._shares:  # those of a low-rank weight are known from the start
+                self._shares[edge] = self._share(gradient, tangent)
+            uses_left[tensor] -= 1
+            if not uses_left[tensor]:
+                del tangents[tensor]
+        return None if is_blocked else (arriving, size)
 
     def _start(self, source: int, tangents: dict[int, Tensor | None]) -> bool:
         if source in self._low_rank:  # its tangent starts at the results of its products
@@ -175,7 +202,7 @@ class Shares:
 
     def _arrive(self, tensors: list[int], pushed: Gradients, tangents: dict[int, Tensor | None]) -> bool:
         if not self._factors.opaque_hooks.isdisjoint(tensors):
-            self._opaque["a hook"] += 1
+            self._obstacles["a hook"] += 1
             return False
         for tensor, tangent in zip(tensors, pushed, strict=True):
             tangents[tensor] = plus(tangents.get(tensor), self._factors.past_hooks(tensor, tangent))
@@ -197,7 +224,7 @@ class Shares:
         return product / self.norm * (self._unit / self.norm)
 
     def _through_node(
-        self, pusher: Tangents, node: int, arriving: dict[int, Tensor], outputs: list[int], size: float
+        self, pusher: Tangents, node: int, outputs: list[int], arriving: dict[int, Tensor], size: float
     ) -> Gradients | None:
         trace = self._trace
         if not arriving:
@@ -212,29 +239,16 @@ class Shares:
             if not abs(self._entering(node) - leaving) <= self.tolerance * self.as_share(size):
                 pushed = None
         if pushed is None:
-            self._opaque[trace.nodes[node].op] += 1
+            self._obstacles[trace.nodes[node].op] += 1
         return pushed
 
-    def _resolve_by_passes(self, dark: Sequence[int]) -> None:
-        """Past a dark node, an edge's gradient is carried to the source by a backward pass of its own.
-        The shares into a node equal those out of it, so one use of each node needs no pass."""
-        trace, passes = self._trace, self._passes
+    def _resolve_by_passes(self, blocked: Sequence[int]) -> None:
+        """Past a blocked node, an edge's gradient is carried to the source by a backward pass of its own."""
         count = 0
-        with passes.edits_applied():
-            for done, node in enumerate(dark):
-                passes.progress("Following the flow, one pass for each branch", done, len(dark))
-                uses = [e for tensor in trace.outputs[node] for e in trace.uses[tensor] if e in self._between.edges]
-                ends_here = any(tensor in trace.roots or tensor in self.wholes for tensor in trace.outputs[node])
-                is_conserved = self._factors.linear or not self._gradients.unheld.isdisjoint(uses)
-                last = uses.pop() if uses and is_conserved and not ends_here else None
-                for edge in uses:
-                    self._shares[edge] = 0.0
-                    if (gradient := self._gradients.by_edge.pop(edge, None)) is not None:
-                        arrived = passes.gradients(list(self.wholes), [trace.edges[edge].tensor], [gradient])
-                        self._shares[edge] = self.share_of_whole(arrived)
-                        count += 1
-                if last is not None:
-                    self._shares[last] = self._entering(node) - sum(self._shares[edge] for edge in uses)
+        with self._passes.edits_applied():
+            for done, node in enumerate(blocked):
+                self._passes.progress("Following the flow, one pass for each branch", done, len(blocked))
+                count += self._resolve_uses(node)
         names = self.obstacles
         if count and not self._factors.linear:
             self._passes.remarks.add(_PARTS_ALONE.format(f"the shares after {names}"))
@@ -243,6 +257,26 @@ class Shares:
                 f"There is no usable double backward for {names}, so the shares after it came from {count:,} extra "
                 "backward passes. That is slower, and as exact."
             )
+
+    def _resolve_uses(self, node: int) -> int:
+        """Finds the shares of the edges that leave a node, and gives the number of passes that it took.
+
+        The shares into a node equal those out of it, so one use needs no pass.
+        """
+        trace, count = self._trace, 0
+        uses = [edge for tensor in trace.outputs[node] for edge in trace.uses[tensor] if edge in self._between.edges]
+        ends_here = any(tensor in trace.roots or tensor in self.wholes for tensor in trace.outputs[node])
+        is_conserved = self._factors.linear or not self._gradients.unheld.isdisjoint(uses)
+        last = uses.pop() if uses and is_conserved and not ends_here else None
+        for edge in uses:
+            self._shares[edge] = 0.0
+            if (gradient := self._gradients.by_edge.pop(edge, None)) is not None:
+                arrived = self._passes.gradients(list(self.wholes), [trace.edges[edge].tensor], [gradient])
+                self._shares[edge] = self.share_of_whole(arrived)
+                count += 1
+        if last is not None:
+            self._shares[last] = self._entering(node) - sum(self._shares[edge] for edge in uses)
+        return count
 
     def share_of_whole(self, gradients: Gradients) -> float:
         product = 0.0

@@ -70,8 +70,13 @@ def measure_together(passes: Passes, targets: Sequence[int], gradients: Gradient
     selections = [passes.indexed.get(target, Selection(target)) for target in targets]
     size = sum(math.prod(part.shape(passes.graph.trace.tensors[part.tensor].shape) or ()) for part in selections)
     if size <= MOST_VALUES:
-        zeros = picked_together(passes, targets, list(map(passes.zeros, targets)))
-        filled = [zero if gradient is None else gradient for zero, gradient in zip(zeros, gradients, strict=True)]
-        return measure(torch.cat([g.to_dense().flatten().cpu() for g in filled if g is not None]), passes.scale)
+        return measure(_end_to_end(passes, targets, gradients), passes.scale)
     nans, infs = sum(grad.nans for grad in grads), sum(grad.infs for grad in grads)
     return Grad(math.nan if nans else math.hypot(*(grad.norm for grad in grads)), (size,), nans, infs)
+
+
+def _end_to_end(passes: Passes, targets: Sequence[int], gradients: Gradients) -> Tensor:
+    """One flat vector, with zeros for a gradient that is missing."""
+    zeros = picked_together(passes, targets, list(map(passes.zeros, targets)))
+    filled = [zero if gradient is None else gradient for zero, gradient in zip(zeros, gradients, strict=True)]
+    return torch.cat([gradient.to_dense().flatten().cpu() for gradient in filled if gradient is not None])

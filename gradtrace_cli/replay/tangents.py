@@ -157,6 +157,8 @@ _ELEMENTWISE = tuple(f"{name}Backward0" for name in ("Tanh", "Sigmoid", "Relu", 
 
 
 class Tangents:
+    """Pushes tangents forward through the nodes of one graph, a node at a time."""
+
     def __init__(self, passes: Passes) -> None:
         self._passes, self._trace = passes, passes.graph.trace
         # The engine walks every node deeper than the tensor that it is asked for. Probes hang from this chain,

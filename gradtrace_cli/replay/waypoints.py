@@ -7,7 +7,10 @@ from gradtrace_cli.queries.inquiry import SplitRequest
 
 
 class Waypoints:
-    """A state has one bit for each `--via` passed. None stands for a path that can no longer be selected."""
+    """Follows a path's progress through the regions of `--via` and `--avoid`, as a state.
+
+    A state has one bit for each `--via` passed. None stands for a path that can no longer be selected.
+    """
 
     def __init__(self, trace: Trace, request: SplitRequest) -> None:
         self._trace, self._request = trace, request

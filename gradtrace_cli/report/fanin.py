@@ -90,6 +90,14 @@ class FaninReport(Report[Fanin]):
             title.append(f", {percent(round(junction.cancellation, 3))} cancels", "not bold")
         yield title
         shown = junction.branches if self.limit is None else junction.branches[:_MOST_BRANCHES]
+        yield Padding(self._branch_table(junction, shown), (0, 0, 0, 2), expand=False)
+        yield from base.left_out(len(junction.branches) - len(shown), "branches with smaller gradients")
+        # Backward also starts at a root, so there the total is more than the branches.
+        between = None if junction.is_root else _cosine_between(junction)
+        if between is not None and between < -0.1:
+            yield plain(f"  The two pull against each other: the cosine between them is {between:.2f}.", "yellow")
+
+    def _branch_table(self, junction: Junction, shown: Sequence[JunctionBranch]) -> Table:
         with_terms = any(0 < len(branch.terms) < self.answer.term_count for branch in shown)
         table = Table("used by", *(["leads to"] if with_terms else []), "where", ">gradient", ">share", ">cosine")
         for branch, place in zip(shown, places([branch.step for branch in shown]), strict=True):
@@ -102,9 +110,4 @@ class FaninReport(Report[Fanin]):
         if junction.adjustment is not None:
             blanks = ["", ""] if with_terms else [""]
             table.add_row(plain("changed by a hook", "italic"), *blanks, base.grad_cell(junction.adjustment))
-        yield Padding(table, (0, 0, 0, 2), expand=False)
-        yield from base.left_out(len(junction.branches) - len(shown), "branches with smaller gradients")
-        # Backward also starts at a root, so there the total is more than the branches.
-        between = None if junction.is_root else _cosine_between(junction)
-        if between is not None and between < -0.1:
-            yield plain(f"  The two pull against each other: the cosine between them is {between:.2f}.", "yellow")
+        return table

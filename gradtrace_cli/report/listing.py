@@ -37,6 +37,7 @@ class _Line(Generic[E]):
 
 # The cells of a further column, given the entries of each row.
 Column = Callable[[Sequence[Sequence[E]]], Sequence[Text | str]]
+_ByHeader = dict[str, Sequence[Text | str]]
 
 
 def listing_blocks(
@@ -53,29 +54,59 @@ def listing_blocks(
 def _blocks(
     listing: Listing[E], room: int | None, noun: str, before: Mapping[str, Column[E]], after: Mapping[str, Column[E]]
 ) -> list[RenderableType]:
+    """`before` and `after` are the columns on either side of the gradients."""
     lines = _lines(listing, room)
     rows = [line.members for line in lines]
-    names, is_rolled = [_name(row) for row in rows], any(len(row) > 1 for row in rows)
-    columns: dict[str, Sequence[Text | str]] = {noun: names}
-    if is_rolled and any("*" in name for name in names):  # a range shows its own count
-        columns[">count"] = [f"{len(row):,}" for row in rows]
-    columns.update({header: column(rows) for header, column in before.items()})
-    if listing.with_stats and is_rolled:  # three ranges do not fit a row, and the RMS says what the norm would
-        columns[">rms"] = [_marked(line.factor) + _rms(line.members) for line in lines]
-    else:
-        columns[">gradient"] = [_marked(line.factor) + _gradients(line.members) for line in lines]
-    if is_rolled:
-        width = _NARROW_TREND_WIDTH if max(map(len, names)) > _LONG_NAME else _TREND_WIDTH
-        columns[""] = [_trend(row, listing.with_stats, width) for row in rows]
-    if listing.with_stats:
-        columns.setdefault(">rms", [_span([entry.rms for entry in row]) for row in rows])
-        columns[">ratio"] = [_span([entry.ratio for entry in row]) for row in rows]
-    columns.update({header: column(rows) for header, column in after.items()})
+    names, is_rolled = list(map(_name, rows)), any(len(row) > 1 for row in rows)
+    columns = {
+        **_name_columns(noun, names, rows, is_rolled),
+        **{header: column(rows) for header, column in before.items()},
+        **(
+            _rolled_columns(lines, names, listing.with_stats)
+            if is_rolled
+            else _single_columns(lines, listing.with_stats)
+        ),
+        **{header: column(rows) for header, column in after.items()},
+    }
     spare = next((header for header in ("shape", ">elements", ">count") if header in columns), None)
     table = Table(*columns, spare=spare if is_rolled else None)
     for cells in zip(*columns.values(), strict=True):
         table.add_row(*cells)
     return [table, *(plain(text, "dim") for text in _footnotes(listing, lines, noun, is_rolled))]
+
+
+def _name_columns(noun: str, names: list[str], rows: Sequence[Sequence[Entry]], is_rolled: bool) -> _ByHeader:
+    columns: _ByHeader = {noun: names}
+    if is_rolled and any("*" in name for name in names):  # a range shows its own count
+        columns[">count"] = [f"{len(row):,}" for row in rows]
+    return columns
+
+
+def _single_columns(lines: Sequence[_Line[E]], with_stats: bool) -> _ByHeader:
+    """The numbers of a table in which each row is one tensor."""
+    columns: _ByHeader = {">gradient": [_marked(line.factor) + _gradients(line.members) for line in lines]}
+    if with_stats:
+        columns[">rms"] = [_span([entry.rms for entry in line.members]) for line in lines]
+        columns[">ratio"] = _ratios(lines)
+    return columns
+
+
+def _rolled_columns(lines: Sequence[_Line[E]], names: list[str], with_stats: bool) -> _ByHeader:
+    """The numbers of a table in which a row may stand for several tensors, and so shows ranges and a trend."""
+    # Three ranges do not fit a row, and the RMS says what the norm would.
+    header, sizes = (">rms", _rms) if with_stats else (">gradient", _gradients)
+    width = _NARROW_TREND_WIDTH if max(map(len, names)) > _LONG_NAME else _TREND_WIDTH
+    columns: _ByHeader = {
+        header: [_marked(line.factor) + sizes(line.members) for line in lines],
+        "": [_trend(line.members, with_stats, width) for line in lines],
+    }
+    if with_stats:
+        columns[">ratio"] = _ratios(lines)
+    return columns
+
+
+def _ratios(lines: Sequence[_Line[E]]) -> list[str]:
+    return [_span([entry.ratio for entry in line.members]) for line in lines]
 
 
 def _lines(listing: Listing[E], room: int | None) -> list[_Line[E]]:
@@ -85,21 +116,27 @@ def _lines(listing: Listing[E], room: int | None) -> list[_Line[E]]:
         return [_Line([entry]) for entry in entries[:room]]
     rolled = families(entries, lambda entry: entry.name, room, _kind)
     lines = sorted(map(_Line, rolled), key=lambda line: _urgency(line.members[0]))
-    odd = [
-        (line, at, factor)
+    lines = _with_outliers_apart(lines, listing.with_stats, most=max(room - len(lines), room // 4))
+    by_worth = sorted(lines, key=lambda line: (_urgency(line.members[0]), line.factor is None))
+    kept = set(map(id, by_worth[:room]))
+    return [line for line in lines if id(line) in kept]
+
+
+def _with_outliers_apart(lines: list[_Line[E]], by_rms: bool, most: int) -> list[_Line[E]]:
+    """Gives the furthest outliers of the healthy rows a row of their own, below that of their family."""
+    found = [
+        (line.members[at], factor)
         for line in lines
         if not line.is_wrong
-        for at, factor in outliers(_sizes(line.members, listing.with_stats)).items()
+        for at, factor in outliers(_sizes(line.members, by_rms)).items()
     ]
-    odd.sort(key=lambda found: -abs(math.log(found[2])))
-    apart = {id(line.members[at]): factor for line, at, factor in odd[: max(room - len(lines), room // 4)]}
-    with_outliers = []
+    found.sort(key=lambda outlier: -abs(math.log(outlier[1])))
+    factors = {id(entry): factor for entry, factor in found[:most]}
+    apart = []
     for line in lines:
-        with_outliers.append(_Line([entry for entry in line.members if id(entry) not in apart]))
-        with_outliers += [_Line([entry], apart[id(entry)]) for entry in line.members if id(entry) in apart]
-    by_worth = sorted(with_outliers, key=lambda line: (_urgency(line.members[0]), line.factor is None))
-    kept = set(map(id, by_worth[:room]))
-    return [line for line in with_outliers if id(line) in kept]
+        apart.append(_Line([entry for entry in line.members if id(entry) not in factors]))
+        apart += [_Line([entry], factors[id(entry)]) for entry in line.members if id(entry) in factors]
+    return apart
 
 
 def _kind(entry: Entry) -> object:

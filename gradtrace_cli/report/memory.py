@@ -46,6 +46,14 @@ def _module(row: MemoryRow) -> str:
     return {None: "(no module)", "": "(the model itself)"}.get(row.step.module, row.step.module or "")
 
 
+def _held(rows: Sequence[MemoryRow]) -> int:
+    return sum(row.bytes for row in rows)
+
+
+def _spared(rows: Sequence[MemoryRow]) -> int:
+    return sum(row.spared_bytes for row in rows)
+
+
 class MemoryReport(Report[Memory]):
     """Shows the bytes that are saved for backward, the largest first."""
 
@@ -60,8 +68,8 @@ class MemoryReport(Report[Memory]):
         )
         if answer.rows:
             yield from ("", *self._table())
-        if notes := list(self._notes()):
-            yield from ("", *notes)
+        if savings := list(self._savings()):
+            yield from ("", *savings)
 
     def _groups(self) -> list[list[MemoryRow]]:
         """The rows that share each line of the table."""
@@ -73,33 +81,33 @@ class MemoryReport(Report[Memory]):
     def _table(self) -> Iterator[RenderableType]:
         """A large row that is not held earns its place too, after those that are."""
         answer, groups = self.answer, self._groups()
-        by_size = sorted(groups, key=lambda rows: -sum(row.bytes + row.spared_bytes for row in rows))
-        shown = sorted(self.shown(by_size), key=lambda rows: -sum(row.bytes for row in rows))
-        wheres: Sequence[RenderableType] = places([rows[0].step for rows in shown])
-        if answer.by == "module":
-            wheres = [name_of_family(list(map(_module, rows))) for rows in shown]
+        by_size = sorted(groups, key=lambda rows: -_held(rows) - _spared(rows))
+        shown = sorted(self.shown(by_size), key=lambda rows: -_held(rows))
         with_states = any(rows[0].state is not State.HELD for rows in shown)
-        table = Table(
-            "made at" if answer.by == "line" else "module",
-            "tensors",
-            ">size",
-            ">share",
-            "kept as" if with_states else "",
-        )
-        for where, rows in zip(wheres, shown, strict=True):
-            size, state = sum(row.bytes for row in rows), rows[0].state
-            numbers = [decimal(size), percent(size / answer.total_bytes)] if size else []
-            numbers = numbers or [f"({decimal(sum(row.spared_bytes for row in rows))})", ""]
+        owner = "made at" if answer.by == "line" else "module"
+        table = Table(owner, "tensors", ">size", ">share", "kept as" if with_states else "")
+        for where, rows in zip(self._owners(shown), shown, strict=True):
             names = _names([saved for row in rows for saved in row.members], answer.by)
-            table.add_row(where, names, *numbers, "" if state is State.HELD else state.value)
+            state = "" if rows[0].state is State.HELD else rows[0].state.value
+            table.add_row(where, names, *self._size_and_share(rows), state)
         yield table
         if hidden := by_size[len(shown) :]:
-            size = sum(row.bytes for rows in hidden for row in rows)
-            yield plain(
-                f"{plural(len(hidden), 'smaller row')} with {decimal(size)} not shown; --all shows them.", "dim"
-            )
+            size = decimal(sum(map(_held, hidden)))
+            yield plain(f"{plural(len(hidden), 'smaller row')} with {size} not shown; --all shows them.", "dim")
 
-    def _notes(self) -> Iterator[RenderableType]:
+    def _owners(self, groups: Sequence[list[MemoryRow]]) -> Sequence[RenderableType]:
+        if self.answer.by == "module":
+            return [name_of_family(list(map(_module, rows))) for rows in groups]
+        return places([rows[0].step for rows in groups])
+
+    def _size_and_share(self, rows: list[MemoryRow]) -> tuple[str, str]:
+        """What holds no memory shows in brackets how much it would."""
+        if size := _held(rows):
+            return decimal(size), percent(size / self.answer.total_bytes)
+        return f"({decimal(_spared(rows))})", ""
+
+    def _savings(self) -> Iterator[RenderableType]:
+        """Says how much checkpoints and hooks have spared."""
         answer = self.answer
         for state, sentence in _SPARED.items():
             if spared := answer.spared_bytes(state):

@@ -26,18 +26,25 @@ _MOST_RUNS = 6
 def along_blocks(answer: Grads, limit: int | None) -> Iterator[RenderableType]:
     """A line for each tensor. A lone tensor also gets a row for each position, as does every tensor with no limit."""
     rows = [row for row in answer.tensors if row.along or answer.chosen]
-    shown, with_stats = rows[:limit], answer.listing.with_stats
+    shown = rows[:limit]
     yield plain(f"The gradient of {names_of_roots(answer.trace)}, along axis {answer.axis}", "bold")
-    table = Table("tensor", "shape", ">gradient", *([">rms", ">ratio"] if with_stats else []), "by position", ">peak")
-    for row in shown:
-        stats = ["-" if value is None else number(value, 3) for value in (row.rms, row.ratio)] if with_stats else []
-        table.add_row(row.name, shape_text(row.shape), base.grad_cell(row.grad), *stats, *_line_and_peak(row))
-    yield from ("", *table.with_left_out(rows, "tensors", "use --all or --of NAME"))
+    yield from (
+        "",
+        *_overview(shown, answer.listing.with_stats).with_left_out(rows, "tensors", "use --all or --of NAME"),
+    )
     if keys := list(_keys([row.along for row in shown if row.along])):
         yield plain(" ".join(keys), "dim")
     for row in shown if len(shown) == 1 or limit is None else ():
         if row.along and any(row.along):
             yield from ("", *_positions(row, limit and _MOST_POSITIONS))
+
+
+def _overview(rows: Sequence[NamedGrad], with_stats: bool) -> Table:
+    table = Table("tensor", "shape", ">gradient", *([">rms", ">ratio"] if with_stats else []), "by position", ">peak")
+    for row in rows:
+        stats = ["-" if value is None else number(value, 3) for value in (row.rms, row.ratio)] if with_stats else []
+        table.add_row(row.name, shape_text(row.shape), base.grad_cell(row.grad), *stats, *_line_and_peak(row))
+    return table
 
 
 def _line_and_peak(row: NamedGrad) -> list[Text]:

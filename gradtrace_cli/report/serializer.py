@@ -8,6 +8,7 @@ from __future__ import annotations
 import csv
 import inspect
 import io
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
@@ -196,18 +197,25 @@ def as_csv(answer: Answer) -> str:
 
 def as_cells(answer: Answer) -> tuple[Sequence[str], list[Cells]]:
     """The columns and the lines of an answer's CSV. An answer that has no list of rows is one line itself."""
-    kind: type = type(answer)
-    members = _members(kind)
-    lists = [member for member in members if member.has_rows] or [member for member in members if member.key == "rows"]
+    lists, columns = _lists_of_rows(type(answer)), answer.columns
     rows = [row for member in lists for row in getattr(answer, member.attribute)] if lists else [answer]
-    wanted = frozenset(answer.columns) or None
+    wanted = frozenset(columns) or None
     lines = [row if isinstance(row, dict) else _cells(type(row), row, wanted) for row in rows]
-    if answer.columns:
-        return answer.columns, lines
-    # With no rows, their declared type still gives a header.
-    declared = [item for member in lists for item in get_args(member.kind) if _is_record(item)]
-    headed = lines or [_cells(item, None, None) for item in declared]
-    return list(dict.fromkeys(column for line in headed for column in line)), lines
+    return columns or _every_column(lines or _empty_lines(lists)), lines
+
+
+def _lists_of_rows(answer: type) -> list[_Member]:
+    marked = [member for member in _members(answer) if member.has_rows]
+    return marked or [member for member in _members(answer) if member.key == "rows"]
+
+
+def _empty_lines(lists: list[_Member]) -> list[Cells]:
+    """One for the type that each list is declared to hold, so that a CSV with no rows still has its header."""
+    return [_cells(item, None, None) for member in lists for item in get_args(member.kind) if _is_record(item)]
+
+
+def _every_column(lines: list[Cells]) -> list[str]:
+    return list(dict.fromkeys(itertools.chain.from_iterable(lines)))
 
 
 def _cells(kind: type, record: object, wanted: frozenset[str] | None) -> Cells:

@@ -1,3 +1,5 @@
+"""Picks the report for an answer of `split`, which has two kinds."""
+
 from __future__ import annotations
 
 from gradtrace_cli.queries.split_samples import SampleSplit

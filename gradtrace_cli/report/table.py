@@ -32,6 +32,8 @@ def left_out(count: int, what: str, how: str = "--all shows them") -> list[Text]
 
 
 class Table:
+    """Rows of text under headers, which are laid out to fit a given width."""
+
     gap = 2
     hang = 2  # or the rest of a wrapped cell would look like the next row
 

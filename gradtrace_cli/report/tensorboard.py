@@ -15,6 +15,8 @@ from gradtrace_cli.queries.watched import RUN_SERIES
 
 
 class TensorBoardLog:
+    """A TensorBoard event file, to which the steps of a history are written."""
+
     def __init__(self, folder: Path) -> None:
         """Fails now, and not after an hour of training, if it cannot work."""
         try:

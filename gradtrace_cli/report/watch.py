@@ -74,14 +74,16 @@ class WatchReport(Report[Watched]):
                     table.add_row(_TITLES.get(series, "update ratio"), *cells)
         return [table, *left_out(len(labels) - len(shown), "optimizers")]
 
+    def _room_for_modules(self) -> int:
+        if self.limit is None:
+            return len(self.answer.parameters)
+        return _ROWS_BESIDE_ALERTS if self.alerts and not self.answer.is_narrowed else self.limit
+
     def _module_table(self) -> Table:
         history, names = self.answer.history, self.answer.parameters
-        room = len(names) if self.limit is None else self.limit
-        if self.alerts and self.limit is not None and not self.answer.is_narrowed:
-            room = _ROWS_BESIDE_ALERTS
         stretches = [[step for step in steps if not step.skipped] for steps in evenly_spaced(history, _NARROW)]
         first = {name for alert in self.alerts for name in alert.first[:1]}
-        groups = grouped(names, room)
+        groups = grouped(names, self._room_for_modules())
         dead = _dead_fractions(history, groups)
         table = Table("module", "gradient norm", ">last", "update ratio", ">last", ">dead" if dead else "")
         for label, members in groups.items():
@@ -111,8 +113,12 @@ def _series_cells(stretches: Sequence[Sequence[Step]], series: str) -> list[str]
     if not known or (series == "clip" and all(abs(value - 1) < 1e-5 for value in known)):
         return None
     finite = [value for value in known if abs(value) < float("inf")] or known
-    cells = [min(filter(None, stretch), default=None) if series == "clip" else peak(stretch) for stretch in values]
+    cells = list(map(_hardest_clip if series == "clip" else peak, values))
     return [sparkline(cells, len(cells)), *map(figure, (known[0], min(finite), max(finite), known[-1]))]
+
+
+def _hardest_clip(factors: Series) -> float | None:
+    return min(filter(None, factors), default=None)
 
 
 def _trend(stretches: Sequence[Series]) -> tuple[str, str]:

@@ -17,6 +17,8 @@ _MOST_DIMENSIONS = 32
 
 @dataclass(frozen=True)
 class InputSpec:
+    """One `--input`: a file to read, or the shape and type of a random tensor."""
+
     text: str
     name: str | None = None
     file: str | None = None
@@ -33,22 +35,39 @@ def parse_input(text: str) -> InputSpec:
             raise GradtraceError(f"--input {text}: there is no file {rest}.")
         return InputSpec(text, name, file=rest)
     sizes, *others = (part.strip() for part in rest.split(":"))
-    inside = sizes[1:-1] if sizes[:1] + sizes[-1:] in ("()", "[]") else sizes
-    parts = re.split(r"\s*[x×X,]\s*", inside.strip().removesuffix(",").strip()) if inside.strip() else []
-    if not sizes or len(others) > 2 or not all(re.fullmatch(r"[0-9]{1,18}", part) for part in parts):
-        raise GradtraceError(
-            f"--input '{text}' is neither a shape nor a {', '.join(_SUFFIXES)} file. Write it as x=2x3x32x32 or "
-            "ids=1x128:int64:50257."
-        )
+    if len(others) > 2:
+        raise _not_a_shape(text)
+    shape = _parse_shape(text, sizes)
+    dtype = _parse_dtype(text, others[0]) if others else None
+    high = _parse_high(text, others[1], dtype or "") if len(others) == 2 else None
+    return InputSpec(text, name, shape=shape, dtype=dtype, high=high)
+
+
+def _not_a_shape(text: str) -> GradtraceError:
+    return GradtraceError(
+        f"--input '{text}' is neither a shape nor a {', '.join(_SUFFIXES)} file. Write it as x=2x3x32x32 or "
+        "ids=1x128:int64:50257."
+    )
+
+
+def _parse_shape(text: str, sizes: str) -> tuple[int, ...]:
+    """`2x3`, `(2, 3)` and `[2, 3]` are the same, and `()` is a scalar."""
+    inside = (sizes[1:-1] if sizes[:1] + sizes[-1:] in ("()", "[]") else sizes).strip()
+    parts = re.split(r"\s*[x×X,]\s*", inside.removesuffix(",").strip()) if inside else []
+    if not sizes or not all(re.fullmatch(r"[0-9]{1,18}", part) for part in parts):
+        raise _not_a_shape(text)
     shape = tuple(map(int, parts))
     if 0 in shape or len(shape) > _MOST_DIMENSIONS:
         raise GradtraceError(f"--input '{text}': sizes must be 1 or more, in at most {_MOST_DIMENSIONS} dimensions.")
-    dtype = others[0].removeprefix("torch.") if others else None
-    dtype = _ALIASES.get(dtype or "", dtype)
-    if dtype is not None and dtype not in (*FLOATS, *INTEGERS):
+    return shape
+
+
+def _parse_dtype(text: str, spelled: str) -> str:
+    dtype = spelled.removeprefix("torch.")
+    dtype = _ALIASES.get(dtype, dtype)
+    if dtype not in (*FLOATS, *INTEGERS):
         raise GradtraceError(f"--input '{text}': '{dtype}' is not one of {', '.join([*FLOATS, *INTEGERS])}.")
-    high = _parse_high(text, others[1], dtype or "") if len(others) == 2 else None
-    return InputSpec(text, name, shape=shape, dtype=dtype, high=high)
+    return dtype
 
 
 def _parse_high(text: str, high: str, dtype: str) -> float:

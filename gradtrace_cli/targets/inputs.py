@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,15 +25,25 @@ _IMAGE_SIDES = (32, 28, 64, 224)
 
 @dataclass
 class Signature:
+    """The arguments that a model's `forward` takes."""
+
     names: list[str]
     required: list[str]
     keyword_only: Sequence[str] = ()
     any_positional: bool = False
     any_keyword: bool = False
 
+    def takes(self, name: str) -> bool:
+        return name in self.names or self.any_keyword
+
+    def __str__(self) -> str:
+        return ", ".join(self.names) or "no named inputs"
+
 
 @dataclass
 class Inputs:
+    """The values that a model is called with."""
+
     args: dict[str, Any] = field(default_factory=dict)  # by position, under the names that forward gives them
     kwargs: dict[str, Any] = field(default_factory=dict)
 
@@ -78,6 +89,8 @@ def signature_of(model: nn.Module) -> Signature:
 
 
 class InputMaker:
+    """Makes the inputs of one model, from `--input` or by guessing from its first layers."""
+
     def __init__(self, model: nn.Module, device: torch.device, seed: int, remark: Callable[[str], None]) -> None:
         self._model, self._device, self._seed, self._remark = model, device, seed, remark
         self.signature = signature_of(model)
@@ -92,42 +105,45 @@ class InputMaker:
         return self.arranged(values)
 
     def arranged(self, values: Sequence[tuple[str | None, Any]]) -> Inputs:
-        signature = self.signature
-        takes = f"forward takes {', '.join(signature.names) or 'no named inputs'}"
+        """Fits values, of which only some may have names, to the arguments of `forward`."""
         label = self._label_of_first([name for name, _ in values])
         if label:
             values = [(None, values[0][1]), *values[1:]]
-        names = [name for name, _ in values if name]
-        free = [name for name in signature.names if name not in names]
+        by_name, extra = self._assigned(values)
+        by_name = {**self.constants, **by_name}
+        if missing := [name for name in self.signature.required if name not in by_name]:
+            raise GradtraceError(f"forward also needs {', '.join(missing)}. Add --input {missing[0]}=SHAPE.")
+        args = {name: by_name.pop(name) for name in self._positional(by_name)} | extra
+        if label and args:
+            first = next(iter(args))
+            self._remark(f"{label} was passed as forward's first argument, {first}.")
+            args = {label if name == first else name: value for name, value in args.items()}
+        return Inputs(args, by_name)
+
+    def _assigned(self, values: Sequence[tuple[str | None, Any]]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The values by the argument that each is for, and those that are left for `*args`."""
+        signature, given = self.signature, {name for name, _ in values}
+        free = [name for name in signature.names if name not in given]
         by_name: dict[str, Any] = {}
         extra: dict[str, Any] = {}
         for name, value in values:
             value = _on_device(value, self._device)
             if name in by_name:
                 raise GradtraceError(f"--input gives '{name}' twice.")
-            if name and name not in signature.names and not signature.any_keyword:
-                raise GradtraceError(f"--input names '{name}', and {takes}.")
+            if name and not signature.takes(name):
+                raise GradtraceError(f"--input names '{name}', and forward takes {signature}.")
             if name or free:
                 by_name[name or free.pop(0)] = value
             elif signature.any_positional:
                 extra[f"input{len(extra) or ''}"] = value
             else:
-                raise GradtraceError(f"There are {len(values)} inputs, and {takes}.")
-        by_name = {**self.constants, **by_name}
-        missing = [name for name in signature.required if name not in by_name]
-        if missing:
-            raise GradtraceError(f"forward also needs {', '.join(missing)}. Add --input {missing[0]}=SHAPE.")
-        args = {}
-        for name in signature.names:
-            if name not in by_name or name in self.keywords or name in signature.keyword_only:
-                break
-            args[name] = by_name.pop(name)
-        args.update(extra)
-        if label and args:
-            first = next(iter(args))
-            self._remark(f"{label} was passed as forward's first argument, {first}.")
-            args = {label if name == first else name: value for name, value in args.items()}
-        return Inputs(args, by_name)
+                raise GradtraceError(f"There are {len(values)} inputs, and forward takes {signature}.")
+        return by_name, extra
+
+    def _positional(self, given: Collection[str]) -> list[str]:
+        """The leading arguments of `forward`, up to the first that is not given or must go by keyword."""
+        by_position = set(given).difference(self.keywords, self.signature.keyword_only)
+        return list(itertools.takewhile(by_position.__contains__, self.signature.names))
 
     def _label_of_first(self, names: Sequence[str | None]) -> str | None:
         """A name that forward does not know can only be the user's word for its first argument: x for `input`."""
@@ -219,23 +235,34 @@ class InputMaker:
         return high
 
     def _from_file(self, spec: InputSpec) -> list[tuple[str | None, Any]]:
+        """A file gives one value if `--input` names it, and otherwise all that it holds."""
         assert spec.file is not None
         found = _read_arrays(spec.file) if spec.file.lower().endswith((".npy", ".npz")) else read_tensors(spec.file)
+        values: list[tuple[str | None, Any]]
         if isinstance(found, Mapping):
-            if spec.name in found or len(found) == 1:
-                key = spec.name if spec.name and spec.name in found else next(iter(found))
-                return [(spec.name or (key if key in self.signature.names else None), self._cast(found[key]))]
-            if spec.name is None:
-                named = set(found) <= set(self.signature.names) or self.signature.any_keyword
-                if not named and not all(str(key).startswith("arr_") for key in found):
-                    raise GradtraceError(
-                        f"{spec.file} holds {', '.join(map(str, list(found)[:8]))}, and forward takes "
-                        f"{', '.join(self.signature.names)}. Pick one, as in --input NAME={spec.file}."
-                    )
-                return [(key if named else None, self._cast(value)) for key, value in found.items()]
-        if isinstance(found, (list, tuple)) and spec.name is None:
-            return [(None, self._cast(value)) for value in found]
-        return [(spec.name, self._cast(found))]
+            values = self._from_mapping(spec, found)
+        elif isinstance(found, (list, tuple)) and spec.name is None:
+            values = [(None, value) for value in found]
+        else:
+            values = [(spec.name, found)]
+        return [(name, self._cast(value)) for name, value in values]
+
+    def _from_mapping(self, spec: InputSpec, found: Mapping[Any, Any]) -> list[tuple[str | None, Any]]:
+        if spec.name and spec.name in found:
+            return [(spec.name, found[spec.name])]
+        if len(found) == 1:
+            [(key, value)] = found.items()
+            return [(spec.name or (key if key in self.signature.names else None), value)]
+        if spec.name:  # the whole mapping is that one argument
+            return [(spec.name, found)]
+        if all(map(self.signature.takes, found)):
+            return list(found.items())
+        if all(str(key).startswith("arr_") for key in found):  # what np.savez calls the arrays that it gets by position
+            return [(None, value) for value in found.values()]
+        raise GradtraceError(
+            f"{spec.file} holds {', '.join(map(str, list(found)[:8]))}, and forward takes "
+            f"{', '.join(self.signature.names)}. Pick one, as in --input NAME={spec.file}."
+        )
 
     def _cast(self, value: Any) -> Any:
         """NumPy saves float64 unless told otherwise."""

@@ -22,6 +22,8 @@ from gradtrace_cli.torch_compat.patches import Patches
 
 @dataclass
 class Model:
+    """A module that is ready to run, with what its file says of its inputs and its mode."""
+
     module: nn.Module
     stored_shapes: list[InputSpec] = field(default_factory=list)
     stored_args: tuple[Any, ...] | None = None

@@ -55,20 +55,29 @@ def only_model(where: str, namespace: Mapping[str, Any]) -> Target | None:
 
 
 def _models_in(namespace: Mapping[str, Any]) -> list[str]:
+    return _outermost_instances(namespace) or _outermost_classes(namespace)
+
+
+def _outermost_instances(namespace: Mapping[str, Any]) -> list[str]:
+    """The modules with parameters that are no part of another, each under the first of its names."""
     instances = {
         id(value): (name, value)
         for name, value in reversed(list(namespace.items()))
         if isinstance(value, nn.Module) and next(value.parameters(), None) is not None
     }
     inner = {id(member) for _, model in instances.values() for member in model.modules() if member is not model}
-    if instances:
-        return [name for key, (name, _) in reversed(instances.items()) if key not in inner]
+    return [name for key, (name, _) in reversed(instances.items()) if key not in inner]
+
+
+def _outermost_classes(namespace: Mapping[str, Any]) -> list[str]:
+    """The module classes that the file defines itself."""
     classes = [
         name
         for name, value in namespace.items()
         if inspect.isclass(value) and issubclass(value, nn.Module) and value.__module__ == namespace.get("__name__")
     ]
-    return [name for name in classes if name not in _used_by_other_classes(namespace, classes)] or classes
+    used = _used_by_other_classes(namespace, classes)
+    return [name for name in classes if name not in used] or classes
 
 
 def _used_by_other_classes(namespace: Mapping[str, Any], classes: list[str]) -> set[str]:

@@ -6,12 +6,13 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradtrace_cli.capture.probes.tracing.requested_names import RequestedNames
 from gradtrace_cli.capture.records import tensors_in
 from gradtrace_cli.capture.session import Session
 from gradtrace_cli.model.errors import GradtraceError, TargetError
+from gradtrace_cli.model.reporting import Remarks
 from gradtrace_cli.source.positions import run_user_code
 from gradtrace_cli.source.scope import Scope
 from gradtrace_cli.targets.input_specs import parse_input
@@ -27,34 +28,18 @@ _BAD_INPUT_WORDS = ("shape", "size", "dim", "channel", "dtype", "index", "expect
 
 def run_model(model: Model, options: RunOptions, device: torch.device, session: Session) -> tuple[Tensor, Scope, str]:
     """Gives the loss, the variables that can be named, and a remark on how the loss was made."""
-    module = model.module
+    module, remarks = model.module, session.forward.remarks
     with session.own_work():
-        if options.invocation.weights:
-            load_weights(module, options.invocation.weights, session.forward.remarks.add)
-        module.to(device)
-        if options.train is not None and model.fixed_mode:
-            session.forward.remarks.add(
-                "--train and --eval have no effect on this file, which keeps the mode it was saved in."
-            )
-        elif options.train is not None:
-            module.train(options.train)
+        _prepare(model, options, device, remarks)
         inputs = _inputs(model, options, device, session)
         variables: dict[str, Any] = {**inputs.named, "model": module}
-        floats = [value for value in inputs.named.values() if isinstance(value, Tensor) and value.is_floating_point()]
-        if floats and not any(parameter.requires_grad for parameter in module.parameters()):
-            session.forward.remarks.add(
-                "The model has no trainable parameters, so its inputs were set to require grad."
-            )
-            for value in floats:
-                value.requires_grad_(True)
+        _ensure_some_leaf(module, inputs, remarks)
         if (names := session.probe(RequestedNames)) is not None:
             names.see_scope(Scope(variables))
         torch.manual_seed(options.seed)  # the same dropout, however the model was built or loaded
     recurrent = device.type == "cuda" and any("weight_hh" in name for name, _ in module.named_parameters())
     if recurrent:
-        session.forward.remarks.add(
-            "cuDNN was switched off, because its recurrent layers have no backward in eval mode."
-        )
+        remarks.add("cuDNN was switched off, because its recurrent layers have no backward in eval mode.")
     try:
         with torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext():
             output = run_user_code(module, *inputs.args.values(), **inputs.kwargs)
@@ -62,6 +47,26 @@ def run_model(model: Model, options: RunOptions, device: torch.device, session: 
         raise _failure(error, inputs, session) from None
     loss, remark = run_user_code(loss_of, output, options.reduce, options.seed)
     return loss, Scope({"loss": loss, **variables, "output": output}), remark
+
+
+def _prepare(model: Model, options: RunOptions, device: torch.device, remarks: Remarks) -> None:
+    """Gives the model the weights, the device and the mode that the options ask for."""
+    if options.invocation.weights:
+        load_weights(model.module, options.invocation.weights, remarks.add)
+    model.module.to(device)
+    if options.train is not None and model.fixed_mode:
+        remarks.add("--train and --eval have no effect on this file, which keeps the mode it was saved in.")
+    elif options.train is not None:
+        model.module.train(options.train)
+
+
+def _ensure_some_leaf(module: nn.Module, inputs: Inputs, remarks: Remarks) -> None:
+    """If nothing required grad, there would be no graph."""
+    floats = [value for value in inputs.named.values() if isinstance(value, Tensor) and value.is_floating_point()]
+    if floats and not any(parameter.requires_grad for parameter in module.parameters()):
+        remarks.add("The model has no trainable parameters, so its inputs were set to require grad.")
+        for value in floats:
+            value.requires_grad_(True)
 
 
 def _inputs(model: Model, options: RunOptions, device: torch.device, session: Session) -> Inputs:

@@ -48,28 +48,39 @@ def _named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
 
 
 def loss_of(output: Any, how: Reduction | None, seed: int) -> tuple[Tensor, str]:
+    """The model's own loss, or else a reduction of all its outputs. Also gives a remark that says which."""
     found = {name: t for name, t in _named_tensors(output, "output") if t.is_floating_point() or t.is_complex()}
-    own = [name for name, tensor in found.items() if name.endswith((".loss", '["loss"]')) and tensor.numel() == 1]
-    own = own or [name for name, tensor in found.items() if tensor.dim() == 0 and not isinstance(output, Mapping)]
-    if len(own) == 1:
-        loss = found[own[0]]
-        if loss.dim() or loss.is_complex():
-            loss = loss.real.reshape(())
-        return loss, f"loss is the model's own: {own[0]}."
-    found = {name: tensor for name, tensor in found.items() if tensor.requires_grad} or found
     if not found:
         raise GradtraceError(
             f"The model returns no floating-point tensor ({type(output).__name__}), so it has no gradient."
         )
+    if (own := _name_of_own_loss(output, found)) is not None:
+        return _as_real_scalar(found[own]), f"loss is the model's own: {own}."
+    found = {name: tensor for name, tensor in found.items() if tensor.requires_grad} or found
     how = how or "random"
-    names = ", ".join(list(found)[:4]) + (f" and {len(found) - 4} more" if len(found) > 4 else "")
     generator = projection_generator(seed)
-    terms = []
-    for tensor in found.values():
-        tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        if how == "random":
-            tensor = tensor * weights_for(tensor, how, generator)
-        elif how == "square":
-            tensor = tensor.square()
-        terms.append(tensor.mean() if how == "mean" else tensor.sum())
+    terms = [_reduced(tensor, how, generator) for tensor in found.values()]
+    names = ", ".join(list(found)[:4]) + (f" and {len(found) - 4} more" if len(found) > 4 else "")
     return sum(terms[1:], terms[0]), f"loss is {DESCRIPTIONS[how]} of {names} (--reduce {how})."
+
+
+def _name_of_own_loss(output: Any, tensors: Mapping[str, Tensor]) -> str | None:
+    """The one output that is called loss, or else the one scalar. A dict would have called that loss if it were."""
+    own = [name for name, tensor in tensors.items() if name.endswith((".loss", '["loss"]')) and tensor.numel() == 1]
+    if not own and not isinstance(output, Mapping):
+        own = [name for name, tensor in tensors.items() if tensor.dim() == 0]
+    return own[0] if len(own) == 1 else None
+
+
+def _as_real_scalar(loss: Tensor) -> Tensor:
+    return loss.real.reshape(()) if loss.dim() or loss.is_complex() else loss
+
+
+def _reduced(tensor: Tensor, how: Reduction, generator: torch.Generator) -> Tensor:
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor)
+    if how == "random":
+        tensor = tensor * weights_for(tensor, how, generator)
+    elif how == "square":
+        tensor = tensor.square()
+    return tensor.mean() if how == "mean" else tensor.sum()

@@ -29,6 +29,20 @@ def read_tensors(path: str) -> Any:
 
 
 def load_weights(model: nn.Module, path: str, remark: Callable[[str], None]) -> None:
+    state, own = _read_state_dict(path, remark), model.state_dict(keep_vars=True)
+    for prefix in _WRAPPER_PREFIXES:
+        if set(state).isdisjoint(own):
+            state = {str(key).removeprefix(prefix): value for key, value in state.items()}
+    if problems := _misfits(state, own):
+        more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
+        raise GradtraceError(
+            f"{path} does not fit the model: {'; '.join(problems[:3])}{more}. Check the model's arguments."
+        )
+    model.load_state_dict(dict(state), strict=False)
+
+
+def _read_state_dict(path: str, remark: Callable[[str], None]) -> Mapping[str, Any]:
+    """The file may also be a checkpoint that holds one."""
     state = read_tensors(path)
     for key in _CHECKPOINT_KEYS:
         if isinstance(state, Mapping) and isinstance(state.get(key), Mapping):
@@ -36,10 +50,11 @@ def load_weights(model: nn.Module, path: str, remark: Callable[[str], None]) -> 
             state = state[key]
     if not isinstance(state, Mapping):
         raise GradtraceError(f"{path} holds a {type(state).__name__}, and --weights needs a state dict.")
-    own = model.state_dict(keep_vars=True)
-    for prefix in _WRAPPER_PREFIXES:
-        if not set(state) & set(own):
-            state = {str(key).removeprefix(prefix): value for key, value in state.items()}
+    return state
+
+
+def _misfits(state: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
+    """Each way in which the weights of a file do not fit the model's own."""
     # A tied weight is stored under only one of its names.
     given = {id(own[key]) for key in state if key in own}
     problems = [f"it lacks {key}" for key in own if id(own[key]) not in given]
@@ -48,9 +63,4 @@ def load_weights(model: nn.Module, path: str, remark: Callable[[str], None]) -> 
         comparable = key in own and isinstance(value, Tensor) and not nn.parameter.is_lazy(own[key])
         if comparable and value.shape != own[key].shape:
             problems.append(f"{key} is {list(value.shape)} there and {list(own[key].shape)} in the model")
-    if problems:
-        more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
-        raise GradtraceError(
-            f"{path} does not fit the model: {'; '.join(problems[:3])}{more}. Check the model's arguments."
-        )
-    model.load_state_dict(dict(state), strict=False)
+    return problems

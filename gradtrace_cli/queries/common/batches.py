@@ -18,39 +18,52 @@ _TAKE_DATA = operations.LOOKUPS | operations.RECURRENT_LAYERS | operations.NORM_
 
 def sample_tensors(inquiry: Inquiry, targets: Sequence[int]) -> dict[int, int]:
     """Each with its batch axis. They are the model's outputs, or in two cases the last tensors that have the batch."""
-    trace = inquiry.trace
-    batched, layouts = _batched(trace), _sequence_first_shapes(inquiry)
-    axes = {tensor: int((shape := _shape(trace, tensor))[:2] in layouts and shape[0] != shape[1]) for tensor in batched}
+    trace, layouts = inquiry.trace, _sequence_first_shapes(inquiry)
+    axes = {tensor: _batch_axis(_shape(trace, tensor), layouts) for tensor in _batched(trace)}
     sizes = {tensor: _shape(trace, tensor)[axis] for tensor, axis in axes.items()}
-    models = modules_with_parameters(trace)
-    outputs = _nearest_to_root(trace, {tensor for tensor in batched if _leaves_a_model(trace, tensor, models)})
-
-    # A gradient can go around the outputs, as to a policy's `log_std` or through a derivative in the loss.
-    output_sizes = {sizes[output] for output in outputs}
-    around = downstream(trace, targets, lambda edge: edge.tensor not in outputs)
-    later = {tensor for tensor in batched & around if sizes[tensor] in output_sizes or not outputs}
-
-    # An output can lack the data's batch until the script rearranges it, as an LSTM's last state does.
     data_sizes = _leading_sizes_of_data(trace).union(batch for _, batch in layouts)
-    odd = [output for output in outputs if sizes[output] not in data_sizes]
-    rearranged = downstream(trace, odd, lambda edge: trace.nodes[edge.consumer].op not in ("sum", "mean"))
-    later.update(tensor for tensor in batched & rearranged if sizes[tensor] in data_sizes)
-
-    candidates = outputs | later
-
-    def is_needless(tensor: int) -> bool:
-        """`residual` serves as well as `residual ** 2`, and has a name."""
-        operands = (trace.edges[edge].tensor for edge in trace.inputs[trace.tensors[tensor].node or 0])
-        are_alike = all(operand in candidates and sizes[operand] == sizes[tensor] for operand in operands)
-        return are_alike and trace.tensors[tensor].name is None
-
-    found = _nearest_to_root(trace, outputs | {tensor for tensor in later if not is_needless(tensor)})
-    # An inner layer with rows of another kind, such as a router's tokens, is no second batch.
-    inner = upstream(trace, [tensor for tensor in found if sizes[tensor] in data_sizes]).intersection(odd)
-    found = (found - inner) & downstream(trace, targets)
+    found = _last_with_batch(trace, targets, sizes, data_sizes) & downstream(trace, targets)
     if any(_shape(trace, tensor)[:2] in layouts and not axes[tensor] for tensor in found):
         inquiry.remarks.add("A module has batch_first=False, so the batch may be axis 1. --axis chooses.")
     return {tensor: axes[tensor] for tensor in sorted(found)}
+
+
+def _batch_axis(shape: Shape, sequence_first_shapes: Collection[Shape]) -> int:
+    return 1 if shape[:2] in sequence_first_shapes and shape[0] != shape[1] else 0
+
+
+def _last_with_batch(trace: Trace, targets: Sequence[int], sizes: dict[int, int], data_sizes: set[int]) -> set[int]:
+    """`sizes` has the batch size of each tensor that data has gone into, and `data_sizes` those of the data itself."""
+    models = modules_with_parameters(trace)
+    outputs = _nearest_to_root(trace, {tensor for tensor in sizes if _leaves_a_model(trace, tensor, models)})
+    unlike_data = [output for output in outputs if sizes[output] not in data_sizes]
+    later = _around_outputs(trace, targets, outputs, sizes) | _rearranged(trace, unlike_data, sizes, data_sizes)
+    candidates = outputs | later
+    needed = {tensor for tensor in later if not _operands_serve_as_well(trace, tensor, candidates, sizes)}
+    found = _nearest_to_root(trace, outputs | needed)
+    # An inner layer with rows of another kind, such as a router's tokens, is no second batch.
+    inner = upstream(trace, [tensor for tensor in found if sizes[tensor] in data_sizes]).intersection(unlike_data)
+    return found - inner
+
+
+def _around_outputs(trace: Trace, targets: Sequence[int], outputs: set[int], sizes: dict[int, int]) -> set[int]:
+    """A gradient can go around the outputs, as to a policy's `log_std` or through a derivative in the loss."""
+    output_sizes = {sizes[output] for output in outputs}
+    around = downstream(trace, targets, lambda edge: edge.tensor not in outputs)
+    return {tensor for tensor in sizes.keys() & around if sizes[tensor] in output_sizes or not outputs}
+
+
+def _rearranged(trace: Trace, outputs: list[int], sizes: dict[int, int], data_sizes: set[int]) -> set[int]:
+    """An output can lack the data's batch until the script rearranges it, as an LSTM's last state does."""
+    later = downstream(trace, outputs, lambda edge: trace.nodes[edge.consumer].op not in ("sum", "mean"))
+    return {tensor for tensor in sizes.keys() & later if sizes[tensor] in data_sizes}
+
+
+def _operands_serve_as_well(trace: Trace, tensor: int, candidates: set[int], sizes: dict[int, int]) -> bool:
+    """`residual` serves as well as `residual ** 2`, and has a name."""
+    operands = (trace.edges[edge].tensor for edge in trace.inputs[trace.tensors[tensor].node or 0])
+    are_alike = all(operand in candidates and sizes[operand] == sizes[tensor] for operand in operands)
+    return are_alike and trace.tensors[tensor].name is None
 
 
 def _leading_sizes_of_data(trace: Trace) -> set[int]:

@@ -17,7 +17,7 @@ _MOST_CHOICES_INSIDE = 8  # an attention layer is one choice; a stack of blocks 
 
 
 @dataclass
-class Stop:
+class LabelStop:
     """What a label shows for the positions `first` to `last` of a path: a tensor, or a whole module call."""
 
     name: str
@@ -29,7 +29,10 @@ class Stop:
 
 
 class Choices:
-    """Sets of paths are compared by fingerprint: the sum, over the paths, of the product of random edge weights."""
+    """Tells which steps of a path some other path in the corridor goes around.
+
+    Sets of paths are compared by fingerprint: the sum, over the paths, of the product of random edge weights.
+    """
 
     def __init__(self, trace: Trace, between: Corridor) -> None:
         self._trace = trace
@@ -58,33 +61,33 @@ class Choices:
         self._parents = {call.parent for call in trace.calls}
         self._names = self._names_of_optional_calls()
 
-    def along(self, route: Sequence[int]) -> list[Stop]:
+    def along(self, route: Sequence[int]) -> list[LabelStop]:
         """Where several choices lie on the same paths, such as a branch and its layer norm, only the best is kept."""
-        best: dict[int, Stop] = {}
+        best: dict[int, LabelStop] = {}
         for paths, choice in self._candidates(route):
             if paths not in best or self._weight(choice) >= self._weight(best[paths]):
                 best[paths] = choice
         return list(best.values())
 
-    def _weight(self, choice: Stop) -> tuple[bool, bool, int]:
+    def _weight(self, choice: LabelStop) -> tuple[bool, bool, int]:
         """Best is a module that holds others, then a variable, then the largest module."""
         if choice.call is None:
             return False, choice.name.partition("#")[0] not in self._trace.names.modules, 0
         return choice.call in self._parents, False, self._sizes[choice.call]
 
-    def _candidates(self, route: Sequence[int]) -> Iterator[tuple[int, Stop]]:
-        current: Stop | None = None
+    def _candidates(self, route: Sequence[int]) -> Iterator[tuple[int, LabelStop]]:
+        current: LabelStop | None = None
         for at, tensor in enumerate(route[1:-1], 1):
             call = next((call for call in self._calls(tensor) if call in self._names), None)
             if call is None:
                 name = self._trace.tensors[tensor].name
                 paths = self._before[tensor] * self._after[tensor] % _PRIME
                 if name and paths != self._every_path:
-                    yield paths, Stop(name, at, at)
+                    yield paths, LabelStop(name, at, at)
             elif current is not None and current.call == call:
                 current.last = at
             else:
-                current = Stop(self._names[call], at, at, call)
+                current = LabelStop(self._names[call], at, at, call)
                 yield self._crossing[call], current
 
     def _calls(self, tensor: int) -> list[int]:

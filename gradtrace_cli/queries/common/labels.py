@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from gradtrace_cli.model.corridor import Corridor, count_paths
 from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.names.rolling import fold_numbered, split_at_number
-from gradtrace_cli.queries.common.choices import Choices, Stop
+from gradtrace_cli.queries.common.choices import Choices, LabelStop
 from gradtrace_cli.queries.common.describe import describe_tensor, label_of
 from gradtrace_cli.queries.inquiry import Route
 
@@ -25,10 +25,10 @@ _ATTENTION_INPUTS = ("q", "k", "v", "mask")
 class _Row:
     route: Sequence[int]
     edges: Sequence[int]
-    stops: list[Stop]
+    stops: list[LabelStop]
     most_names: int = _MOST_NAMES
 
-    def stop_at(self, position: int) -> Stop | None:
+    def stop_at(self, position: int) -> LabelStop | None:
         return next((stop for stop in self.stops if stop.first <= position <= stop.last), None)
 
     def __str__(self) -> str:
@@ -62,9 +62,9 @@ def path_labels(trace: Trace, between: Corridor, routes: Sequence[Route], source
     return labels
 
 
-def _named_stops(trace: Trace, route: Sequence[int]) -> list[Stop]:
+def _named_stops(trace: Trace, route: Sequence[int]) -> list[LabelStop]:
     ends = (0, len(route) - 1)
-    return [Stop(label_of(trace, t), at, at) for at, t in enumerate(route) if at in ends or trace.tensors[t].name]
+    return [LabelStop(label_of(trace, t), at, at) for at, t in enumerate(route) if at in ends or trace.tensors[t].name]
 
 
 def _keep_only_choices(trace: Trace, row: _Row, choices: Choices) -> None:
@@ -83,10 +83,10 @@ def _attention_input(trace: Trace, edge: int) -> str | None:
     return _ATTENTION_INPUTS[found.slot] if node.op == "attention" and not node.custom else None
 
 
-def _folded(stops: list[Stop]) -> list[tuple[str, bool]]:
+def _folded(stops: list[LabelStop]) -> list[tuple[str, bool]]:
     """The text of each run of stops that differ only in a number, and whether it is needed."""
 
-    def family(stop: Stop) -> object:
+    def family(stop: LabelStop) -> object:
         parts = split_at_number(stop.name)
         if parts is None or stop is stops[0] or stop is stops[-1]:
             return id(stop)  # in a family of its own
@@ -103,7 +103,7 @@ def _folded(stops: list[Stop]) -> list[tuple[str, bool]]:
     return texts
 
 
-def _details(stop: Stop) -> str:
+def _details(stop: LabelStop) -> str:
     return f" ({', '.join(text for _, text in sorted(stop.details.items()))})" if stop.details else ""
 
 
@@ -133,7 +133,7 @@ def _tell_apart(trace: Trace, rows: list[_Row]) -> None:
             continue
         stop = row.stop_at(at)
         if stop is None:
-            stop = Stop(describe_tensor(trace, tensor).description, at, at)
+            stop = LabelStop(describe_tensor(trace, tensor).description, at, at)
             row.stops.append(stop)
         stop.needed = True
         if parallel:

@@ -28,6 +28,8 @@ _MOST_APART = 12  # terms from one expression; each costs a pass and a copy of t
 
 @dataclass
 class Term:
+    """One of the values that were added up to make the loss."""
+
     label: str
     tensors: list[int]  # several where a loop made them
 
@@ -38,7 +40,7 @@ def find_terms(trace: Trace) -> list[Term]:
 
 
 class LossSum:
-    """The linear end of the graph."""
+    """The sums and constant factors at the end of the graph, which make the loss out of its terms."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
@@ -241,7 +243,7 @@ def activations(trace: Trace) -> set[int]:
 
 
 class TermsAhead:
-    """Which terms each use of a tensor leads to."""
+    """A table of the terms of the loss that each use of a tensor leads to."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace, self.terms = trace, find_terms(trace)
