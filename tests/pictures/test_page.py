@@ -13,10 +13,12 @@ import pytest
 import torch
 from browsers import NotInstalledError, launch
 from page_user import PageUser
+from patterns import PATTERNS, TOWER
 from selenium.webdriver import Keys
 
 from gradtrace_cli.model.formats.trace_file import load_trace
 from gradtrace_cli.model.reporting import Remarks
+from gradtrace_cli.names.matching import Matcher
 from gradtrace_cli.names.resolve import Resolver
 
 STACK = """
@@ -360,6 +362,19 @@ def test_search_agrees_with_the_command_line(visit, page, gradtrace):
         assert len(page.lit()) == 1, name
     assert page.results("out[0, 1:]")[0][0] == "out"
     assert page.results("model.blocks[2].mlp")[0] == ("blocks.2.mlp", "Sequential")
+
+
+def test_search_reads_patterns_as_the_command_line_does(visit, page, gradtrace):
+    visit(TOWER)
+    assert gradtrace("record train.py -o run.gtrace").code == 0
+    trace = load_trace(Path("run.gtrace"))
+    names = [*filter(None, trace.names.modules), *(tensor.name for tensor in trace.tensors if tensor.name)]
+    for pattern, expected in PATTERNS.items():
+        assert Matcher(trace.names).select(pattern, names) == expected, pattern
+        assert page.results(pattern)[0] == (pattern, f"all {len(expected)} matches"), pattern
+        page.press(Keys.ENTER)
+        listed = page.texts("#details .entries li > * > :first-child")
+        assert {label.removesuffix(" (output)") for label in listed} == expected, pattern
 
 
 def test_search_finds_sets_and_no_two_results_look_alike(visit, page):

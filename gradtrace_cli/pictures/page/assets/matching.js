@@ -1,4 +1,5 @@
 // Finds what a typed text may mean: all that the page shows, and the names that the command line accepts.
+// Patterns are read as names/matching.py reads them, except that case is ignored and all readings count.
 // A result has a `label` and a `note`, and one of `module`, `tensor`, `set`, `row` and `item`.
 
 const SCORES = { exact: 5, ending: 4, set: 3.5, start: 3, within: 2, words: 1 };
@@ -67,18 +68,23 @@ function spellings(text) {
   return [...new Set([text, withoutGrad].flatMap((name) => [name, ...asPaths(name)]).flatMap(countedFromEnd).concat(withoutIndex, withoutFolder))];
 }
 
+// The text, and the text below each variable that it starts with, with subscripts as parts of a path.
 function asPaths(text) {
   const rooted = data.index.moduleVariables.filter(([variable]) => text.startsWith(variable) && /^([.[#]|$)/.test(text.slice(variable.length)))
     .map(([variable, path]) => path + text.slice(variable.length));
   return [text, ...rooted].map((name) => {
     let path = name.replace(/\[\s*["']([^"']*)["']\s*\]/g, ".$1").replace(/^\./, "");
-    for (let found; (found = /\[\s*(-?\d+)\s*\]/.exec(path));) {
+    for (let found; (found = /(?<!\.)\[\s*(-?\d+|\*|\{[\d,-]+\})\s*\]/.exec(path));) {
       const holder = path.slice(0, found.index);
-      const child = [...modules.values()].filter((module) => parentPath(module.path) === holder).sort((a, b) => a.declared - b.declared).at(Number(found[1]));
-      path = (child?.path ?? `${holder}.${found[1]}`) + path.slice(found.index + found[0].length);
+      path = (memberAt(holder, found[1])?.path ?? `${holder}.${found[1]}`.replace(/^\./, "")) + path.slice(found.index + found[0].length);
     }
     return path;
   });
+}
+
+function memberAt(holder, key) {
+  if (!/^-?\d+$/.test(key)) return null;
+  return [...modules.values()].filter((module) => parentPath(module.path) === holder).sort((a, b) => a.declared - b.declared).at(Number(key));
 }
 
 function countedFromEnd(text) {
@@ -94,7 +100,7 @@ function countedFromEnd(text) {
 // A test for names, if the text is a glob or has a range such as h.{1-4,7}.mlp. It does not use a regular
 // expression for the whole, because *a*a*a*a*b in an address would then hang the page.
 function patternOf(text) {
-  const pieces = text.toLowerCase().match(/\*+|\{\d[\d,-]*\}|\[!?[^\]\\[]+\]|[^]/g) ?? [];
+  const pieces = text.toLowerCase().match(/\*+|\{\d[\d,-]*\}|\[[^[\]{}*?"']+\]|[^]/g) ?? [];
   if (!pieces.some((piece) => piece.length > 1 || "*?".includes(piece))) return null;
   const endsOf = pieces.map(pieceMatcher);
   return (name) => {
@@ -112,26 +118,43 @@ function patternOf(text) {
 // For one piece of a pattern: where in a name it can end, if it starts at `at`.
 function pieceMatcher(piece) {
   if (piece[0] === "*") return (name, at) => Array.from({ length: name.length - at + 1 }, (_, more) => at + more);
-  if (piece[0] === "{" && piece.length > 1) {
-    const runs = piece.slice(1, -1).split(",").map((run) => run.split("-").map(Number));
-    return (name, at) => {
-      const digits = /^\d+/.exec(name.slice(at))?.[0];
-      return digits && runs.some((run) => run[0] <= Number(digits) && Number(digits) <= run.at(-1)) ? [at + digits.length] : [];
-    };
-  }
-  let fits = (letter) => piece === "?" || letter === piece;
-  if (piece.length > 1) {
-    const ranges = piece.slice(piece[1] === "!" ? 2 : 1, -1).match(/.-.|./g) ?? [];
-    fits = (letter) => ranges.some((range) => range[0] <= letter && letter <= range.at(-1)) !== (piece[1] === "!");
-  }
-  return (name, at) => (at < name.length && fits(name[at]) ? [at + 1] : []);
+  if (piece.length === 1) return (name, at) => (at < name.length && (piece === "?" || name[at] === piece) ? [at + 1] : []);
+  return piece[0] === "{" ? numberMatcher(piece) : setMatcher(piece);
 }
 
-// A module stands for its output, which would otherwise match beside it.
+function numberMatcher(piece) {
+  const runs = piece.slice(1, -1).split(",").map((run) => run.split("-").map(Number));
+  const isListed = (number) => runs.some((run) => run[0] <= number && number <= run.at(-1));
+  return (name, at) => {
+    const digits = /^(0|[1-9]\d*)/.exec(name.slice(at))?.[0] ?? "";
+    return [...digits].flatMap((_, last) => (isListed(Number(digits.slice(0, last + 1))) ? [at + last + 1] : []));
+  };
+}
+
+// [0] matches both the digit and the subscript.
+function setMatcher(piece) {
+  const isNegated = piece[1] === "!";
+  const ranges = piece.slice(isNegated ? 2 : 1, -1).match(/.-.|./g) ?? [];
+  const fits = (letter) => ranges.some((range) => range[0] <= letter && letter <= range.at(-1)) !== isNegated;
+  return (name, at) => [
+    ...(at < name.length && fits(name[at]) ? [at + 1] : []),
+    ...(name.startsWith(piece, at) ? [at + piece.length] : []),
+  ];
+}
+
+// A tensor's names, with h for h#2. A module's path, whole or shortened, is left to the module, or its output would
+// match beside it.
+function ownNames(names, modulePaths) {
+  const withStems = [...new Set(names.flatMap((name) => [name, name.replace(/#\d+$/, "")]))];
+  const paths = withStems.filter((name) => modulePaths.has(name));
+  return withStems.filter((name) => !paths.some((path) => path === name || (name.includes(".") && path.endsWith(`.${name}`))));
+}
+
 function globMatches(text) {
-  const tests = [text, ...asPaths(text).slice(1)].map(patternOf).filter(Boolean);
-  const fits = ({ module, names }) => names.some((name) => (module || !modulePaths.has(name)) && tests.some((test) => test(name)));
+  const readings = [text, text.replace(/\.grad$/, "")].flatMap((typed) => [typed, ...asPaths(typed)]);
+  const tests = [...new Set(readings)].map(patternOf).filter(Boolean);
   const modulePaths = new Set([...modules.keys()].map((path) => path.toLowerCase()));
+  const fits = ({ module, names }) => (module ? names : ownNames(names, modulePaths)).some((name) => tests.some((test) => test(name)));
   return tests.length ? catalogue().filter((entry) => (entry.module || entry.tensor) && fits(entry)) : [];
 }
 
