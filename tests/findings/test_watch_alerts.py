@@ -5,7 +5,7 @@ from array import array
 
 import pytest
 import torch
-from runs import BROKEN, HEALTHY, TROUBLE
+from runs import BROKEN, HEALTHY, TROUBLE, language, sharpen_attention
 
 import gradtrace_cli as gt
 from gradtrace_cli.findings.alerts.monitor import MOST_ALERTS, Monitor
@@ -22,8 +22,6 @@ EXPECTED = {
     "huge inputs": ("spike", AT_ONCE, "batch", "One batch stood out"),
     "huge inputs with SGD": ("spike", AT_ONCE, "batch", "One batch stood out"),
     "other data": ("spike", AT_ONCE, "change", "settled near"),
-    # Whether a saturated softmax passes on zeros or rounding noise depends on torch's kernel.
-    "attention logits": ("zero or vanishing", range(TROUBLE + 1, LATER.stop), None, "weight had grown"),
     "dying layer": ("zero", AT_ONCE, None, "At 3, 100% of the ReLU units are dead"),
     "saturating layer": ("vanishing", AT_ONCE, None, "fell from"),
     "late NaN": ("nonfinite", AT_ONCE, None, "The loss was nan"),
@@ -38,18 +36,40 @@ def alerts_of(train, seed):
     return run.alerts
 
 
-@pytest.mark.parametrize("name", BROKEN)
+@pytest.mark.parametrize("name", [name for name in BROKEN if name != "attention logits"])
 def test_a_known_cause_is_told(name):
     kind, steps, cause, words = EXPECTED[name]
     first, *later = alerts_of(BROKEN[name], 0)
-    assert first.kind in kind.split(" or ")
+    assert first.kind == kind
     assert first.cause == cause
     assert first.step in steps
     assert first.call == first.step
     assert words in first.message
     assert all("It follows the alert" in alert.message for alert in later)
-    if name == "attention logits":
-        assert set(first.first[:2]) == {"blocks.0.key.weight", "blocks.0.query.weight"}
+
+
+def test_saturated_attention_is_told_as_what_the_kernel_makes_of_it():
+    """A saturated softmax passes on exact zeros up to torch 2.13, and rounding noise in 2.14."""
+    norms = {}  # by step: of the keys' gradient, read here and not by gradtrace
+
+    def meddle(step, model, targets):
+        if step > 1:
+            norms[step - 1] = model.blocks[0].key.weight.grad.double().norm().item()
+        sharpen_attention(step, model, targets)
+
+    def first_below(size):
+        return next(step for step, norm in norms.items() if step >= TROUBLE and norm < size)
+
+    (alert,) = alerts_of(lambda: language(300, meddle=meddle), 0)
+    last_alive = max(step for step, norm in norms.items() if norm)
+    if last_alive < max(norms):
+        assert (alert.kind, alert.step) == ("zero", last_alive + 1)
+    else:
+        assert alert.kind == "vanishing"
+        assert first_below(2e-5) <= alert.step <= first_below(2e-6)  # some 1e-4 of its highest; three steps
+    assert (alert.cause, alert.call) == (None, alert.step)
+    assert set(alert.first[:2]) == {"blocks.0.key.weight", "blocks.0.query.weight"}
+    assert "weight had grown" in alert.message
 
 
 @pytest.mark.parametrize("seed", range(2))

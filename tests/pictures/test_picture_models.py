@@ -117,7 +117,10 @@ def test_a_mixture_of_experts_shows_its_router_and_experts(write, render):
     write(MIXTRAL)
     seen = render("train.py")
     # Older torch has nodes for slices that take everything, and their box uses up the room.
-    mlp = ["layers.0.mlp"] if "slice, slice, slice" in seen.titles else ["layers.0.mlp.gate", "layers.0.mlp.experts"]
+    first_column = torch.ones(2, 2, requires_grad=True)[:, 0]
+    has_idle_slices = first_column.grad_fn.next_functions[0][0].name() == "SliceBackward0"
+    assert ("slice, slice, slice" in seen.titles) == has_idle_slices
+    mlp = ["layers.0.mlp"] if has_idle_slices else ["layers.0.mlp.gate", "layers.0.mlp.experts"]
     assert {"layers.0.self_attn", *mlp, "layers.1"} <= set(seen.titles)
     assert len(seen.boxes) <= 25
     assert seen.struck_words() == []
