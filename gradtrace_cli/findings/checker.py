@@ -19,6 +19,8 @@ from gradtrace_cli.model.updates import GradEvent, UpdateOutcome, WeightUpdate
 
 
 class Checker:
+    """The judge of one run: it shows the evidence to every rule, and gathers their findings."""
+
     def __init__(self, rules: Sequence[type[Rule]] = RULES) -> None:
         self.rules = [rule() for rule in rules]
         self.timeline = Timeline()

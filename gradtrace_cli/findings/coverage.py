@@ -10,26 +10,15 @@ from gradtrace_cli.model.evidence import OptimizerFacts
 
 
 class Coverage:
+    """How a run's optimizers cover its leaves: which are trained, which are left out, and which were meant to learn."""
+
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
         self.optimizers = list(timeline.optimizers.values())
         members = [leaf for optimizer in self.optimizers for leaf in timeline.members(optimizer)]
         self.trained = [leaf for leaf in members if leaf.live_calls]
         self.trained_models = {leaf.facts.model for leaf in self.trained}
-        held = {leaf.facts.key for leaf in members}
-        outside = [leaf for key, leaf in timeline.leaves.items() if key not in held]
-        # Whoever writes to one of a module's parameters by hand is looking after that module.
-        tended = {
-            (leaf.facts.model, leaf.facts.module) for leaf in outside if _is_written_to(leaf) and leaf.facts.model
-        }
-        # With master weights, the optimizer steps on gradients that the script hands it, and copies the result back.
-        has_masters = any(leaf.good_steps and not leaf.live_calls for leaf in members)
-        self.left_out = [
-            leaf
-            for leaf in outside
-            if self.optimizers and not has_masters and leaf.live_calls and not (leaf.changed or leaf.asked_for)
-            if (leaf.facts.model, leaf.facts.module) not in tended
-        ]
+        self.left_out = _left_out(timeline, members) if self.optimizers else []
         self.idle = next((o for o in self.optimizers if timeline.is_judged(o) and self._is_idle(o)), None)
 
     def starved(self, rule: str) -> Iterator[tuple[LeafHistory, Miss]]:
@@ -77,6 +66,22 @@ class Coverage:
             return bool(used)
         # What is frozen gives way only to what came later, as LoRA's weights do.
         return any(leaf.facts.key > optimizer.key for leaf in used)
+
+
+def _left_out(timeline: Timeline, members: list[LeafHistory]) -> list[LeafHistory]:
+    """The leaves that get gradients, and that neither an optimizer nor the script updates."""
+    # With master weights, the optimizer steps on gradients that the script hands it, and copies the result back.
+    if any(leaf.good_steps and not leaf.live_calls for leaf in members):
+        return []
+    held = {leaf.facts.key for leaf in members}
+    outside = [leaf for key, leaf in timeline.leaves.items() if key not in held]
+    # Whoever writes to one of a module's parameters by hand is looking after that module.
+    tended = {(leaf.facts.model, leaf.facts.module) for leaf in outside if _is_written_to(leaf) and leaf.facts.model}
+    return [leaf for leaf in outside if _wastes_gradient(leaf) and (leaf.facts.model, leaf.facts.module) not in tended]
+
+
+def _wastes_gradient(leaf: LeafHistory) -> bool:
+    return bool(leaf.live_calls) and not (leaf.changed or leaf.asked_for)
 
 
 def is_passing_copy(leaf: LeafHistory) -> bool:

@@ -19,6 +19,8 @@ _GRADUAL_PART = 100.0
 
 
 class Layer(NamedTuple):
+    """One use of a weight matrix or kernel, with the size of the gradient at its output."""
+
     output: int  # a tensor
     leaf: int  # its weight
     norm: float  # of the gradient at its output

@@ -30,6 +30,8 @@ class Deposit:
 
 @dataclass(eq=False)
 class Clip:
+    """One call that clips gradients, and whether anything used the result."""
+
     site: Site
     limit: float
     state: str  # of the gradients that it met: "no parameters", "empty", "used" by a step already, or "fresh"
@@ -40,12 +42,12 @@ class Clip:
 
 @dataclass
 class Account:
-    """One leaf's `.grad`."""
+    """What is in one leaf's `.grad`, and what has been done to it since the last step."""
 
     norm: float = 0.0
     deposits: list[Deposit] = field(default_factory=list)  # since it was last stepped or cleared
     left_over: float = 0.0  # the norm of what a step had used, and nothing has cleared since
-    left_by: Step | None = None
+    left_by: LedgerStep | None = None
     scale: float = 1.0  # GradScaler's factor, until that is divided out
     clips: list[Clip] = field(default_factory=list)
     read_at: Site | None = None
@@ -55,7 +57,9 @@ class Account:
 
 
 @dataclass
-class Step:
+class LedgerStep:
+    """One optimizer step, with what was in each `.grad` that it used."""
+
     optimizer: OptimizerFacts
     site: Site
     accounts: dict[int, Account]  # as it found them, by key
@@ -63,14 +67,16 @@ class Step:
 
 
 class Ledger:
+    """The account of which backward calls are in each `.grad`, and of what each step used."""
+
     def __init__(self) -> None:
-        self.steps: deque[Step] = deque(maxlen=_MOST_KEPT)
+        self.steps: deque[LedgerStep] = deque(maxlen=_MOST_KEPT)
         self.clips: deque[Clip] = deque(maxlen=_MOST_KEPT)
         self.accounts: dict[int, Account] = defaultdict(Account)
         self.calls = 0
         self._last_clear: Site | None = None
 
-    def add(self, event: GradEvent) -> Step | None:
+    def add(self, event: GradEvent) -> LedgerStep | None:
         if event.optimizer is not None:
             return self._step(event, event.optimizer)
         accounts = [self.accounts[key] for key in event.norms]
@@ -144,8 +150,8 @@ class Ledger:
             if norm * math.sqrt(account.scale) < account.norm:  # it has divided the factor out itself
                 account.scale = 1.0
 
-    def _step(self, event: GradEvent, optimizer: OptimizerFacts) -> Step:
-        step = Step(optimizer, event.site, {key: self.accounts[key] for key in event.norms}, self.calls)
+    def _step(self, event: GradEvent, optimizer: OptimizerFacts) -> LedgerStep:
+        step = LedgerStep(optimizer, event.site, {key: self.accounts[key] for key in event.norms}, self.calls)
         summary = replace(step, accounts={})  # or each step would keep all the earlier ones alive
         for key, account in step.accounts.items():
             account.norm = event.norms[key]

@@ -11,7 +11,10 @@ from gradtrace_cli.model.trace import Finding
 
 
 class Rule:
-    """Judges plain evidence, and never a name, a path or the words on a line. One instance serves one run."""
+    """The code for one kind of finding.
+
+    It judges plain evidence, and never a name, a path or the words on a line. One instance serves one run.
+    """
 
     kind: ClassVar[str]
     needs: ClassVar[tuple[type, ...]] = ()  # the kinds of evidence; the probes that give them are installed

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from gradtrace_cli.findings.common import about
-from gradtrace_cli.findings.ledger import Ledger, Step
+from gradtrace_cli.findings.ledger import Ledger, LedgerStep
 from gradtrace_cli.model.evidence import Backward, LeafState, OptimizerFacts
 from gradtrace_cli.model.trace import Finding, TensorFacts
 from gradtrace_cli.model.updates import UpdateOutcome, WeightUpdate
@@ -36,6 +36,8 @@ class Miss:
 
 @dataclass
 class LeafHistory:
+    """What has happened to one leaf so far: when it got a gradient, and why it missed one."""
+
     name: str | None
     state: LeafState
     first_fingerprint: object
@@ -94,6 +96,8 @@ class LeafHistory:
 
 @dataclass
 class Timeline:
+    """What the rules know of a run so far: its leaves, optimizers, backward calls and steps."""
+
     leaves: dict[int, LeafHistory] = field(default_factory=dict)  # by key
     optimizers: dict[int, OptimizerFacts] = field(default_factory=dict)
     ledger: Ledger = field(default_factory=Ledger)
@@ -147,7 +151,7 @@ class Timeline:
                 leaf.live, leaf.uses = True, (min(users, default=0), max(users, default=0))
                 leaf.live_calls += 1
 
-    def add_step(self, step: Step) -> None:
+    def add_step(self, step: LedgerStep) -> None:
         self.steps += 1
         self.optimizers[step.optimizer.key] = step.optimizer
         self.stepped[step.optimizer.key] += 1

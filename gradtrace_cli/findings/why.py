@@ -30,6 +30,8 @@ _TINY = 1e-6  # of the neighbours' gradient
 
 @dataclass
 class Comparisons:
+    """How large a tensor's gradient and update are, beside its neighbours and its weight."""
+
     size: float | None = None  # the gradient's RMS, over the median of its neighbours'
     update: float | None = None  # the largest change in a step, over the size of the weight
     is_leaf: bool = False
@@ -40,6 +42,8 @@ class Comparisons:
 
 
 class Why:
+    """The follower of one tensor through a run, which says in the end why its gradient is as it is."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self._checker = Checker()  # only for its rules
@@ -96,20 +100,31 @@ class Why:
         if self._key is not None:
             self.comparisons.update = timeline.update_ratio(self._key)
         own = [finding for finding in findings if self._is_affected_by(finding)]
-        faults = [finding for finding in own if finding.severity != "note"]
+        faults = [finding for finding in own if finding.severity != "note"] or self._causes_of_crash(findings)
+        if faults:
+            return faults
         cause = self._cause
-        if not faults and self._crashed:
-            faults = [f for f in findings if f.kind in _FATAL or (cause is None and f.severity == "error")]
-        if not faults and cause is not None and (self.descent is None or cause.kind == "nonfinite"):
-            same = [finding for finding in findings if finding.kind == cause.kind == "nonfinite"]
-            # However deliberate it looks, it is the answer to the question.
-            return [
-                about((same or [cause])[0], self.name, severity="warning" if own or cause.severity == "note" else None)
-            ]
+        if cause is not None and (self.descent is None or cause.kind == "nonfinite"):
+            return [self._as_answer(cause, findings, has_notes=bool(own))]
         size = self.comparisons.size
-        if not faults and size is not None and size < _TINY:
+        if size is not None and size < _TINY:
             return [self._too_small(size, own)]
-        return faults or own
+        return own
+
+    def _causes_of_crash(self, findings: list[Finding]) -> list[Finding]:
+        """If the script died before the tensor got its gradient, what it died of is the answer."""
+        if not self._crashed:
+            return []
+        return [
+            found for found in findings if found.kind in _FATAL or (self._cause is None and found.severity == "error")
+        ]
+
+    def _as_answer(self, cause: Finding, findings: list[Finding], has_notes: bool) -> Finding:
+        """However deliberate the cause looks, it is the answer to the question, and so no mere note."""
+        severity = "warning" if has_notes or cause.severity == "note" else None
+        if cause.kind == "nonfinite":  # the run's own finding says at which call it began
+            cause = next((finding for finding in findings if finding.kind == "nonfinite"), cause)
+        return about(cause, self.name, severity=severity)
 
     def _is_affected_by(self, finding: Finding) -> bool:
         lies_before = (

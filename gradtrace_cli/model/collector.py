@@ -20,10 +20,11 @@ def collector_paused() -> Iterator[None]:
 
 
 class CollectorAllowance:
-    """Python collects garbage after so many new objects, and now and then looks through all that torch has made.
+    """A raise of the garbage collector's threshold by as many objects as gradtrace keeps.
 
-    What gradtrace keeps of a long forward pass would set that off again and again. So the threshold rises with it, and
-    the program's garbage is collected about as often as it would be without gradtrace.
+    Python collects after so many new objects, and now and then looks through all that torch has made. What gradtrace
+    keeps of a long forward pass would set that off again and again. With the allowance, the program's garbage is
+    collected about as often as it would be without gradtrace.
     """
 
     def __init__(self) -> None:

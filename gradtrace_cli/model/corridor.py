@@ -14,6 +14,8 @@ _BEFORE_A_LAYER = operations.VIEWS | {"to"}
 
 @dataclass
 class Corridor:
+    """The part of the graph that lies on the paths from some tensors to others."""
+
     sources: list[int]
     targets: list[int]
     tensors: set[int]

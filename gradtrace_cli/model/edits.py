@@ -14,6 +14,8 @@ _ACTIONS = "zero, scale K, reverse, clip K, clipnorm K or nan_to_num"
 
 @dataclass(frozen=True)
 class Edit:
+    """One `--edit "A via B: ACTION"`: a change to the gradient that a tensor gets from some of its uses."""
+
     text: str
     tensor: str
     via: str

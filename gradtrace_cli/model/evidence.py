@@ -58,6 +58,8 @@ class Backward:
 
 @dataclass(frozen=True, slots=True)
 class Error:
+    """An exception that the script raised or ran into."""
+
     text: str
     cause: str | None = None  # one of those in torch_compat/errors.py
 
@@ -98,6 +100,8 @@ class Group:
 
 @dataclass(slots=True)
 class OptimizerFacts:
+    """One optimizer: where it was made, and which leaves it holds."""
+
     key: int  # like those of tensors, it is larger if it was made later
     site: Site
     groups: list[Group]

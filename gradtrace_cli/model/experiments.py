@@ -34,7 +34,7 @@ class Mismatch:
 
 @dataclass(slots=True)
 class Damage:
-    """A custom backward writes to memory that is not its own."""
+    """A write by a custom backward to memory that is not its own."""
 
     location: Location | None
     argument: str | None  # None for the incoming gradient
@@ -43,6 +43,8 @@ class Damage:
 
 @dataclass(slots=True)
 class BackwardTrial:
+    """The result of testing one custom Function's backward on copies."""
+
     node: int
     mismatches: list[Mismatch] = field(default_factory=list)
     damage: list[Damage] = field(default_factory=list)
@@ -66,14 +68,14 @@ class Leak:
 
 @dataclass(slots=True)
 class SampleTrial:
-    """One sample of the batch was changed."""
+    """The result of changing one sample of the batch: whether the predictions for others moved."""
 
     leak: Leak | None
 
 
 @dataclass(slots=True)
 class FutureTrial:
-    """The later inputs were changed, in a task whose targets are the inputs that follow."""
+    """The result of changing the later inputs, in a task whose targets are the inputs that follow."""
 
     leak: Leak | None
     unshifted: bool = False  # the model is causal, and each target is the input at its own position
@@ -81,7 +83,7 @@ class FutureTrial:
 
 @dataclass(slots=True)
 class AllPairs:
-    """Two tensors with one value for each sample were broadcast against each other, and the result was averaged."""
+    """A loss that broadcast two tensors with one value for each sample against each other, and averaged that."""
 
     op: str
     site: Site
@@ -93,7 +95,7 @@ class AllPairs:
 
 @dataclass(slots=True)
 class WrongForm:
-    """A function got probabilities, logits or log-probabilities, and wants another of them."""
+    """A call that got probabilities, logits or log-probabilities, and wants another of them."""
 
     op: str
     site: Site

@@ -18,6 +18,8 @@ Cause = Literal["updates", "batch", "change"]
 
 
 class Parameter(Struct, frozen=True, array_like=True):
+    """One parameter that an optimizer trains."""
+
     name: str
     group: int  # of its optimizer
     is_matrix: bool  # it has several axes, as a bias or a gain has not
@@ -32,7 +34,7 @@ class Track(Struct, frozen=True, cache_hash=True):
 
 
 class Step(Struct, array_like=True, gc=False):
-    """The arrays have one number for each parameter of the track."""
+    """What was measured at one optimizer step. The arrays have one number for each parameter of the track."""
 
     number: int
     track: int
@@ -56,7 +58,7 @@ class Step(Struct, array_like=True, gc=False):
 
 
 class Activity(Struct, array_like=True):
-    """Of one forward pass, by module."""
+    """How large and how dead each module's output was, in one forward pass."""
 
     step: int
     rms: dict[str, float]
@@ -64,6 +66,8 @@ class Activity(Struct, array_like=True):
 
 
 class Alert(Struct):
+    """One event in a run, such as a spike of the loss, with where it began and what to do."""
+
     kind: AlertKind
     step: int  # at which it began
     call: int | None
@@ -75,7 +79,7 @@ class Alert(Struct):
 
 
 class Summary(Struct):
-    """What is rewritten as the run goes on."""
+    """The facts about a run as a whole, which are rewritten as it goes on."""
 
     steps: int = 0  # all that were made, kept or not
     alerts: list[Alert] = []
@@ -87,6 +91,8 @@ class Summary(Struct):
 
 
 class History(Struct):
+    """A whole run as plain values, step by step."""
+
     tracks: list[Track] = []
     steps: list[Step] = []
     activity: list[Activity] = []

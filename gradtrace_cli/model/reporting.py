@@ -23,7 +23,7 @@ class Stdout(Protocol):
 
 
 class Remarks(list[str]):
-    """Whatever was approximated, hidden or altered, each said once."""
+    """The sentences on whatever was approximated, hidden or altered, each said once."""
 
     def add(self, text: str) -> None:
         if text not in self:

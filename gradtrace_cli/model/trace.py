@@ -50,6 +50,8 @@ class Grad:
 
 @dataclass(frozen=True, slots=True)
 class Location:
+    """One line of source."""
+
     file: str
     line: int
     function: str = ""
@@ -160,7 +162,7 @@ class Edge:
 class Cut:
     """A place where a value left the graph. Repeats of the same line are one cut."""
 
-    kind: str  # analysis/findings/cuts.py explains each
+    kind: str  # findings/rules/cut.py explains each
     how: str  # as the user would spell it, such as ".detach()"
     site: Site  # the line to edit
     op_site: Site  # where the value was computed; differs from `site` when grad mode was switched elsewhere
@@ -187,6 +189,8 @@ class Local:
 
 @dataclass
 class Names:
+    """What the user calls the tensors and modules of a trace."""
+
     variables: dict[str, int] = field(default_factory=dict)  # as seen from the backward call
     module_variables: dict[str, str] = field(default_factory=dict)  # variable -> module path
     parameters: dict[str, int] = field(default_factory=dict)
@@ -196,6 +200,8 @@ class Names:
 
 @dataclass(slots=True)
 class EditedEdge:
+    """An edge that `--edit` changed, with its gradient before and after."""
+
     edit: str
     edge: int
     before: Grad | None
@@ -228,6 +234,8 @@ class Finding:
 
 @dataclass
 class Trace:
+    """One forward and backward pass as plain values: nodes, tensors, edges, names, lines and gradient norms."""
+
     nodes: list[Node] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)
     edges: list[Edge] = field(default_factory=list)

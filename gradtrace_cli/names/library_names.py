@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import lru_cache
 
 from gradtrace_cli.model.trace import Trace
@@ -18,6 +19,19 @@ def library_variables(trace: Trace) -> dict[str, list[int]]:
     taken = {*names.variables, *names.modules, *names.module_variables, *names.parameters}
     taken.update(local.name for local in names.locals)
     variables: dict[str, list[int]] = defaultdict(list)
+    for target, tensor in _assigned_values(trace):
+        if target != "_" and target not in taken:
+            variables[target].append(tensor)
+    named = {tensor for values in variables.values() for tensor in values}
+    for index, value in enumerate(trace.tensors):
+        function = _returned_by(trace, index) if value.shape == () and index not in named else None
+        if function is not None and function not in taken:
+            variables[function].append(index)
+    return dict(variables)
+
+
+def _assigned_values(trace: Trace) -> Iterator[tuple[str, int]]:
+    """Each variable that a library's line assigns, with the tensor that it got."""
     for index, node in enumerate(trace.nodes):
         line = node.site.library
         assignment = None if line is None or line.in_torch else _assignment(line.text)
@@ -26,15 +40,7 @@ def library_variables(trace: Trace) -> dict[str, list[int]]:
         targets, operation = assignment
         made = trace.outputs[index]
         if operation == _ALIASES.get(node.op, node.op) and len(made) == len(targets) and _ends_its_line(trace, index):
-            for target, tensor in zip(targets, made, strict=True):
-                if target != "_" and target not in taken:
-                    variables[target].append(tensor)
-    named = {tensor for values in variables.values() for tensor in values}
-    for index, value in enumerate(trace.tensors):
-        function = _returned_by(trace, index) if value.shape == () and index not in named else None
-        if function is not None and function not in taken:
-            variables[function].append(index)
-    return dict(variables)
+            yield from zip(targets, made, strict=True)
 
 
 def numbered_library_names(trace: Trace) -> dict[int, str]:

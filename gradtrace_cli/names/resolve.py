@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from gradtrace_cli.model.errors import GradtraceError, UnknownNameError
 from gradtrace_cli.model.modules import enclosing_modules, nodes_inside, outputs_of, path_prefixes
 from gradtrace_cli.model.reporting import Remarks
-from gradtrace_cli.model.trace import Location, Site, Trace
+from gradtrace_cli.model.trace import Local, Location, Site, Trace
 from gradtrace_cli.names.globs import expand_ranges, is_glob
 from gradtrace_cli.names.indexing import Item, Selection, narrowed, split_index
 from gradtrace_cli.names.library_names import library_variables
@@ -230,49 +230,39 @@ class Resolver:
     def _local(self, spelling: Spelling) -> _Match | None:
         if spelling.local is None:
             return None
-        function, name = spelling.local
-        every = self.trace.names.locals
-        found = [local for local in every if local.name == name and function_matches(local.function, function)]
-        if function is None:
-            found = [local for local in found if local.visible] or found
-            # Lightning's validation_step runs first, with the same names as training_step.
-            tensors = self.trace.tensors
-            found = [local for local in found if any(tensors[v].node is not None for v in local.values)] or found
-        else:
-            found = [local for local in found if local.function == function] or found
+        found = self._locals_called(*spelling.local)
         if any(local.values != found[0].values for local in found):
-            stems = dict(zip(map(id, every), local_stems(self.trace), strict=True))
+            stems = dict(zip(map(id, self.trace.names.locals), local_stems(self.trace), strict=True))
             typed = [(stems[id(local)] + ("#1" if len(local.values) > 1 else ""), local.values[0]) for local in found]
             raise self._ambiguous(spelling.stem, typed)
         return _Match(found[0].values) if found else None
 
+    def _locals_called(self, function: str | None, name: str) -> list[Local]:
+        """Of several, the likeliest."""
+        every = self.trace.names.locals
+        found = [local for local in every if local.name == name and function_matches(local.function, function)]
+        if function is not None:
+            return [local for local in found if local.function == function] or found
+        found = [local for local in found if local.visible] or found
+        # Lightning's validation_step runs first, with the same names as training_step.
+        return list(filter(self._is_in_graph, found)) or found
+
+    def _is_in_graph(self, local: Local) -> bool:
+        return any(self.trace.tensors[value].node is not None for value in local.values)
+
     def _line(self, spelling: Spelling) -> _Match | None:
         if spelling.line is None:
             return None
-        trace = self.trace
         file, line = spelling.line
-        hits: dict[int, Location | None] = {}
-        for node in trace.nodes:
-            if id(node.site) not in hits:
-                hits[id(node.site)] = _frame_at(node.site, file, line)
-        files = sorted({hit.file for hit in hits.values() if hit})
-        if len(files) > 1:
-            raise GradtraceError(f"'{spelling.stem}' is ambiguous. Use {' or '.join(f'{f}:{line}' for f in files)}.")
-        on_line = {index for index, node in enumerate(trace.nodes) if hits[id(node.site)]}
+        on_line = _nodes_on_line(self.trace, file, line)
         if not on_line:
             return None
-        operations = {index for index in on_line if not trace.nodes[index].is_leaf}
-        made = operations or on_line
-        functions = {hit.function for hit in hits.values() if hit}
-        kept = {value for local in trace.names.locals if local.function in functions for value in local.values}
-        kept.update(trace.roots)
-        results = [
-            tensor
-            for node in sorted(made)
-            for tensor in trace.outputs[node]
-            if tensor in kept or any(trace.edges[edge].consumer not in made for edge in trace.uses[tensor])
-        ]
-        return _Match(results, nodes=operations)
+        files = sorted({frame.file for frame in on_line.values()})
+        if len(files) > 1:
+            raise GradtraceError(f"'{spelling.stem}' is ambiguous. Use {' or '.join(f'{f}:{line}' for f in files)}.")
+        operations = {index for index in on_line if not self.trace.nodes[index].is_leaf}
+        functions = {frame.function for frame in on_line.values()}
+        return _Match(_results_of_line(self.trace, operations or set(on_line), functions), nodes=operations)
 
     def _node(self, spelling: Spelling) -> _Match | None:
         if spelling.node is None:
@@ -340,6 +330,25 @@ class Resolver:
             return UnknownNameError(f"Nothing is called '{stem}'. Did you mean {', '.join(near)}?")
         some = f" Some names: {', '.join(known[:6])}." if known else ""
         return UnknownNameError(f"Nothing is called '{stem}'.{some} `gradtrace grads` lists every name.")
+
+
+def _nodes_on_line(trace: Trace, file: str, line: int) -> dict[int, Location]:
+    """The nodes that were made while a line ran, each with that line's frame."""
+    sites = {id(node.site): node.site for node in trace.nodes}
+    frames = {key: _frame_at(site, file, line) for key, site in sites.items()}
+    return {index: frame for index, node in enumerate(trace.nodes) if (frame := frames[id(node.site)])}
+
+
+def _results_of_line(trace: Trace, nodes: set[int], functions: set[str]) -> list[int]:
+    """What outlasts the line: a root, a value in one of its function's variables, or one that another line uses."""
+    kept = {value for local in trace.names.locals if local.function in functions for value in local.values}
+    kept.update(trace.roots)
+    return [
+        tensor
+        for node in sorted(nodes)
+        for tensor in trace.outputs[node]
+        if tensor in kept or any(trace.edges[edge].consumer not in nodes for edge in trace.uses[tensor])
+    ]
 
 
 def _frame_at(site: Site, file: str, line: int) -> Location | None:

@@ -38,7 +38,7 @@ class Variable:
 
 @dataclass(frozen=True)
 class Spelling:
-    """A name, less its `#2`, `#-1` or `#*`, read in each way that it can be."""
+    """A typed name, split from its `#2`, `#-1` or `#*`, and read in each way that it can be."""
 
     text: str
     stem: str

@@ -30,6 +30,8 @@ _WORDS = {
 
 
 class Badge(NamedTuple):
+    """The numbered label of a finding on its box."""
+
     number: int
     words: str
     ink: str

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from gradtrace_cli.model.trace import Grad, Shape
 from gradtrace_cli.pictures.alarms import Badge, badge_of
-from gradtrace_cli.pictures.folding.groups import Group, members_of, result_of
+from gradtrace_cli.pictures.folding.groups import NodeGroup, members_of, result_of
 from gradtrace_cli.pictures.folding.scene import Box, Link, Scene, summed_gradient
 from gradtrace_cli.pictures.names import Namer
 from gradtrace_cli.pictures.style import ink_of
@@ -26,6 +26,8 @@ Line = tuple[str, str]  # the text, and the name of its colour
 
 @dataclass
 class BoxCaption:
+    """The words on one box, and how the box looks."""
+
     title: str
     look: str  # operation, module, repeat, leaf, outside, cut, harmless_cut or absent
     lines: list[Line] = field(default_factory=list)
@@ -43,6 +45,8 @@ class BoxCaption:
 
 @dataclass
 class LinkCaption:
+    """The words on one link, and how its line looks."""
+
     look: str  # a key of style.LINES
     lines: list[str] = field(default_factory=list)
     size: float | None = None  # what the width shows
@@ -51,6 +55,8 @@ class LinkCaption:
 
 
 class Captions:
+    """The writer of the captions for one scene's boxes and links."""
+
     def __init__(self, scene: Scene, namer: Namer, top_paths: Sequence[set[int]] = ()) -> None:
         self._scene, self._trace, self._namer, self._top_paths = scene, scene.trace, namer, top_paths
         self._branches: dict[int, list[Link]] = defaultdict(list)  # by tensor
@@ -90,7 +96,7 @@ class Captions:
         caption.badges = [badge_of(mark) for mark in box.marks[:_MOST_LISTED]]
         return caption
 
-    def _group(self, box: Box, group: Group) -> BoxCaption:
+    def _group(self, box: Box, group: NodeGroup) -> BoxCaption:
         trace, namer = self._trace, self._namer
         title = namer.title(group)
         if group.kind in ("call", "turn") and (variable := namer.variable(result_of(trace, group))):
@@ -118,7 +124,7 @@ class Captions:
         troubles = {alarms.get(edge) for tensor in troubled for edge in self._trace.uses[tensor]}
         return ink_of(next((trouble for trouble in _TROUBLE_WORDS if trouble in troubles), None))
 
-    def _facts(self, group: Group, title: str) -> str:
+    def _facts(self, group: NodeGroup, title: str) -> str:
         """The line under a group's title: what it holds, the shape of its result, and where it was made."""
         trace = self._trace
         facts = []
@@ -133,14 +139,14 @@ class Captions:
             facts.append(line)
         return " · ".join(facts)
 
-    def _users_line(self, group: Group) -> str | None:
+    def _users_line(self, group: NodeGroup) -> str | None:
         """Inside a library's model, every operation has the same user line, so the library's line says more."""
         node = self._trace.nodes[group.nodes[-1]]
         outer = 0 if node.call is None else len(self._trace.calls[node.call].site.frames)
         location = node.site.location if len(node.site.frames) > outer else node.site.library
         return None if location is None or location.in_torch else str(location)
 
-    def _add_parameters(self, caption: BoxCaption, box: Box, group: Group) -> None:
+    def _add_parameters(self, caption: BoxCaption, box: Box, group: NodeGroup) -> None:
         trace, members = self._trace, set(group.nodes)
         grads = [trace.tensors[tensor].grad for tensor in box.parameters]
         if len(grads) <= 2 and group.call is not None:
@@ -229,32 +235,45 @@ class Captions:
         if not link.edges:
             lines = {"bridge": ["via hidden"], "cut": ["stops"]}.get(link.kind, [])
             return LinkCaption(self._look_of_cuts(link.source) if link.kind == "cut" else "absent", lines)
-        trace, shares = self._trace, self._scene.selection.shares
-        grad, exact = summed_gradient(trace, link.edges)
+        caption = self._gradient_on(link)
+        self._add_share(caption, link)
+        if name := self._name_on(link):
+            caption.lines.insert(0, name)
+        self._add_top_paths(caption, link)
+        if link.kind == "bridge":
+            caption.lines.append("via hidden")
+        return caption
+
+    def _gradient_on(self, link: Link) -> LinkCaption:
+        grad, exact = summed_gradient(self._trace, link.edges)
         text = grad_text(grad) if exact else f"{len(link.edges):,} edges, largest {grad_text(grad)}"
         look: str = trouble_of(grad) or "plain"
         if look != "plain" and not any(edge in self._scene.selection.alarms for edge in link.edges):
             look = f"harmless_{look}"
-        caption = LinkCaption(look, [text], grad.norm if grad else None, not exact)
+        return LinkCaption(look, [text], grad.norm if grad else None, not exact)
+
+    def _add_share(self, caption: LinkCaption, link: Link) -> None:
+        """With --from, its share of the source's gradient. Otherwise its share of the sum that it joins, if any."""
+        shares = self._scene.selection.shares
         share = sum(shares[edge] for edge in link.edges) if shares else self._share_at_junction(link)
-        if shares and share is not None:
+        if share is None:
+            return
+        if shares:
             caption.size = abs(share)
-        if share is not None and caption.look == "plain":
-            caption.lines = [f"{percent(share)} · {text}" if shares else f"{text} · {percent(share)} of Σ"]
-            if not exact:  # too long for one line
-                caption.lines = caption.lines[0].split(" · ")
-            caption.is_branch = not shares
-            caption.look = "negative" if share < 0 else "plain"
-        if name := self._name_on(link):
-            caption.lines.insert(0, name)
-        on_paths = [rank for rank, edges in enumerate(self._top_paths, 1) if not edges.isdisjoint(link.edges)]
-        if on_paths and caption.look == "plain":
+        if caption.look != "plain":
+            return
+        (gradient,) = caption.lines
+        parts = [percent(share), gradient] if shares else [gradient, f"{percent(share)} of Σ"]
+        caption.lines = parts if caption.inexact else [" · ".join(parts)]  # "N edges, largest" needs a line to itself
+        caption.is_branch = not shares
+        caption.look = "negative" if share < 0 else "plain"
+
+    def _add_top_paths(self, caption: LinkCaption, link: Link) -> None:
+        ranks = [rank for rank, edges in enumerate(self._top_paths, 1) if not edges.isdisjoint(link.edges)]
+        if ranks and caption.look == "plain":
             caption.look = "path"
-        if on_paths and len(on_paths) < len(self._top_paths):
-            caption.lines.append(f"path {', '.join(map(str, on_paths))}")
-        if link.kind == "bridge":
-            caption.lines.append("via hidden")
-        return caption
+        if ranks and len(ranks) < len(self._top_paths):
+            caption.lines.append(f"path {', '.join(map(str, ranks))}")
 
     def _name_on(self, link: Link) -> str | None:
         """If a box has several results, such as q, k and v, each link says which one it carries."""

@@ -11,7 +11,7 @@ import graphviz
 from gradtrace_cli.pictures import markup
 from gradtrace_cli.pictures.captions import BoxCaption, Captions, LinkCaption
 from gradtrace_cli.pictures.details import Details, box_details, link_details
-from gradtrace_cli.pictures.folding.groups import Group
+from gradtrace_cli.pictures.folding.groups import NodeGroup
 from gradtrace_cli.pictures.folding.scene import Box, Link, Scene
 from gradtrace_cli.pictures.legend import findings, legend
 from gradtrace_cli.pictures.names import Namer
@@ -40,7 +40,10 @@ _BOXES = {
 
 
 class Drawing:
-    """Boxes have the ids b0, b1, ..., links l0, l1, ... and frames f0, f1, ..., by their places in these lists."""
+    """One scene with its captions, ready to be written as DOT.
+
+    Boxes have the ids b0, b1, ..., links l0, l1, ... and frames f0, f1, ..., by their places in these lists.
+    """
 
     def __init__(self, scene: Scene, namer: Namer, top_paths: Sequence[set[int]] = ()) -> None:
         self.scene, self._namer = scene, namer
@@ -138,8 +141,8 @@ class Drawing:
         """Written line by line, as modules can nest deeper than Python can recurse."""
         unfolding = self.scene.unfolding
         numbers = {group: index for index, group in enumerate(self.frames)}
-        boxes: dict[Group, Box] = {box.group: box for box in self.scene.boxes if box.group}
-        pending: list[Group | None] = [unfolding.top]  # None closes a frame
+        boxes: dict[NodeGroup, Box] = {box.group: box for box in self.scene.boxes if box.group}
+        pending: list[NodeGroup | None] = [unfolding.top]  # None closes a frame
         while pending:
             group = pending.pop()
             if group is None:

@@ -22,7 +22,7 @@ PACKAGE_FOLDERS = [str(Path(_SPEC.origin).parent.parent)] if _SPEC and _SPEC.ori
 
 
 class LayoutError(GradtraceError):
-    """Graphviz gave no drawing. The DOT text is still good."""
+    """The error when Graphviz gives no drawing. The DOT text is still good."""
 
 
 def lay_out(sources: Sequence[str], suffix: str, options: PictureOptions) -> list[bytes]:

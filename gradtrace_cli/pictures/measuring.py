@@ -8,7 +8,7 @@ from gradtrace_cli.model.corridor import Corridor, corridor, count_paths
 from gradtrace_cli.model.errors import GradtraceError, TargetError
 from gradtrace_cli.model.sharing import shareable_trace
 from gradtrace_cli.pictures.folding import filters
-from gradtrace_cli.pictures.folding.selection import Selection, select
+from gradtrace_cli.pictures.folding.selection import PictureSelection, select
 from gradtrace_cli.pictures.options import PictureOptions
 from gradtrace_cli.queries.common.absence import describe_absence
 from gradtrace_cli.queries.inquiry import Inquiry, SplitRequest
@@ -20,7 +20,9 @@ _PATHS_HIGHLIGHTED = 3
 
 @dataclass
 class Measured:
-    selection: Selection
+    """The numbers that a picture shows, taken while the graph was alive."""
+
+    selection: PictureSelection
     run_remarks: list[str]
     remarks: list[str]  # about the picture
     path_count: int | None = None

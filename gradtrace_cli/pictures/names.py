@@ -9,7 +9,7 @@ from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.names.library_names import numbered_library_names
 from gradtrace_cli.names.shortening import LONG_PATH, PictureEndings
 from gradtrace_cli.names.spelling import occurrences
-from gradtrace_cli.pictures.folding.groups import Group, members_of, result_of
+from gradtrace_cli.pictures.folding.groups import NodeGroup, members_of, result_of
 from gradtrace_cli.queries.common.describe import label_of
 from gradtrace_cli.report.text import plural
 
@@ -58,7 +58,7 @@ class Namer:
         number = f"#{self._call_numbers[call]}" if self._call_totals[found.module] > 1 else ""
         return self._endings.of_module(found.module) + number
 
-    def title(self, group: Group) -> str:
+    def title(self, group: NodeGroup) -> str:
         trace = self._trace
         if group.call is not None:
             return self.call(group.call)
@@ -80,19 +80,19 @@ class Namer:
         name = self.tensor(result)
         return name if self.has_name(result) and len(name) <= _LONG_EXPRESSION else self.contents(group)
 
-    def source(self, group: Group) -> str:
+    def source(self, group: NodeGroup) -> str:
         """The text of a line: the innermost that all of a group's operations ran under."""
         stacks = (reversed(self._trace.nodes[node].site.frames) for node in group.nodes)
         shared = [frames[0] for frames in takewhile(lambda frames: len(set(frames)) == 1, zip(*stacks, strict=False))]
         return shared[-1].text if shared else ""
 
-    def _lines(self, group: Group) -> str:
+    def _lines(self, group: NodeGroup) -> str:
         first, last = (self._trace.nodes[node].site.location for node in (group.nodes[0], group.nodes[-1]))
         if first is None or last is None or first == last:
             return self.contents(group)
         return f"{first} … {last.line if last.file == first.file else last}"
 
-    def _range(self, ends: list[Group], otherwise: str) -> str:
+    def _range(self, ends: list[NodeGroup], otherwise: str) -> str:
         """From the first of some groups to the last, if both have names."""
         while ends[0].kind == "span":
             ends = [*ends[0].children, *ends[1:]]
@@ -105,7 +105,7 @@ class Namer:
         is_long_list = member.isdecimal() and len(first) > LONG_PATH // 2 and first.rpartition(".")[0] == holder
         return f"{first} … {member if is_long_list else last}"
 
-    def _end(self, group: Group, side: int) -> str | None:
+    def _end(self, group: NodeGroup, side: int) -> str | None:
         """The name of a group's first part (side 0) or its last (side -1)."""
         if group.kind == "repeat":
             return self._end(group.turns[side], side)
@@ -118,7 +118,7 @@ class Namer:
         result = result_of(self._trace, group)
         return self.tensor(result) if self.has_name(result) else None
 
-    def contents(self, group: Group) -> str:
+    def contents(self, group: NodeGroup) -> str:
         """What a group is made of, in a few words."""
         if group.kind == "op":
             return self._trace.nodes[group.nodes[0]].op
@@ -133,7 +133,7 @@ class Namer:
         listed = ", ".join(map(self.contents, group.children))
         return f"({listed})" if group.kind == "turn" else listed
 
-    def _called(self, group: Group) -> str | None:
+    def _called(self, group: NodeGroup) -> str | None:
         site = self._trace.nodes[group.nodes[-1]].site
         if group.layer and site.expression:
             return site.expression if len(site.expression) <= _LONG_EXPRESSION else _without_arguments(site.expression)

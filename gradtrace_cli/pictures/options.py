@@ -13,6 +13,8 @@ FORMATS = ("svg", "png", "pdf", "dot", "html")
 
 @dataclass(frozen=True)
 class PictureOptions:
+    """What the user asked to have drawn, and the limits on its layout."""
+
     source: str | None = None  # --from: draw only the corridor between this tensor and the roots
     depth: int | None = None
     focus: Sequence[str] = ()

@@ -34,6 +34,8 @@ def draw(inquiry: Inquiry, options: PictureOptions, for_page: bool = False) -> P
 
 
 class Picture:
+    """The picture of one trace, which can be saved in any format."""
+
     def __init__(self, measured: Measured, options: PictureOptions, causes: Causes) -> None:
         self._causes = causes
         self._measured, self._options, self._trace = measured, options, measured.selection.trace

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Colour(NamedTuple):
+    """One colour of the palette, in the light theme and in the dark one."""
+
     light: str
     dark: str  # on the page, in its dark theme
 

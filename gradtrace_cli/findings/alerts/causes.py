@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradtrace_cli.findings.alerts.detector import Recent, figure, growth, median_of, times
-from gradtrace_cli.findings.alerts.movers import first_movers, swollen
+from gradtrace_cli.findings.alerts.movers import first_movers, grown_weights
 from gradtrace_cli.model.history import Cause, Step
 
 _BLOCK = 16
@@ -15,13 +15,15 @@ _RUN_UP = 8  # steps. A spike tends to come 1 to 8 steps after Adam's second mom
 
 @dataclass
 class Explanation:
+    """What came before a rise of the loss: its cause, the parameters that moved first, and the words for both."""
+
     cause: Cause | None
     first: list[str]
     text: str
     fix: str
 
 
-def has_unrest(steps: Sequence[Step], onset: Step) -> bool:
+def has_training_surged(steps: Sequence[Step], onset: Step) -> bool:
     """Whether the updates had grown by the time that the loss began to rise, or the gradient has grown much since."""
     before = [step for step in steps if step.number < onset.number]
     return _rise(before, "update_ratio")[0] >= 2.5 or _burst(before) is not None or _rise(steps, "grad_norm")[0] >= 10
@@ -51,8 +53,8 @@ def explain(recent: Recent, onset: Step, calm_loss: float, is_sudden: bool) -> E
         text = f"The updates before it were as usual, and it outlasted one batch. {movers}".strip()
         advice = "Look for what changes at this step: the data, the loss or the model."
         return Explanation("change", first, text, recent.fix(advice, onset, *by_sample))
-    grown, swelling = swollen(recent, onset)
-    text = " ".join(filter(None, ["The updates did not grow first, and no one batch stood out.", swelling, movers]))
+    grown, how_grown = grown_weights(recent, onset)
+    text = " ".join(filter(None, ["The updates did not grow first, and no one batch stood out.", how_grown, movers]))
     advice = "Bound what grows, with a normalisation, weight decay or a lower learning rate."
     return Explanation(None, grown or first, text, recent.fix(advice, onset, "grads", "--step"))
 

@@ -19,6 +19,8 @@ LookAt = Callable[[Sequence[str], Step], str]
 
 @dataclass
 class Recent:
+    """One optimizer's latest steps, with what its detectors need to word an alert."""
+
     history: History
     parameters: Sequence[Parameter]
     look_at: LookAt
@@ -35,7 +37,10 @@ class Recent:
 
 
 class Detector:
-    """Sees each step once it is the last of `recent.steps`."""
+    """The code that judges one optimizer's steps for one kind of event.
+
+    It sees each once it is the last of `recent.steps`.
+    """
 
     def __init__(self, recent: Recent) -> None:
         self.recent = recent

@@ -8,29 +8,33 @@ from gradtrace_cli.model.history import Alert, Step
 _FEWEST_STEPS = 3
 
 
-class Drift:
+class DriftDetector:
+    """The detector of ranks whose copies of the weights have come to differ."""
+
     def __init__(self, recent: Recent) -> None:
         self._recent = recent
         self._onset: Step | None = None
         self._first: list[int] = []
         self._latest: dict[int, float] = {}
-        self._steps = 0
+        self._steps_apart = 0
 
     def see(self, step: Step, differences: dict[int, float]) -> None:
         """`differences` has the parameters whose copies differ before the step, each with how much their norms do."""
         if not differences:
-            self._steps -= 0 < self._steps < _FEWEST_STEPS
+            # A step of agreement takes back one of difference, until there are enough for the alert. That then stands.
+            if 0 < self._steps_apart < _FEWEST_STEPS:
+                self._steps_apart -= 1
             return
-        if not self._steps:
+        if not self._steps_apart:
             steps = self._recent.steps
             self._onset = steps[-2] if len(steps) > 1 else step  # the one that parted them
             self._first = sorted(differences, key=lambda parameter: -differences[parameter])
         self._latest = differences
-        self._steps += 1
+        self._steps_apart += 1
 
     def alerts(self) -> list[Alert]:
         onset, first = self._onset, self._recent.names(self._first)
-        if onset is None or self._steps < _FEWEST_STEPS:
+        if onset is None or self._steps_apart < _FEWEST_STEPS:
             return []
         message = (
             f"The ranks' copies of {listed(first)} parted. Their norms have come to differ by up to "

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 from gradtrace_cli.findings.alerts.detector import Detector, Recent, figure, growth, median_of
-from gradtrace_cli.findings.alerts.movers import first_movers, swollen
+from gradtrace_cli.findings.alerts.movers import first_movers, grown_weights
 from gradtrace_cli.model.history import Alert, Step
 
 _BLOCK = 16
@@ -22,7 +22,7 @@ class _Level:
 
 
 @dataclass
-class _Event:
+class _Explosion:
     calm: float
     onset: Step
     peak: Step
@@ -32,10 +32,12 @@ class _Event:
     is_over: bool = False
 
 
-class Exploding(Detector):
+class ExplodingDetector(Detector):
+    """The detector of a gradient that grows far beyond any size that it has had."""
+
     def __init__(self, recent: Recent) -> None:
         super().__init__(recent)
-        self._events: list[_Event] = []
+        self._events: list[_Explosion] = []
         self._block: list[Step] = []
         self._start: float | None = None
         self._lowest: _Level | None = None
@@ -89,11 +91,11 @@ class Exploding(Detector):
         measured = (before for before in reversed(self.recent.steps) if 0 < (before.grad_norm or 0) < math.inf)
         high = list(itertools.takewhile(lambda before: (before.grad_norm or 0) > 3 * calm, measured)) or [step]
         first, movers = first_movers(self.recent, high[-1])
-        grown, swelling = swollen(self.recent, step)
+        grown, how_grown = grown_weights(self.recent, step)
         peak = max(high, key=lambda found: found.grad_norm or 0)
-        self._events.append(_Event(calm, high[-1], peak, grown or first, f"{swelling} {movers}".strip(), step))
+        self._events.append(_Explosion(calm, high[-1], peak, grown or first, f"{how_grown} {movers}".strip(), step))
 
-    def _alert(self, event: _Event) -> Alert:
+    def _alert(self, event: _Explosion) -> Alert:
         onset, peak = event.onset, event.peak
         when = "" if peak is onset else f" at step {peak.number:,}"
         end = event.last_high.number if event.is_over else None

@@ -17,16 +17,18 @@ PATIENCE = 20  # steps
 _STEPS_BETWEEN_LOOKS = 16
 
 
-class Lasting(Detector):
+class LastingDetector(Detector):
+    """A detector of parameters that stay in a bad state. A subclass says in `holds` what that state is."""
+
     kind: AlertKind
 
     def __init__(self, recent: Recent) -> None:
         super().__init__(recent)
         self._count = 0
-        self._latest: Step | None = None  # that could be judged
+        self._latest: Step | None = None  # the last step since the last look that could be judged
         self._since: dict[int, tuple[Step, int]] = {}  # by parameter: the step at which it began, and its count
-        self._longest: dict[int, int] = defaultdict(int)  # spell that has ended
-        self._stuck: dict[int, Step] = {}
+        self._longest: dict[int, int] = defaultdict(int)  # by parameter: the steps of its longest spell that has ended
+        self._stuck: dict[int, Step] = {}  # by parameter: the first step of a spell that is long enough for an alert
 
     def can_judge(self, step: Step) -> bool:
         return step.grad_norm is not None and math.isfinite(step.grad_norm)

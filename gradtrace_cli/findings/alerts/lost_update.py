@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gradtrace_cli.findings.alerts.detector import Recent, listed
-from gradtrace_cli.findings.alerts.lasting import Lasting
+from gradtrace_cli.findings.alerts.lasting import LastingDetector
 from gradtrace_cli.model.history import Step
 
 
-class LostUpdate(Lasting):
+class LostUpdateDetector(LastingDetector):
+    """The detector of parameters that get a gradient and do not move."""
+
     kind = "lost_update"
 
     def __init__(self, recent: Recent) -> None:

@@ -5,17 +5,24 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from gradtrace_cli.findings.alerts.detector import Detector, LookAt, Recent
-from gradtrace_cli.findings.alerts.drift import Drift
-from gradtrace_cli.findings.alerts.exploding import Exploding
-from gradtrace_cli.findings.alerts.lost_update import LostUpdate
-from gradtrace_cli.findings.alerts.nonfinite import Nonfinite
-from gradtrace_cli.findings.alerts.spike import Spikes
-from gradtrace_cli.findings.alerts.vanishing import Vanishing
-from gradtrace_cli.findings.alerts.zero import Zero
+from gradtrace_cli.findings.alerts.drift import DriftDetector
+from gradtrace_cli.findings.alerts.exploding import ExplodingDetector
+from gradtrace_cli.findings.alerts.lost_update import LostUpdateDetector
+from gradtrace_cli.findings.alerts.nonfinite import NonfiniteDetector
+from gradtrace_cli.findings.alerts.spike import SpikeDetector
+from gradtrace_cli.findings.alerts.vanishing import VanishingDetector
+from gradtrace_cli.findings.alerts.zero import ZeroDetector
 from gradtrace_cli.model.history import Alert, History, Step
 from gradtrace_cli.model.reporting import Remarks
 
-DETECTORS: tuple[type[Detector], ...] = (Spikes, Nonfinite, Exploding, Zero, Vanishing, LostUpdate)
+DETECTORS: tuple[type[Detector], ...] = (
+    SpikeDetector,
+    NonfiniteDetector,
+    ExplodingDetector,
+    ZeroDetector,
+    VanishingDetector,
+    LostUpdateDetector,
+)
 MOST_ALERTS = 20
 
 _TOGETHER = 8  # steps
@@ -27,7 +34,7 @@ class _Panel:
     def __init__(self, recent: Recent) -> None:
         self.recent = recent
         self.detectors = [detector(recent) for detector in DETECTORS]
-        self.drift = Drift(recent)
+        self.drift = DriftDetector(recent)
 
     def finish(self) -> None:
         for detector in self.detectors:
@@ -38,6 +45,8 @@ class _Panel:
 
 
 class Monitor:
+    """The judge of a whole run: it shows each step to the detectors, and merges their alerts."""
+
     def __init__(self, history: History, look_at: LookAt) -> None:
         self.history, self.remarks = history, Remarks()
         self._look_at = look_at

@@ -79,24 +79,42 @@ def _values(steps: Sequence[Step], parameter: int, series: str) -> list[tuple[in
     return [(number, found[parameter]) for number, found in arrays if found and found[parameter] != MISSING]
 
 
-def swollen(recent: Recent, until: Step) -> tuple[list[str], str]:
+def grown_weights(recent: Recent, until: Step) -> tuple[list[str], str]:
     """The weights that have grown far more than the rest, and sentences about them and about the activations."""
-    first, names, sentences = recent.first, [], []
-    earlier = (step for step in reversed(recent.steps) if step.number <= until.number)
-    last = until.weight_norms or next((step.weight_norms for step in earlier if step.weight_norms), None)
-    matrices = [at for at, parameter in enumerate(recent.parameters) if parameter.is_matrix]
-    if first is not None and first.weight_norms and last and matrices:
-        factors = {at: growth(first.weight_norms[at], last[at]) for at in matrices}
-        least = max(2.0, 2 * statistics.median(factors.values()))
-        grown = sorted((at for at in factors if factors[at] >= least), key=lambda at: -factors[at])
-        if grown:
-            names = recent.names(grown[:MOST_FIRST])
-            sentences.append(f"{names[0]} had grown {times(factors[grown[0]])} since step {first.number:,}.")
-    if samples := [sample for sample in recent.history.activity if sample.step <= until.number]:
-        grew = {path: growth(samples[0].rms.get(path), rms) for path, rms in samples[-1].rms.items()}
-        # Growth is passed on to what comes later, so name the first module to show much of it.
-        most = max(grew.values())
-        path = next((path for path, factor in grew.items() if factor >= max(10.0, most / 2)), None)
-        if path is not None:
-            sentences.append(f"The output of {path} grew {times(grew[path])} by step {samples[-1].step:,}.")
+    factors = _outstanding_growth(recent, until)
+    names, sentences = recent.names(factors)[:MOST_FIRST], []
+    if names and recent.first is not None:
+        sentences.append(f"{names[0]} had grown {times(max(factors.values()))} since step {recent.first.number:,}.")
+    if of_outputs := _describe_grown_output(recent, until):
+        sentences.append(of_outputs)
     return names, " ".join(sentences)
+
+
+def _outstanding_growth(recent: Recent, until: Step) -> dict[int, float]:
+    """By parameter, the largest first: the factor of each matrix that has grown twice as much as most have."""
+    before = recent.first.weight_norms if recent.first else None
+    after = _weight_norms_at(recent, until)
+    matrices = [at for at, parameter in enumerate(recent.parameters) if parameter.is_matrix]
+    if not (before and after and matrices):
+        return {}
+    factors = {at: growth(before[at], after[at]) for at in matrices}
+    least = max(2.0, 2 * statistics.median(factors.values()))
+    grown = sorted((at for at in factors if factors[at] >= least), key=lambda at: -factors[at])
+    return {at: factors[at] for at in grown}
+
+
+def _weight_norms_at(recent: Recent, until: Step) -> Sequence[float] | None:
+    """They are not measured at every step, so they may be those of an earlier one."""
+    earlier = (step for step in reversed(recent.steps) if step.number <= until.number)
+    return until.weight_norms or next((step.weight_norms for step in earlier if step.weight_norms), None)
+
+
+def _describe_grown_output(recent: Recent, until: Step) -> str:
+    samples = [sample for sample in recent.history.activity if sample.step <= until.number]
+    if not samples:
+        return ""
+    grew = {path: growth(samples[0].rms.get(path), rms) for path, rms in samples[-1].rms.items()}
+    # Growth is passed on to what comes later, so name the first module to show much of it.
+    least = max(10.0, max(grew.values()) / 2)
+    path = next((path for path, factor in grew.items() if factor >= least), None)
+    return "" if path is None else f"The output of {path} grew {times(grew[path])} by step {samples[-1].step:,}."

@@ -15,7 +15,7 @@ _MOST_SKIPS = 30  # in a row. GradScaler halves its scale at each, so by then th
 
 
 @dataclass
-class _Event:
+class _Outbreak:
     onset: Step
     first: list[str]
     text: str
@@ -25,10 +25,12 @@ class _Event:
     steps_since: int = 0
 
 
-class Nonfinite(Detector):
+class NonfiniteDetector(Detector):
+    """The detector of a NaN or inf in the loss, the gradient or the weights."""
+
     def __init__(self, recent: Recent) -> None:
         super().__init__(recent)
-        self._events: list[_Event] = []
+        self._events: list[_Outbreak] = []
         self._skips = 0
 
     def see(self, step: Step) -> None:
@@ -46,30 +48,32 @@ class Nonfinite(Detector):
     def alerts(self) -> list[Alert]:
         return list(map(self._alert, self._events))
 
-    def _begin(self, step: Step) -> _Event:
+    def _begin(self, step: Step) -> _Outbreak:
         recent = self.recent
         gradients = self._bad_among(step.grad_norms)
         if weights := self._bad_among(step.weight_norms or ()):
             text = f"{listed(weights)} held NaN or inf before this step began."
-            return _Event(step, weights, text, "Look at the step before, and at what else writes to weights.", step)
+            return _Outbreak(step, weights, text, "Look at the step before, and at what else writes to weights.", step)
         if _is_bad(step.loss) and self._has_run_away():
             text = f"The loss overflowed to {step.loss}."
-            return _Event(step, gradients, text, "Mend what made it grow.", step)
+            return _Outbreak(step, gradients, text, "Mend what made it grow.", step)
         if _is_bad(step.loss):
             text = f"The loss was {step.loss}, so it began in the forward pass or in the batch."
-            return _Event(step, gradients, text, "Check that batch, and any log, division or exp.", step)
+            return _Outbreak(step, gradients, text, "Check that batch, and any log, division or exp.", step)
         if step.skipped:
             onset = recent.steps[-_MOST_SKIPS]
             text = f"GradScaler skipped {_MOST_SKIPS} steps in a row: the gradient is NaN or inf at any scale."
-            return _Event(
+            return _Outbreak(
                 onset, gradients, text, "Look for an operation that has no derivative there.", step, _MOST_SKIPS
             )
         if gradients:
             text = f"The loss was finite, and the gradient was NaN or inf in {listed(gradients)}."
-            return _Event(step, gradients, text, "Look for an operation that has no derivative there.", step)
+            return _Outbreak(step, gradients, text, "Look for an operation that has no derivative there.", step)
         updates = self._bad_among(step.update_ratios or ())
         text = f"The gradient was finite, and the step put NaN or inf in {listed(updates or ['the weights'])}."
-        return _Event(step, updates, text, "Check the learning rate, and in half precision the optimizer's eps.", step)
+        return _Outbreak(
+            step, updates, text, "Check the learning rate, and in half precision the optimizer's eps.", step
+        )
 
     def _has_run_away(self) -> bool:
         first, steps = self.recent.first, self.recent.steps
@@ -80,7 +84,7 @@ class Nonfinite(Detector):
         bad = [at for at, value in enumerate(values) if _is_bad(value)]
         return self.recent.names(sorted(bad, key=lambda at: (not self.recent.parameters[at].is_matrix, -at)))
 
-    def _alert(self, event: _Event) -> Alert:
+    def _alert(self, event: _Outbreak) -> Alert:
         onset, end = event.onset, event.last.number if event.steps_since else None
         if end is None:
             outcome = " The run did not recover." if event.count > 1 else ""

@@ -8,7 +8,7 @@ import statistics
 from collections import deque
 from dataclasses import dataclass
 
-from gradtrace_cli.findings.alerts.causes import Explanation, explain, has_unrest
+from gradtrace_cli.findings.alerts.causes import Explanation, explain, has_training_surged
 from gradtrace_cli.findings.alerts.detector import Detector, Recent, figure
 from gradtrace_cli.model.history import Alert, Step
 
@@ -43,7 +43,9 @@ class _Spike:
     end: int | None = None
 
 
-class Spikes(Detector):
+class SpikeDetector(Detector):
+    """The detector of a loss that rises far above its noise, suddenly or slowly."""
+
     def __init__(self, recent: Recent) -> None:
         super().__init__(recent)
         self._spikes: list[_Spike] = []
@@ -110,7 +112,7 @@ class Spikes(Detector):
         elif level - self._best.level > self._least_creep(self._best, now, self._start):
             rise = self._rise_to(step, self._best, (level - self._best.level) / 5)
             # A curriculum or a moving target raises the loss too, with the updates as calm as ever.
-            if not rise.is_sudden and has_unrest(list(self.recent.steps), rise.onset):
+            if not rise.is_sudden and has_training_surged(list(self.recent.steps), rise.onset):
                 self._begin(rise)
 
     def _creep_before(self, jump: _Spike) -> _Spike | None:
@@ -122,7 +124,7 @@ class Spikes(Detector):
             return None
         if self._spikes and self._spikes[-1].last_high.number >= onset.number:  # that rise has its own alert
             return None
-        return _Spike(best, onset, False, jump.peak, jump.last_high) if has_unrest(steps, jump.onset) else None
+        return _Spike(best, onset, False, jump.peak, jump.last_high) if has_training_surged(steps, jump.onset) else None
 
     def _least_jump(self, now: _Calm, start: float) -> float:
         # Where few samples make the noise as large as the loss, its tail is long: rare classes, rewards.

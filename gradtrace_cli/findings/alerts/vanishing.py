@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Sequence
 
 from gradtrace_cli.findings.alerts.detector import Recent, figure, listed
-from gradtrace_cli.findings.alerts.lasting import Lasting
-from gradtrace_cli.findings.alerts.movers import swollen
+from gradtrace_cli.findings.alerts.lasting import LastingDetector
+from gradtrace_cli.findings.alerts.movers import grown_weights
 from gradtrace_cli.model.history import Step
 
 _FALL = 1e-4
@@ -15,7 +15,9 @@ _RECOVERY = 1e-2  # of its highest share of the whole gradient
 _NEGLIGIBLE = 1e-6  # as a share of the whole gradient, and as an update ratio
 
 
-class Vanishing(Lasting):
+class VanishingDetector(LastingDetector):
+    """The detector of weights whose gradient has fallen by many orders and stays there."""
+
     kind = "vanishing"
 
     def __init__(self, recent: Recent) -> None:
@@ -65,12 +67,12 @@ class Vanishing(Lasting):
         message = f"The gradient of {name} {change}, beside {figure(onset.grad_norm or 0)} for the whole model."
         if others:
             message += f" It is as small in {listed(others)}."
-        grown, swelling = swollen(recent, onset)
+        grown, how_grown = grown_weights(recent, onset)
         if grown:
-            message += f" {swelling}"
+            message += f" {how_grown}"
         else:  # a softmax can saturate before its weights stand out
             latest = recent.steps[-1]
-            grown, swelling = swollen(recent, latest)
-            message += f" By step {latest.number:,}, {swelling}" if grown else ""
+            grown, how_grown = grown_weights(recent, latest)
+            message += f" By step {latest.number:,}, {how_grown}" if grown else ""
         advice = "Look for a saturated sigmoid, tanh or softmax after it, or give it a residual connection."
         return message, recent.fix(advice, onset, "grads", "--step")

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gradtrace_cli.findings.alerts.detector import listed
-from gradtrace_cli.findings.alerts.lasting import Lasting
-from gradtrace_cli.findings.alerts.movers import swollen
+from gradtrace_cli.findings.alerts.lasting import LastingDetector
+from gradtrace_cli.findings.alerts.movers import grown_weights
 from gradtrace_cli.model.history import Step
 
 _DEAD = 0.99  # of a layer's units
 
 
-class Zero(Lasting):
+class ZeroDetector(LastingDetector):
+    """The detector of layers whose gradient stays exactly zero."""
+
     kind = "zero"
 
     def holds(self, step: Step, parameter: int) -> bool:
@@ -38,9 +40,9 @@ class Zero(Lasting):
         samples = recent.history.activity
         fractions = samples[-1].dead if samples and samples[-1].step >= onset.number else {}
         dead = next((path for path, fraction in fractions.items() if fraction >= _DEAD), None)
-        grown, swelling = swollen(recent, onset)
+        grown, how_grown = grown_weights(recent, onset)
         if dead is None and grown:
-            message += f" {swelling}"
+            message += f" {how_grown}"
             advice = "Large weights saturate a softmax or a tanh. Normalise its input, or add weight decay."
         elif dead is None:
             advice = "Look for dead or saturated units, or for a factor that has become 0."

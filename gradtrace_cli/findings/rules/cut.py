@@ -77,6 +77,8 @@ _LAYERS = operations.MATRIX_PRODUCTS | operations.RECURRENT_LAYERS
 
 
 class CutHistory(Rule):
+    """The rule for a value that left the graph, so that something gets no gradient."""
+
     kind = "cut"
     needs = (LeafState,)
 

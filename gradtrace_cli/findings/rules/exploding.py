@@ -19,6 +19,8 @@ _TOO_MUCH = 1e4
 
 
 class Exploding(Rule):
+    """The rule for a gradient that grows by many orders across depth or time."""
+
     kind = "exploding"
     needs = (LeafState,)
 

@@ -26,6 +26,8 @@ _RETAIN = "Add the losses and call backward once, or pass retain_graph=True here
 
 
 class FreedGraph(Rule):
+    """The rule for a backward call through a graph that an earlier one has freed."""
+
     kind = "freed_graph"
     needs = (Carried,)
 

@@ -21,6 +21,8 @@ from gradtrace_cli.queries.common.describe import label_of
 
 
 class Frozen(Rule):
+    """The rule for a tensor that is meant to learn and does not require grad."""
+
     kind = "frozen"
     needs = (LeafState,)
 
@@ -83,23 +85,30 @@ def _singled_out(timeline: Timeline) -> set[int]:
 def _handpicked(timeline: Timeline) -> set[int]:
     """One line froze a whole model, and the optimizer was then given only some of those parameters. So they were chosen
     to learn. If the script has unfrozen any, though, that shows its choice better."""
-    held_by = {key: optimizer for optimizer in timeline.optimizers.values() for key in optimizer.keys}
+    held = {key for optimizer in timeline.optimizers.values() for key in optimizer.keys}
+    found: set[int] = set()
+    for leaves in _frozen_together(timeline):
+        chosen = [leaf for leaf in leaves if leaf.facts.key in held]
+        passed_over = [leaf for leaf in leaves if leaf.facts.key not in held]
+        if _are_mingled(chosen, passed_over) and not any(leaf.state.ever_unfrozen for leaf in leaves):
+            found.update(leaf.facts.key for leaf in chosen if not leaf.good_steps)
+    return found
+
+
+def _frozen_together(timeline: Timeline) -> list[list[LeafHistory]]:
+    """The leaves that were frozen after they were made, in one list for each line that did it."""
     by_line: dict[Site, list[LeafHistory]] = defaultdict(list)
     for leaf in timeline.leaves.values():
         if leaf.facts.frozen_at is not None and leaf.facts.frozen_at != leaf.facts.site:
             by_line[leaf.facts.frozen_at].append(leaf)
-    found: set[int] = set()
-    for leaves in by_line.values():
-        chosen = [leaf for leaf in leaves if leaf.facts.key in held_by]
-        passed_over = [leaf.facts.module or "" for leaf in leaves if leaf.facts.key not in held_by]
-        parents = {(leaf.facts.module or "").rpartition(".")[0] for leaf in chosen}
-        # To hand over a whole submodule, whatever is frozen in it, is no choice of single parameters.
-        mingled = any(
-            not parent or f"{module}.".startswith(f"{parent}.") for module in passed_over for parent in parents
-        )
-        if mingled and not any(leaf.state.ever_unfrozen for leaf in leaves):
-            found.update(leaf.facts.key for leaf in chosen if not leaf.good_steps)
-    return found
+    return list(by_line.values())
+
+
+def _are_mingled(chosen: list[LeafHistory], passed_over: list[LeafHistory]) -> bool:
+    """To hand over a whole submodule, whatever is frozen in it, is no choice of single parameters."""
+    parents = {(leaf.facts.module or "").rpartition(".")[0] for leaf in chosen}
+    modules = [leaf.facts.module or "" for leaf in passed_over]
+    return any(not parent or f"{module}.".startswith(f"{parent}.") for module in modules for parent in parents)
 
 
 def _finding(state: LeafState) -> Finding:

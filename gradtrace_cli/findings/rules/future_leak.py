@@ -30,6 +30,8 @@ _FIXES = {
 
 
 class FutureLeak(Rule):
+    """The rule for an output that depends on the input that it is to predict."""
+
     kind = "future_leak"
     needs = (FutureTrial, ModuleSites)
 

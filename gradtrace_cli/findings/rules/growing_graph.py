@@ -25,6 +25,8 @@ _CALLS_TO_SEE_GROWTH = 3
 
 
 class GrowingGraph(Rule):
+    """The rule for graphs that are kept alive from step to step."""
+
     kind = "growing_graph"
     needs = (Carried, Accumulator)
 

@@ -19,6 +19,8 @@ _SPELLED = {"add": "+=", "sub": "-=", "mul": "*=", "div": "/=", "truediv": "/=",
 
 
 class InPlace(Rule):
+    """The rule for a tensor that backward needs and that was changed in place."""
+
     kind = "inplace"
     needs = (Overwrite, Misuse)
 

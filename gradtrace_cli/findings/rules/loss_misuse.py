@@ -25,6 +25,8 @@ _FIXES = {
 
 
 class LossMisuse(Rule):
+    """The rule for a loss whose inputs have the wrong shape or form."""
+
     kind = "loss_misuse"
     needs = (AllPairs, WrongForm, ModuleSites)
 

@@ -21,6 +21,8 @@ _NOISE = 1e-4  # of the largest gradient; less may be only rounding, as for a bi
 
 
 class LostUpdate(Rule):
+    """The rule for a weight that gets a gradient and does not move."""
+
     kind = "lost_update"
     needs = (WeightUpdate, UpdateOutcome, LeafState)
 

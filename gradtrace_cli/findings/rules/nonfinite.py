@@ -12,7 +12,7 @@ from gradtrace_cli.findings.rule import Rule
 from gradtrace_cli.findings.timeline import Timeline
 from gradtrace_cli.model.corridor import downstream
 from gradtrace_cli.model.evidence import Backward, BackwardReturn, ForwardValues, ModuleSites, NonFinite, SingularValue
-from gradtrace_cli.model.trace import Edge, Finding, Grad
+from gradtrace_cli.model.trace import Finding, Grad, Trace
 from gradtrace_cli.queries.common.describe import label_of, names_of_roots
 
 _FIXES = {
@@ -36,6 +36,8 @@ _MASKED = "Masking the result does not help, because 0 × inf is NaN: make the i
 
 
 class NonFiniteValue(Rule):
+    """The rule for the first operation to make a NaN or inf."""
+
     kind = "nonfinite"
     needs = (ForwardValues, BackwardReturn, ModuleSites)
 
@@ -65,31 +67,38 @@ def nonfinite_finding(seen: Backward, tensors: Sequence[int]) -> Finding | None:
         return about(finding, *(names or [label_of(trace, root) for root in trace.roots]))
     if not bad:
         return None
+    reached = downstream(trace, bad, lambda edge: is_bad(edge.grad))
+    edge = _first_spoiled_edge(trace, reached)
+    return about(_in_a_sum(seen, reached) if edge is None else _at_an_operation(seen, values, edge), *names)
 
-    def is_spoiled(edge: Edge) -> bool:
-        return is_bad(edge.grad)
 
-    reached = downstream(trace, bad, is_spoiled)
-    first = [
+def _first_spoiled_edge(trace: Trace, reached: set[int]) -> int | None:
+    """The first that backward comes to, of the edges whose operation got a finite gradient and gave one that is not."""
+    spoiled = [
         index
         for index, edge in enumerate(trace.edges)
-        if is_spoiled(edge) and edge.tensor in reached
+        if is_bad(edge.grad) and edge.tensor in reached
         if not any(is_bad(trace.tensors[tensor].grad) for tensor in trace.outputs[edge.consumer])
     ]
-    if first:
-        last = max(first, key=lambda edge: trace.edges[edge].consumer)
-        node = trace.edges[last].consumer
-        origin = values.nodes.get(node)
-        began = _first_to_hold(values, origin) if origin is not None and origin.source == "made" else node
-        return about(at_nodes(_backward(seen, last), trace, [began]), *names)
+    return max(spoiled, key=lambda edge: trace.edges[edge].consumer, default=None)
+
+
+def _at_an_operation(seen: Backward, values: ForwardValues, edge: int) -> Finding:
+    node = seen.trace.edges[edge].consumer
+    origin = values.nodes.get(node)
+    began = _first_to_hold(values, origin) if origin is not None and origin.source == "made" else node
+    return at_nodes(_backward(seen, edge), seen.trace, [began])
+
+
+def _in_a_sum(seen: Backward, reached: set[int]) -> Finding:
+    trace = seen.trace
     tensor = max(index for index in reached if is_bad(trace.tensors[index].grad))
     message = (
         f"The gradient of {label_of(trace, tensor)} stops being finite as its branches are summed, or in a hook on it."
     )
-    finding = Finding(
-        "nonfinite", "note" if seen.scale != 1 else "error", message, trace.site_of(tensor).location, [], _OVERFLOW
-    )
-    return about(at_nodes(finding, trace, [trace.tensors[tensor].node]), *names)
+    severity = "note" if seen.scale != 1 else "error"
+    finding = Finding("nonfinite", severity, message, trace.site_of(tensor).location, [], _OVERFLOW)
+    return at_nodes(finding, trace, [trace.tensors[tensor].node])
 
 
 def _first_to_hold(values: ForwardValues, origin: NonFinite) -> int | None:

@@ -22,6 +22,8 @@ _SYMPTOMS = {"grad": "its .grad stays None", "optimizer": "an optimizer cannot t
 
 
 class NotLeaf(Rule):
+    """The rule for the result of an operation that is used as if it were a leaf."""
+
     kind = "not_leaf"
     needs = (Misuse, LeafState)
 

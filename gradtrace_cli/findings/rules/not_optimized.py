@@ -37,6 +37,8 @@ _WIPES_TO_GIVE_UP = 8
 
 
 class NotOptimized(Rule):
+    """The rule for parameters that get gradients and that nothing updates."""
+
     kind = "not_optimized"
     needs = (LeafState, GradEvent)
 

@@ -17,6 +17,8 @@ from gradtrace_cli.model.trace import Finding
 
 
 class SampleLeak(Rule):
+    """The rule for a prediction that depends on another sample's input."""
+
     kind = "sample_leak"
     needs = (SampleTrial, ModuleSites)
 

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 
 from gradtrace_cli.findings.common import related
-from gradtrace_cli.findings.ledger import Account, Deposit, Step
+from gradtrace_cli.findings.ledger import Account, Deposit, LedgerStep
 from gradtrace_cli.findings.rule import Rule
 from gradtrace_cli.findings.timeline import Timeline, no_step_seen
 from gradtrace_cli.model.corridor import downstream, layer_outputs
@@ -23,6 +23,8 @@ _FIX = "Clear these gradients before this backward call, at every step: optimize
 
 
 class StaleGrad(Rule):
+    """The rule for a step that uses gradient left over from another."""
+
     kind = "stale_grad"
     needs = (GradEvent, LeafState)
     follows_training = True
@@ -68,7 +70,7 @@ class StaleGrad(Rule):
         return no_step_seen(timeline) or "only one optimizer step was seen"
 
     def _left_by_another(
-        self, timeline: Timeline, step: Step, deposits: list[Deposit], first_lines: dict[int, set[Site]]
+        self, timeline: Timeline, step: LedgerStep, deposits: list[Deposit], first_lines: dict[int, set[Site]]
     ) -> Finding | None:
         """A trunk rightly gathers the gradients of several heads. A critic has an objective of its own, and only lies
         on the way of the generator's."""
@@ -105,11 +107,11 @@ def _leaves_after(seen: Backward, optimizer: OptimizerFacts) -> set[int]:
     }
 
 
-def _norm(step: Step, keys: list[int]) -> float:
+def _norm(step: LedgerStep, keys: list[int]) -> float:
     return math.hypot(*(step.accounts[key].norm for key in keys))
 
 
-def _used_twice(timeline: Timeline, step: Step) -> Finding | None:
+def _used_twice(timeline: Timeline, step: LedgerStep) -> Finding | None:
     def is_stale(account: Account) -> bool:
         earlier = account.left_by
         if earlier is None or not 0 < account.left_over < math.inf:

@@ -9,10 +9,9 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 
 from gradtrace_cli.findings.common import related
-from gradtrace_cli.findings.ledger import Clip, Deposit, Step
+from gradtrace_cli.findings.ledger import Clip, Deposit, LedgerStep
 from gradtrace_cli.findings.rule import Rule
 from gradtrace_cli.findings.timeline import Timeline, no_step_seen
 from gradtrace_cli.model.trace import Finding, Site
@@ -32,6 +31,8 @@ _ONLY_MEASURES = 1e5  # a limit this high is a way to get the norm
 
 
 class StepOrder(Rule):
+    """The rule for clipping, scaling or clearing at the wrong moment."""
+
     kind = "step_order"
     needs = (GradEvent,)
     follows_training = True
@@ -47,32 +48,43 @@ class StepOrder(Rule):
 
 
 def _clipping(timeline: Timeline) -> Iterator[Finding]:
-    steps = timeline.ledger.steps
+    if not timeline.ledger.steps:
+        return
     by_line: dict[Site, list[Clip]] = defaultdict(list)
     for clip in timeline.ledger.clips:
         if clip.limit < _ONLY_MEASURES:
             by_line[clip.site].append(clip)
-    for site, clips in by_line.items() if steps else ():
-        last_step, limit = steps[-1], clips[-1].limit
-        norm = math.hypot(*(account.norm for account in last_step.accounts.values()))
-        names = [timeline.name_of(key) for key, account in last_step.accounts.items() if account.norm]
-        evidence = [f"The limit is {limit:g}, and the step used a gradient of norm {norm:.3g}."]
-        found = Finding(StepOrder.kind, "error", "", site.location, names, "", evidence)
-        found.related = related(("the step", last_step.site.location))
+    for clips in by_line.values():
         # A limit that was itself multiplied by the scale is right.
-        too_early = [clip for clip in clips if clip.took_effect and clip.limit < clip.scale * 1e-3]
-        # A generator of parameters serves the first call, and only that.
-        exhausted = len(clips) > 1 and all(clip.state == "no parameters" for clip in clips[1:])
-        if too_early:
+        too_early = next((clip for clip in clips if clip.took_effect and clip.limit < clip.scale * 1e-3), None)
+        if too_early is not None:
             message = (
-                f"This clips gradients that GradScaler has multiplied by {too_early[0].scale:g}, so the step is tiny."
+                f"This clips gradients that GradScaler has multiplied by {too_early.scale:g}, so the step is tiny."
             )
-            yield replace(found, message=message, fix="Call scaler.unscale_(optimizer) before clipping.")
-        elif exhausted or (not any(clip.took_effect for clip in clips) and _had_its_chance(clips, timeline)):
+            fix = "Call scaler.unscale_(optimizer) before clipping."
+            yield _clip_finding(timeline, clips[-1], "error", message, fix)
+        elif _has_no_effect(clips, timeline):
+            severity = "error"
             message, fix = _IDLE_CLIPS[clips[-1].state]
             if any(clip.was_added_to for clip in clips):
-                found.severity, message = "note", "This clips only a part: another backward call adds to the gradients."
-            yield replace(found, message=message, fix=fix)
+                severity, message = "note", "This clips only a part: another backward call adds to the gradients."
+            yield _clip_finding(timeline, clips[-1], severity, message, fix)
+
+
+def _clip_finding(timeline: Timeline, clip: Clip, severity: str, message: str, fix: str) -> Finding:
+    step = timeline.ledger.steps[-1]
+    norm = math.hypot(*(account.norm for account in step.accounts.values()))
+    names = [timeline.name_of(key) for key, account in step.accounts.items() if account.norm]
+    evidence = [f"The limit is {clip.limit:g}, and the step used a gradient of norm {norm:.3g}."]
+    lines = related(("the step", step.site.location))
+    return Finding(StepOrder.kind, severity, message, clip.site.location, names, fix, evidence, lines)
+
+
+def _has_no_effect(clips: list[Clip], timeline: Timeline) -> bool:
+    # A generator of parameters serves the first call, and only that.
+    if len(clips) > 1 and all(clip.state == "no parameters" for clip in clips[1:]):
+        return True
+    return not any(clip.took_effect for clip in clips) and _had_its_chance(clips, timeline)
 
 
 def _had_its_chance(clips: list[Clip], timeline: Timeline) -> bool:
@@ -84,30 +96,16 @@ def _had_its_chance(clips: list[Clip], timeline: Timeline) -> bool:
 
 def _discarded_calls(timeline: Timeline) -> Iterator[Finding]:
     """Backward calls that are cleared before anything has used them, step after step."""
-    ledger = timeline.ledger
     optimized = {key for optimizer in timeline.optimizers.values() for key in optimizer.keys}
-    waiting = {deposit for key in optimized for deposit in ledger.accounts[key].deposits}
     has_starved = any(timeline.leaves[key].starved_by for key in optimized.intersection(timeline.leaves))
-    by_line: dict[tuple[int, Site], list[tuple[Step, set[Deposit]]]] = defaultdict(list)
-    for step in ledger.steps:
-        lost: dict[Site, set[Deposit]] = defaultdict(set)
-        for account in step.accounts.values():
-            for deposit, cleared_at in account.discarded if account.deposits else ():
-                if not (deposit.used_by or deposit.was_read or deposit in waiting):
-                    lost[cleared_at].add(deposit)
-        for cleared_at, deposits in lost.items():
-            by_line[step.optimizer.key, cleared_at].append((step, deposits))
-    for (optimizer, cleared_at), cases in by_line.items():
+    for (optimizer, cleared_at), cases in _discards_by_line(timeline, optimized).items():
         step, deposits = cases[-1]
         kept = {deposit for account in step.accounts.values() for deposit in account.deposits}
         discarded = next(iter(deposits))
         is_accumulation = discarded.site in {deposit.site for deposit in kept}
         if not is_accumulation and has_starved:
             continue  # the call was meant for an optimizer that it does not reach, which is another rule's finding
-        # A warm-up pass is thrown away once, and a bad batch now and then. A slip does it at every step.
-        if len(cases) < max(timeline.stepped[optimizer] - 1, 1 if is_accumulation else 2):
-            continue
-        if len(cases) == 1 and timeline.stepped[optimizer] > 1:
+        if not _is_habit(len(cases), timeline.stepped[optimizer], is_accumulation):
             continue
         yield Finding(
             StepOrder.kind,
@@ -121,7 +119,38 @@ def _discarded_calls(timeline: Timeline) -> Iterator[Finding]:
         )
 
 
-def _scaling(timeline: Timeline, step: Step) -> Iterator[Finding]:
+def _discards_by_line(
+    timeline: Timeline, optimized: set[int]
+) -> dict[tuple[int, Site], list[tuple[LedgerStep, set[Deposit]]]]:
+    """By optimizer and the line that clears: each step before which it threw calls away, with those calls."""
+    waiting = {deposit for key in optimized for deposit in timeline.ledger.accounts[key].deposits}
+    by_line: dict[tuple[int, Site], list[tuple[LedgerStep, set[Deposit]]]] = defaultdict(list)
+    for step in timeline.ledger.steps:
+        for cleared_at, deposits in _discarded_before(step, waiting).items():
+            by_line[step.optimizer.key, cleared_at].append((step, deposits))
+    return by_line
+
+
+def _discarded_before(step: LedgerStep, waiting: set[Deposit]) -> dict[Site, set[Deposit]]:
+    """A call that is still `waiting` in another leaf's `.grad` may yet be used."""
+    lost: dict[Site, set[Deposit]] = defaultdict(set)
+    for account in step.accounts.values():
+        if not account.deposits:
+            continue
+        for deposit, cleared_at in account.discarded:
+            if not (deposit.used_by or deposit.was_read or deposit in waiting):
+                lost[cleared_at].add(deposit)
+    return lost
+
+
+def _is_habit(discards: int, steps: int, is_accumulation: bool) -> bool:
+    """A warm-up pass is thrown away once, and a bad batch now and then. A slip does it at every step."""
+    if discards == 1:
+        return is_accumulation and steps <= 1
+    return discards >= steps - 1
+
+
+def _scaling(timeline: Timeline, step: LedgerStep) -> Iterator[Finding]:
     scaled = {key: account for key, account in step.accounts.items() if account.scale != 1 and account.norm}
     if scaled:
         scale = max(account.scale for account in scaled.values())

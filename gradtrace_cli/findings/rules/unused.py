@@ -21,6 +21,8 @@ from gradtrace_cli.queries.common.describe import names_of_roots
 
 
 class Unused(Rule):
+    """The rule for a parameter that the loss does not depend on."""
+
     kind = "unused"
     needs = (LeafState, ModuleSites)
 

@@ -44,6 +44,8 @@ class _Case:
 
 
 class Vanishing(Rule):
+    """The rule for a gradient that shrinks by many orders across depth or time."""
+
     kind = "vanishing"
     needs = (LeafState, ModuleSites)
 

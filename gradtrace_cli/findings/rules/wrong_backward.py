@@ -19,6 +19,8 @@ _APPROXIMATE = 0.1  # a backward that works on compressed values is about this f
 
 
 class WrongBackward(Rule):
+    """The rule for a custom backward that is not the derivative of its forward, or does damage."""
+
     kind = "wrong_backward"
     needs = (BackwardTrial,)
 

@@ -66,6 +66,8 @@ _STEPS_FOR_A_ZERO_FACTOR_TO_MOVE = 3  # the first may have a learning rate of 0
 
 
 class Zero(Rule):
+    """The rule for an operation that gets a gradient and passes on only zeros."""
+
     kind = "zero"
     needs = (LeafState, ModuleSites, ForwardValues, BackwardReturn, GradEvent)
     helped_by = (IdleUnits,)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from itertools import chain
 
 from gradtrace_cli.model.trace import Cut
 from gradtrace_cli.pictures.folding.scene import Box, Link, Scene
@@ -13,22 +14,10 @@ MOST_CUTS = 4  # each can take three boxes; the others share one
 
 
 def add_cut_boxes(scene: Scene, every_cut: bool) -> None:
-    selection, trace = scene.selection, scene.trace
-    whole = scene.unfolding.top.kind == "whole"
-    if whole:
-        lone = [root for root in trace.roots if scene.box_of(root) is None and selection.source in (None, root)]
-        if lone:
-            box = scene.add(Box("absent" if trace.tensors[lone[0]].node is None else "start", tensors=lone))
-            scene.of_start.update(dict.fromkeys(lone, box))
-    by_line: dict[object, list[Cut]] = defaultdict(list)
-    for cut in selection.cuts:
-        consumers = [box for box in dict.fromkeys(map(scene.of_node.get, cut.consumers)) if box]
-        if consumers and _is_inner_detail(scene, cut, consumers):
-            for box in consumers:
-                box.cuts.append(cut)
-        elif consumers or whole:
-            by_line[blamed_line(cut) or cut.how].append(cut)
-    lines = sorted(by_line.values(), key=lambda cuts: min(_unimportance(scene, cut) for cut in cuts))
+    is_overview = scene.unfolding.top.kind == "whole"
+    if is_overview:
+        _add_lone_roots(scene)
+    lines = sorted(_place_cuts(scene, is_overview), key=lambda cuts: min(_unimportance(scene, cut) for cut in cuts))
     apart = len(lines) if every_cut or len(lines) == MOST_CUTS + 1 else MOST_CUTS
     behind: dict[tuple[int, ...], Box] = {}  # the boxes of tensors outside the graph, which several cuts may share
     for cuts in lines[:apart]:
@@ -36,9 +25,31 @@ def add_cut_boxes(scene: Scene, every_cut: bool) -> None:
         for cut in cuts[:MOST_CUTS]:
             _add_origin(scene, cut, box, behind)
     if lines[apart:]:
-        _add_cut(scene, [cut for cuts in lines[apart:] for cut in cuts])
-    if whole and selection.source is None:
-        _add_unreached(scene, {tensor for tensors in behind for tensor in tensors})
+        _add_cut(scene, list(chain.from_iterable(lines[apart:])))
+    if is_overview and scene.selection.source is None:
+        _add_unreached(scene, set(chain.from_iterable(behind)))
+
+
+def _add_lone_roots(scene: Scene) -> None:
+    """A root that no operation made, such as a leaf or a loss with no history, has no box yet."""
+    trace = scene.trace
+    lone = [root for root in trace.roots if scene.box_of(root) is None and scene.selection.source in (None, root)]
+    if lone:
+        box = scene.add(Box("absent" if trace.tensors[lone[0]].node is None else "start", tensors=lone))
+        scene.of_start.update(dict.fromkeys(lone, box))
+
+
+def _place_cuts(scene: Scene, is_overview: bool) -> list[list[Cut]]:
+    """Notes the minor cuts on the boxes that they lie in. Gives those that need a box, in one list for each line."""
+    by_line: dict[object, list[Cut]] = defaultdict(list)
+    for cut in scene.selection.cuts:
+        consumers = [box for box in dict.fromkeys(map(scene.of_node.get, cut.consumers)) if box]
+        if consumers and _is_inner_detail(scene, cut, consumers):
+            for box in consumers:
+                box.cuts.append(cut)
+        elif consumers or is_overview:
+            by_line[blamed_line(cut) or cut.how].append(cut)
+    return list(by_line.values())
 
 
 def _unimportance(scene: Scene, cut: Cut) -> tuple[bool, bool]:

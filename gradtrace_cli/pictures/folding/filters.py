@@ -79,23 +79,31 @@ def _no_match(trace: Trace, glob: str, flag: str) -> GradtraceError:
 
 def hide(scene: Scene, nodes: set[int]) -> tuple[int, int]:
     """Takes out the boxes of some nodes and bridges the gaps. Gives how many went, and how many had to stay."""
-    trace = scene.trace
-    needed = {
-        box
-        for link in scene.links
-        if link.kind != "gradient" or any(edge in scene.selection.alarms for edge in link.edges)
-        for box in (link.source, link.consumer)
-    }
-    needed.update(box for box in scene.boxes if box.troubles or any(mark.is_fault for mark in box.marks))
-    ends = [tensor for tensor in (*trace.roots, scene.selection.source) if tensor is not None]
-    needed.update(box for tensor in ends if (box := scene.box_of(tensor)))
-
-    def matches(box: Box) -> bool:
-        members = box.group.nodes if box.group else [trace.tensors[tensor].node for tensor in box.tensors]
-        return bool(members) and all(node in nodes for node in members)
-
-    matching = set(filter(matches, scene.boxes))
+    matching = {box for box in scene.boxes if _is_made_of(scene.trace, box, nodes)}
+    needed = _boxes_that_must_stay(scene)
     gone = matching - needed
+    scene.links = _bridged_links(scene, gone)
+    scene.boxes = [box for box in scene.boxes if box not in gone]
+    return len(gone), len(matching & needed)
+
+
+def _is_made_of(trace: Trace, box: Box, nodes: set[int]) -> bool:
+    members = box.group.nodes if box.group else [trace.tensors[tensor].node for tensor in box.tensors]
+    return bool(members) and all(node in nodes for node in members)
+
+
+def _boxes_that_must_stay(scene: Scene) -> set[Box]:
+    """Those of a fault, those next to a cut, and the ends of the picture."""
+    needed: set[Box] = set()
+    for link in scene.links:
+        if link.kind != "gradient" or any(edge in scene.selection.alarms for edge in link.edges):
+            needed.update((link.source, link.consumer))
+    needed.update(box for box in scene.boxes if box.troubles or any(mark.is_fault for mark in box.marks))
+    ends = [tensor for tensor in (*scene.trace.roots, scene.selection.source) if tensor is not None]
+    return needed.union(filter(None, map(scene.box_of, ends)))
+
+
+def _bridged_links(scene: Scene, gone: set[Box]) -> list[Link]:
     leaving: dict[Box, list[Link]] = defaultdict(list)
     for link in scene.links:
         leaving[link.source].append(link)
@@ -107,9 +115,7 @@ def hide(scene: Scene, nodes: set[int]) -> tuple[int, int]:
         beyond = _beyond(link.consumer, gone, leaving)
         # Where the hidden part forks, nothing says how much of this gradient came from each side.
         links.extend(Link(link.source, box, link.edges if len(beyond) == 1 else [], "bridge") for box in beyond)
-    scene.boxes = [box for box in scene.boxes if box not in gone]
-    scene.links = links
-    return len(gone), len(matching & needed)
+    return links
 
 
 def _beyond(first: Box, gone: set[Box], leaving: dict[Box, list[Link]]) -> list[Box]:

@@ -6,7 +6,7 @@ from gradtrace_cli.model.modules import calls_outward
 from gradtrace_cli.pictures.folding import filters
 from gradtrace_cli.pictures.folding.badges import add_badges
 from gradtrace_cli.pictures.folding.cut_boxes import add_cut_boxes
-from gradtrace_cli.pictures.folding.groups import Group, walk
+from gradtrace_cli.pictures.folding.groups import NodeGroup, walk
 from gradtrace_cli.pictures.folding.opening import (
     COMFORTABLE_BOXES,
     Unfolding,
@@ -17,7 +17,7 @@ from gradtrace_cli.pictures.folding.opening import (
     within_depth,
 )
 from gradtrace_cli.pictures.folding.scene import Scene, build_scene
-from gradtrace_cli.pictures.folding.selection import Selection
+from gradtrace_cli.pictures.folding.selection import PictureSelection
 from gradtrace_cli.pictures.folding.tree import build_tree
 from gradtrace_cli.pictures.options import PictureOptions
 
@@ -25,7 +25,9 @@ _SMALL_GRAPH = 30  # operations and layers; up to here nothing is rolled up or m
 
 
 class Folding:
-    def __init__(self, selection: Selection, options: PictureOptions) -> None:
+    """A trace's operations as a tree of groups, and the scenes that show that tree."""
+
+    def __init__(self, selection: PictureSelection, options: PictureOptions) -> None:
         self._selection, self._trace = selection, selection.trace
         self._depth, self._full = options.depth, options.full
         self._focus = filters.match(self._trace, options.focus, "--focus")
@@ -41,7 +43,7 @@ class Folding:
         """The whole graph in about that many boxes, and more where it takes them to show a fault."""
         return self._scene(self._unfold(boxes))
 
-    def inside(self, group: Group) -> Scene:
+    def inside(self, group: NodeGroup) -> Scene:
         """One group's parts, between what it takes and what it gives."""
         unfolding = Unfolding(group)
         while len(closed := unfolding.closed()) == 1 and closed[0].children:
@@ -53,7 +55,7 @@ class Folding:
         unfolding = Unfolding(self.tree)
         focused = "focus" in self.tree.marks
 
-        def allowed(group: Group) -> bool:
+        def allowed(group: NodeGroup) -> bool:
             hidden = self._hidden.issuperset(group.nodes)
             return not hidden and (not focused or self._focus.inside.issuperset(group.nodes))
 
@@ -69,7 +71,7 @@ class Folding:
             open_lines(unfolding, allowed)
         return unfolding
 
-    def _leads_to_focus(self, group: Group) -> bool:
+    def _leads_to_focus(self, group: NodeGroup) -> bool:
         if "focus" not in group.marks:
             return False
         if not self._focus.named.isdisjoint(group.nodes):
@@ -91,7 +93,7 @@ class Folding:
         return scene
 
 
-def _is_small(selection: Selection) -> bool:
+def _is_small(selection: PictureSelection) -> bool:
     """A layer counts as one, however many operations it takes."""
     if len(selection.nodes) > 10 * _SMALL_GRAPH:
         return False

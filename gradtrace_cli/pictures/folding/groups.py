@@ -14,10 +14,12 @@ Kind = Literal["op", "views", "line", "function", "call", "turn", "repeat", "spa
 
 
 @dataclass(eq=False, slots=True)
-class Group:
+class NodeGroup:
+    """Some operations that can be drawn as one box, such as a module's call or a line of source."""
+
     kind: Kind
     nodes: list[int]
-    children: list[Group] = field(default_factory=list)
+    children: list[NodeGroup] = field(default_factory=list)
     signature: int = 0  # equal for groups that do the same thing
     marks: frozenset[str] = frozenset()  # the landmarks inside: fault, root or focus
     troubles: frozenset[str] = frozenset()  # those of its edges that belong to a fault
@@ -25,7 +27,7 @@ class Group:
     layer: bool = False  # a library's function, or its module with no other inside it, such as a Linear
     reshapes: bool = False  # it only rearranges a tensor, and so is likely to join the box before it
     function: str = ""  # its name, unless the user's expression says it better
-    turns: list[Group] = field(default_factory=list)  # of a repeat; `children` may bundle them
+    turns: list[NodeGroup] = field(default_factory=list)  # of a repeat; `children` may bundle them
     position: int = 0  # of a turn in its loop, from 1
 
     @property
@@ -34,13 +36,13 @@ class Group:
         return self.kind in ("op", "views", "line", "function")
 
     @property
-    def first_turn(self) -> Group:
+    def first_turn(self) -> NodeGroup:
         """What one turn of a repeat is like. Any other group stands for itself."""
         return self.turns[0] if self.turns else self
 
 
-def gather(kind: Kind, children: Sequence[Group], signature: int = 0) -> Group:
-    return Group(
+def gather(kind: Kind, children: Sequence[NodeGroup], signature: int = 0) -> NodeGroup:
+    return NodeGroup(
         kind,
         [node for child in children for node in child.nodes],
         list(children),
@@ -51,7 +53,7 @@ def gather(kind: Kind, children: Sequence[Group], signature: int = 0) -> Group:
     )
 
 
-def repeat_of(turns: Sequence[Group]) -> Group:
+def repeat_of(turns: Sequence[NodeGroup]) -> NodeGroup:
     if len(turns) == 1:
         return turns[0]
     group = gather("repeat", turns, hash((len(turns), turns[0].signature)))
@@ -59,7 +61,7 @@ def repeat_of(turns: Sequence[Group]) -> Group:
     return group
 
 
-def walk(group: Group) -> Iterator[Group]:
+def walk(group: NodeGroup) -> Iterator[NodeGroup]:
     """Parents before their children."""
     pending = [group]
     while pending:
@@ -68,7 +70,7 @@ def walk(group: Group) -> Iterator[Group]:
         pending.extend(reversed(found.children))
 
 
-def members_of(trace: Trace, repeat: Group) -> list[Group]:
+def members_of(trace: Trace, repeat: NodeGroup) -> list[NodeGroup]:
     """What each turn is known by. In a loop over a list of modules, such as experts, that is the turn's module."""
     if repeat.turns and repeat.turns[0].kind == "turn":
         calls = [[part for part in turn.children if part.call is not None] for turn in repeat.turns]
@@ -78,7 +80,7 @@ def members_of(trace: Trace, repeat: Group) -> list[Group]:
     return repeat.turns
 
 
-def result_of(trace: Trace, group: Group) -> int:
+def result_of(trace: Trace, group: NodeGroup) -> int:
     """The tensor that stands for what a group computed."""
     while group.kind != "call" and group.children:
         group = group.children[-1]

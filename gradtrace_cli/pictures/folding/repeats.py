@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from itertools import groupby
 
-from gradtrace_cli.pictures.folding.groups import Group, gather, repeat_of
+from gradtrace_cli.pictures.folding.groups import NodeGroup, gather, repeat_of
 
 _LONGEST_BODY = 600
 _PERIODS_TRIED = 8
 _NESTED_LOOPS = 3
 
 
-def roll(groups: list[Group]) -> list[Group]:
+def roll(groups: list[NodeGroup]) -> list[NodeGroup]:
     """An outer loop may show only once its inner loops are rolled, hence several passes."""
     for _ in range(_NESTED_LOOPS):
         rolled = _roll_once(groups)
@@ -21,7 +21,7 @@ def roll(groups: list[Group]) -> list[Group]:
     return groups
 
 
-def _roll_once(groups: list[Group]) -> list[Group]:
+def _roll_once(groups: list[NodeGroup]) -> list[NodeGroup]:
     signatures = [group.signature for group in groups]
     next_alike = [len(groups)] * len(groups)  # for each group, where the next one with its signature is
     latest: dict[int, int] = {}
@@ -61,7 +61,7 @@ def _longest_run(signatures: list[int], next_alike: list[int], start: int) -> tu
     return best
 
 
-def _runs_of(bodies: list[list[Group]]) -> list[Group]:
+def _runs_of(bodies: list[list[NodeGroup]]) -> list[NodeGroup]:
     """The one turn where a NaN begins is not like the others, so the run is broken there."""
     turns = []
     for position, body in enumerate(bodies, 1):

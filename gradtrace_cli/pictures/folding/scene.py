@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gradtrace_cli.model import operations
-from gradtrace_cli.model.trace import Cut, Grad, Trace, size_of
-from gradtrace_cli.pictures.folding.groups import Group
+from gradtrace_cli.model.trace import Cut, Grad, Shape, Trace, size_of
+from gradtrace_cli.pictures.folding.groups import NodeGroup
 from gradtrace_cli.pictures.folding.marks import Mark
 from gradtrace_cli.pictures.folding.opening import Unfolding
-from gradtrace_cli.pictures.folding.selection import Selection
+from gradtrace_cli.pictures.folding.selection import PictureSelection
 from gradtrace_cli.report.text import Trouble, trouble_of
 
 _MOST_PARALLEL_LINKS = 3
@@ -27,8 +27,10 @@ BoxKind = Literal["group", "start", "onward", "cut", "absent"]
 
 @dataclass(eq=False)
 class Box:
+    """One box of a drawing: a group of operations, some tensors, or a cut."""
+
     kind: BoxKind
-    group: Group | None = None
+    group: NodeGroup | None = None
     tensors: list[int] = field(default_factory=list)  # unless it is a group
     cuts: list[Cut] = field(default_factory=list)  # of a group: the harmless ones inside it
     marks: list[Mark] = field(default_factory=list)  # the findings that lie here
@@ -49,7 +51,9 @@ class Link:
 
 @dataclass
 class Scene:
-    selection: Selection
+    """The boxes of one drawing and the links between them, with no words or layout yet."""
+
+    selection: PictureSelection
     unfolding: Unfolding
     boxes: list[Box] = field(default_factory=list)
     links: list[Link] = field(default_factory=list)
@@ -69,7 +73,7 @@ class Scene:
         return self.of_start.get(tensor) or (None if node is None else self.of_node.get(node))
 
 
-def build_scene(selection: Selection, unfolding: Unfolding, *, bundle: bool, merge_views: bool) -> Scene:
+def build_scene(selection: PictureSelection, unfolding: Unfolding, *, bundle: bool, merge_views: bool) -> Scene:
     """Without `bundle`, every leaf that is not inside its layer has a box, however many there are."""
     trace = selection.trace
     scene = Scene(selection, unfolding)
@@ -103,7 +107,7 @@ def build_scene(selection: Selection, unfolding: Unfolding, *, bundle: bool, mer
     return scene
 
 
-def _host_of_views(scene: Scene, group: Group) -> Box | None:
+def _host_of_views(scene: Scene, group: NodeGroup) -> Box | None:
     """A nameless reshape of a result that nothing else uses changes no norm, so it joins the box before it."""
     trace = scene.trace
     if group.kind not in ("op", "views") or group.marks or group.troubles:
@@ -120,7 +124,7 @@ def _host_of_views(scene: Scene, group: Group) -> Box | None:
     return scene.box_of(reshaped) if len(trace.uses[reshaped]) == 1 else None
 
 
-def _count_trouble(selection: Selection, box: Box, edge: int) -> None:
+def _count_trouble(selection: PictureSelection, box: Box, edge: int) -> None:
     if trouble := selection.alarms.get(edge):
         box.troubles[trouble] += 1
 
@@ -176,7 +180,7 @@ def _add_onward(scene: Scene, pairs: dict[tuple[Box, Box], list[int]]) -> None:
         scene.add(onward)
 
 
-def _parallel(selection: Selection, consumer: Box, edges: list[int], bundle: bool) -> list[list[int]]:
+def _parallel(selection: PictureSelection, consumer: Box, edges: list[int], bundle: bool) -> list[list[int]]:
     """`x * x` has two links. The zero or NaN of a fault never shares one with a healthy edge."""
     trace = selection.trace
     is_operation = consumer.group is not None and consumer.group.kind == "op"
@@ -199,10 +203,21 @@ def summed_gradient(trace: Trace, edges: list[int]) -> tuple[Grad | None, bool]:
     tensor = trace.edges[edges[0]].tensor
     if any(trace.edges[edge].tensor != tensor for edge in edges):
         return largest, False
-    carrying = {edge for edge in trace.uses[tensor] if trouble_of(trace.edges[edge].grad) != "zero"}
-    if carrying.issubset(edges) and tensor not in trace.roots:
+    if _carry_whole_gradient(trace, tensor, edges):
         return trace.tensors[tensor].summed or trace.tensors[tensor].grad, True
-    if all(grad.finite and grad.packed is not None and grad.shape == largest.shape for grad in grads):
-        values = [sum(column) for column in zip(*(grad.values or () for grad in grads), strict=True)]
-        return Grad(math.hypot(*values), largest.shape, packed=array("d", values).tobytes()), True
-    return largest, False
+    total = _sum_of_values(grads, largest.shape)
+    return total or largest, total is not None
+
+
+def _carry_whole_gradient(trace: Trace, tensor: int, edges: list[int]) -> bool:
+    """A root has a gradient of its own, beside what its uses give it."""
+    carrying = {edge for edge in trace.uses[tensor] if trouble_of(trace.edges[edge].grad) != "zero"}
+    return carrying.issubset(edges) and tensor not in trace.roots
+
+
+def _sum_of_values(grads: list[Grad], shape: Shape) -> Grad | None:
+    """None unless they are small enough that the trace has their elements."""
+    if not all(grad.finite and grad.packed is not None and grad.shape == shape for grad in grads):
+        return None
+    values = [sum(column) for column in zip(*(grad.values or () for grad in grads), strict=True)]
+    return Grad(math.hypot(*values), shape, packed=array("d", values).tobytes())

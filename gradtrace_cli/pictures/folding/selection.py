@@ -17,7 +17,9 @@ _EVERYDAY_CUTS = ("discrete", "copy", "grad_mode")
 
 
 @dataclass
-class Selection:
+class PictureSelection:
+    """The part of a trace that is drawn, with the findings and shares that are shown on it."""
+
     trace: Trace
     nodes: list[int]  # operations, in forward order; leaves are drawn where they are used
     edges: set[int]
@@ -63,16 +65,16 @@ class Selection:
         return any(mark.is_fault and cut in mark.cuts for mark in self.marks)
 
 
-def select(trace: Trace, between: Corridor | None = None) -> Selection:
+def select(trace: Trace, between: Corridor | None = None) -> PictureSelection:
     marks = place_findings(trace)
     cuts = [cut for cut in trace.cuts if _matters(trace, cut) or any(cut in mark.cuts for mark in marks)]
     if between is None:
         nodes = [index for index, node in enumerate(trace.nodes) if not node.is_leaf]
-        selection = Selection(trace, nodes, set(range(len(trace.edges))), None, cuts)
+        selection = PictureSelection(trace, nodes, set(range(len(trace.edges))), None, cuts)
     else:
         source = between.sources[0]
         cuts = [cut for cut in cuts if cut.source in between.tensors or source in cut.upstream]
-        selection = Selection(trace, between.nodes, between.edges, source, cuts)
+        selection = PictureSelection(trace, between.nodes, between.edges, source, cuts)
     selection.marks, selection.alarms = marks, alarmed_edges(trace, marks)
     _find_landmarks(selection)
     return selection
@@ -89,7 +91,7 @@ def _matters(trace: Trace, cut: Cut) -> bool:
     return cut.feeds_root and (cut.kind not in _EVERYDAY_CUTS or starves)
 
 
-def _find_landmarks(selection: Selection) -> None:
+def _find_landmarks(selection: PictureSelection) -> None:
     trace = selection.trace
     landmarks: dict[int, set[str]] = defaultdict(set)
     for mark in selection.marks:

@@ -11,11 +11,11 @@ from itertools import groupby, takewhile
 from typing import Literal
 
 from gradtrace_cli.model.trace import Site, Trace
-from gradtrace_cli.pictures.folding.groups import Group, gather
+from gradtrace_cli.pictures.folding.groups import NodeGroup, gather
 
 _MOST_FRAMES = 4  # a recursive function would otherwise nest as deep as it went
 
-Arrange = Callable[[list[Group]], list[Group]]
+Arrange = Callable[[list[NodeGroup]], list[NodeGroup]]
 
 
 @dataclass(eq=False)
@@ -28,7 +28,9 @@ class _Scope:
 
 
 class Statements:
-    def __init__(self, trace: Trace, parts: list[Group], arrange: Arrange, compact: bool) -> None:
+    """The operations of one module, grouped as its source groups them: by line and by call of a function."""
+
+    def __init__(self, trace: Trace, parts: list[NodeGroup], arrange: Arrange, compact: bool) -> None:
         """Unless `compact`, only what the user wrote as one operation becomes one group."""
         self._trace, self._parts, self._arrange, self._compact = trace, parts, arrange, compact
         self._known: dict[tuple[_Scope | None, object], _Scope] = {}
@@ -39,10 +41,10 @@ class Statements:
         # Modules say more than lines do, so none is hidden inside a line.
         self._open = {scope for part in parts if part.kind == "call" for scope in self._scopes[id(self._site(part))]}
 
-    def grouped(self) -> list[Group]:
+    def grouped(self) -> list[NodeGroup]:
         return self._group(self._parts, 0)
 
-    def _site(self, part: Group) -> Site:
+    def _site(self, part: NodeGroup) -> Site:
         return self._trace.nodes[part.nodes[0]].site if part.call is None else self._trace.calls[part.call].site
 
     def _scopes_of(self, site: Site, skipped: int) -> list[_Scope]:
@@ -65,12 +67,12 @@ class Statements:
             enter((site.library.file, site.library.function), _Scope("library", site.library.function))
         return scopes
 
-    def _group(self, parts: list[Group], depth: int) -> list[Group]:
-        def scope_of(part: Group) -> _Scope | None:
+    def _group(self, parts: list[NodeGroup], depth: int) -> list[NodeGroup]:
+        def scope_of(part: NodeGroup) -> _Scope | None:
             scopes = self._scopes[id(self._site(part))]
             return scopes[depth] if depth < len(scopes) else None
 
-        found: list[Group] = []
+        found: list[NodeGroup] = []
         for scope, alike in groupby(parts, scope_of):
             run = list(alike)
             if scope is None or len(run) == 1:
@@ -84,10 +86,10 @@ class Statements:
     def _can_close(self, scope: _Scope) -> bool:
         return scope not in self._open and (self._compact or scope.kind in ("expression", "library"))
 
-    def _pieces(self, scope: _Scope, run: list[Group]) -> list[list[Group]]:
+    def _pieces(self, scope: _Scope, run: list[NodeGroup]) -> list[list[NodeGroup]]:
         """Each has one result. That also parts the turns of a loop whose body is one line."""
         trace, members = self._trace, {part.nodes[0] for part in run}
-        pieces: list[list[Group]] = [[]]
+        pieces: list[list[NodeGroup]] = [[]]
         for part in run:
             pieces[-1].append(part)
             made = trace.outputs[part.nodes[0]]
@@ -97,7 +99,7 @@ class Statements:
                 pieces.append([])
         return [piece for piece in pieces if piece]
 
-    def _close(self, scope: _Scope, piece: list[Group], depth: int) -> Group:
+    def _close(self, scope: _Scope, piece: list[NodeGroup], depth: int) -> NodeGroup:
         children = self._arrange(self._group(piece, depth + 1))
         if len(children) == 1:
             return children[0]

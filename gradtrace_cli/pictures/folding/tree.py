@@ -8,28 +8,28 @@ from collections import Counter, defaultdict
 
 from gradtrace_cli.model import operations
 from gradtrace_cli.model.trace import Trace
-from gradtrace_cli.pictures.folding.groups import Group, gather, repeat_of, walk
+from gradtrace_cli.pictures.folding.groups import NodeGroup, gather, repeat_of, walk
 from gradtrace_cli.pictures.folding.repeats import roll
-from gradtrace_cli.pictures.folding.selection import Selection
+from gradtrace_cli.pictures.folding.selection import PictureSelection
 from gradtrace_cli.pictures.folding.statements import Statements
 
 _MOST_CHILDREN = 26
 _SPANS = 10
 
 
-def build_tree(selection: Selection, compact: bool) -> Group:
+def build_tree(selection: PictureSelection, compact: bool) -> NodeGroup:
     """If `compact`, views are merged, repeats are rolled, and no group has more than _MOST_CHILDREN."""
     trace = selection.trace
-    inside: dict[int | None, list[Group]] = defaultdict(list)
+    inside: dict[int | None, list[NodeGroup]] = defaultdict(list)
     for node in selection.nodes:
         inside[trace.nodes[node].call].append(_operation(selection, node))
     models = [index for index, call in enumerate(trace.calls) if call.module == ""]
     call_counts = Counter(call.module for call in trace.calls)
 
-    def rolled(children: list[Group]) -> list[Group]:
+    def rolled(children: list[NodeGroup]) -> list[NodeGroup]:
         return roll(_merge_views(selection, children)) if compact else children
 
-    def arranged(children: list[Group]) -> list[Group]:
+    def arranged(children: list[NodeGroup]) -> list[NodeGroup]:
         children.sort(key=lambda child: child.nodes[-1])
         return rolled(Statements(trace, children, rolled, compact).grouped() if len(children) > 1 else children)
 
@@ -58,21 +58,21 @@ def _stem(path: str, is_reused: bool) -> str:
     return re.sub(r"\b\d+\b" if is_reused else r"\d+", "", path)
 
 
-def _operation(selection: Selection, node: int) -> Group:
+def _operation(selection: PictureSelection, node: int) -> NodeGroup:
     found = selection.trace.nodes[node]
     marks = frozenset(selection.landmarks.get(node, ()))
     troubles = frozenset(selection.alarms[edge] for edge in selection.inputs(node) if edge in selection.alarms)
     signature = hash((found.grad_fn, found.site.location, found.site.library))
-    return Group("op", [node], [], signature, marks, troubles, reshapes=found.op in operations.REARRANGEMENTS)
+    return NodeGroup("op", [node], [], signature, marks, troubles, reshapes=found.op in operations.REARRANGEMENTS)
 
 
-def _is_users_code(trace: Trace, operation: Group, call: int) -> bool:
+def _is_users_code(trace: Trace, operation: NodeGroup, call: int) -> bool:
     return len(trace.nodes[operation.nodes[0]].site.frames) > len(trace.calls[call].site.frames)
 
 
-def _merge_views(selection: Selection, groups: list[Group]) -> list[Group]:
+def _merge_views(selection: PictureSelection, groups: list[NodeGroup]) -> list[NodeGroup]:
     trace = selection.trace
-    runs: list[list[Group]] = []
+    runs: list[list[NodeGroup]] = []
     for group in groups:
         if runs and _is_view(trace, group) and _is_view(trace, runs[-1][-1]):
             made = trace.outputs[runs[-1][-1].nodes[0]][0]
@@ -84,11 +84,11 @@ def _merge_views(selection: Selection, groups: list[Group]) -> list[Group]:
     return [run[0] if len(run) == 1 else gather("views", run, hash(tuple(g.signature for g in run))) for run in runs]
 
 
-def _is_view(trace: Trace, group: Group) -> bool:
+def _is_view(trace: Trace, group: NodeGroup) -> bool:
     return group.kind == "op" and not group.marks and trace.nodes[group.nodes[0]].op in operations.VIEWS
 
 
-def _bundle_children(group: Group) -> None:
+def _bundle_children(group: NodeGroup) -> None:
     children = group.children
     if len(children) > _MOST_CHILDREN:
         size = math.ceil(len(children) / _SPANS)

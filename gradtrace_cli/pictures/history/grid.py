@@ -15,7 +15,9 @@ _USUAL_COLUMNS = 8  # at least, to tell what is usual from
 
 
 @dataclass
-class Cell:
+class HeatCell:
+    """One layer's numbers in one column of the heat map."""
+
     step: Step
     grad_norm: float
     weight_norm: float | None
@@ -23,9 +25,11 @@ class Cell:
 
 
 @dataclass
-class Layer:
+class HeatRow:
+    """One row of the heat map: some parameters over the whole run."""
+
     label: str
-    cells: list[Cell | None]  # each of the step with the largest gradient in its column
+    cells: list[HeatCell | None]  # each of the step with the largest gradient in its column
     usual: float | None  # its median gradient norm before the first alert
 
     def factors(self) -> list[float | None]:
@@ -35,8 +39,10 @@ class Layer:
 
 @dataclass
 class Grid:
+    """The heat map's numbers: a row for each layer, and a column for each stretch of steps."""
+
     columns: list[list[Step]]
-    layers: list[Layer]
+    layers: list[HeatRow]
 
     @property
     def edges(self) -> list[float]:
@@ -53,16 +59,16 @@ def grid_of(history: History, groups: dict[str, list[str]]) -> Grid:
     layers = []
     for label, names in groups.items():
         cells = [_largest(steps, measures_of(history, names, steps)) for steps in used]
-        layers.append(Layer(label, cells, _median(cells[:calm]) or _median(cells)))
+        layers.append(HeatRow(label, cells, _median(cells[:calm]) or _median(cells)))
     return Grid(columns, layers)
 
 
-def _largest(steps: Sequence[Step], measures: Measures) -> Cell | None:
+def _largest(steps: Sequence[Step], measures: Measures) -> HeatCell | None:
     rows = zip(steps, measures.grad_norm, measures.weight_norm, measures.update_ratio, strict=True)
-    cells = [Cell(step, norm, weight, ratio) for step, norm, weight, ratio in rows if norm is not None]
+    cells = [HeatCell(step, norm, weight, ratio) for step, norm, weight, ratio in rows if norm is not None]
     return max(cells, key=lambda cell: badness(cell.grad_norm), default=None)
 
 
-def _median(cells: Sequence[Cell | None]) -> float | None:
+def _median(cells: Sequence[HeatCell | None]) -> float | None:
     norms = [cell.grad_norm for cell in cells if cell and 0 < cell.grad_norm < math.inf]
     return statistics.median(norms) if norms else None

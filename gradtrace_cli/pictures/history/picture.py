@@ -20,7 +20,7 @@ from gradtrace_cli.model.files import written_whole
 from gradtrace_cli.model.history import History, Step, badness
 from gradtrace_cli.model.sharing import shareable_history
 from gradtrace_cli.pictures.history.figure import STYLE, draw_figure
-from gradtrace_cli.pictures.history.grid import Cell, grid_of
+from gradtrace_cli.pictures.history.grid import HeatCell, grid_of
 from gradtrace_cli.queries.history import at_depth, by_layer, grouped, picked, remarks_on
 from gradtrace_cli.report.text import printable
 
@@ -30,6 +30,8 @@ _ASSETS = files(__package__)
 
 
 class HistoryPicture:
+    """The picture of a whole run, which can be saved in any format."""
+
     def __init__(
         self,
         history: History,
@@ -131,6 +133,6 @@ class HistoryPicture:
         return [title, *(f"{name} {number(value)}" for name, value in values.items() if value is not None)]
 
 
-def _values_of(cell: Cell) -> str:
+def _values_of(cell: HeatCell) -> str:
     numbers = (cell.grad_norm, cell.weight_norm, cell.update_ratio)
     return " ".join([f"{cell.step.number:,}", *("-" if value is None else number(value) for value in numbers)])

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from gradtrace_cli.names.spelling import occurrences
 from gradtrace_cli.pictures.dot import Drawing
 from gradtrace_cli.pictures.folding.fold import Folding
-from gradtrace_cli.pictures.folding.groups import Group, walk
+from gradtrace_cli.pictures.folding.groups import NodeGroup, walk
 from gradtrace_cli.pictures.measuring import Measured
 from gradtrace_cli.pictures.names import Namer
 
@@ -24,6 +24,8 @@ def told_apart(names: Iterable[str]) -> list[str]:
 
 
 class Atlas:
+    """All the drawings of one page: the overview, and one for the inside of each group that opens."""
+
     def __init__(self, measured: Measured, folding: Folding, namer: Namer, overview: Drawing) -> None:
         self._measured, self._folding, self._namer = measured, folding, namer
         self._calls = measured.selection.trace.calls
@@ -36,7 +38,7 @@ class Atlas:
         self.numbers = {group: number for number, group in enumerate(self.drawings)}
         self.names = dict(zip(self.drawings, told_apart(map(self.name_of, self.drawings)), strict=True))
 
-    def name_of(self, group: Group) -> str:
+    def name_of(self, group: NodeGroup) -> str:
         """A module goes by its full path, which is likely to mean the same after the next render."""
         path = None if group.call is None else self._calls[group.call].module
         if group.call is None or not path:
@@ -45,7 +47,7 @@ class Atlas:
 
     def _draw_insides(self) -> None:
         """From the top down, but first towards a fault and the first and last turns of a loop."""
-        pending, put_off = deque(self._folding.tree.children), list[Group]()
+        pending, put_off = deque(self._folding.tree.children), list[NodeGroup]()
         boxes = 0
         while pending:
             group = pending.popleft()
@@ -68,12 +70,12 @@ class Atlas:
                 f"To keep the page small, {left:,} inner parts cannot be opened in it. --focus NAME draws any of them."
             )
 
-    def _holds_structure(self, group: Group) -> bool:
+    def _holds_structure(self, group: NodeGroup) -> bool:
         """Whether it is or holds a part of the model's own design, and no mere layer or turn of a loop."""
         modules = (inner for inner in walk(group) if inner.call is not None and not inner.layer)
         return any(self._calls[inner.call or 0].module not in self._called_again for inner in modules)
 
-    def _is_outermost_end(self, group: Group) -> bool:
+    def _is_outermost_end(self, group: NodeGroup) -> bool:
         """Whether it holds the very first or last turn of a loop."""
         repeat = self.parents[group]
         while self.parents[repeat].kind == "repeat":

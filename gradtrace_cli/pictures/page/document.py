@@ -37,6 +37,8 @@ _ASSETS = {
 
 
 class Page:
+    """The interactive page: one HTML file with its drawings, data and scripts."""
+
     def __init__(
         self, measured: Measured, folding: Folding, namer: Namer, overview: Drawing, options: PictureOptions
     ) -> None:

@@ -7,24 +7,26 @@ from collections.abc import Sequence
 from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.pictures.captions import BoxCaption
 from gradtrace_cli.pictures.details import Details, box_facts, link_details
-from gradtrace_cli.pictures.folding.groups import Group, members_of, result_of
+from gradtrace_cli.pictures.folding.groups import NodeGroup, members_of, result_of
 from gradtrace_cli.pictures.folding.scene import Box, Scene
 from gradtrace_cli.pictures.names import Namer
 from gradtrace_cli.pictures.page.atlas import Atlas, told_apart
-from gradtrace_cli.pictures.page.colourings.base import Colouring, Part, line_tints, tints
+from gradtrace_cli.pictures.page.colourings.base import Colouring, GraphPart, line_tints, tints
 from gradtrace_cli.pictures.page.listing import Json, runs, tensor_listing
 from gradtrace_cli.pictures.page.plots import steps_of
 from gradtrace_cli.queries.common.absence import blamed_line
 
 
 class Items:
+    """The describer of each drawing's boxes, lines and frames, as JSON for the page's scripts."""
+
     def __init__(self, trace: Trace, atlas: Atlas, namer: Namer, colourings: Sequence[Colouring]) -> None:
         self._trace, self._atlas, self._namer = trace, atlas, namer
         self._colourings = colourings
         self.rows: dict[tuple[str, str], int] = {}  # of details; most recur, so each is stored once and numbered
         self._parameters = set(self._trace.names.parameters.values())
 
-    def describe(self, group: Group) -> Json:
+    def describe(self, group: NodeGroup) -> Json:
         """Items have the ids that the drawing gave them."""
         atlas, drawing = self._atlas, self._atlas.drawings[group]
         scene = drawing.scene
@@ -79,7 +81,7 @@ class Items:
         elif box.tensors:
             item["result"] = box.tensors[0]
         if group is None and box.tensors:
-            item["tints"] = tints(self._colourings, Part(leaves=box.tensors, result=item.get("result")))
+            item["tints"] = tints(self._colourings, GraphPart(leaves=box.tensors, result=item.get("result")))
         if box.marks:
             item["findings"] = [mark.number for mark in box.marks]
         if box.cuts:
@@ -93,7 +95,7 @@ class Items:
         }
         return {**item, **{flag: True for flag, is_set in flags.items() if is_set}}
 
-    def _frame(self, scene: Scene, group: Group) -> Json:
+    def _frame(self, scene: Scene, group: NodeGroup) -> Json:
         return {
             "name": self._atlas.name_of(group),
             "title": self._namer.title(group),
@@ -113,13 +115,13 @@ class Items:
         renamed = {"shape": "output", "gradient": "its gradient"}
         return [(renamed.get(key, key), value) for key, value in rows if key != "tensor"]
 
-    def _contents(self, group: Group) -> Json:
+    def _contents(self, group: NodeGroup) -> Json:
         trace, nodes = self._trace, set(group.nodes)
         used = (trace.edges[edge].tensor for node in group.nodes for edge in trace.inputs[node])
         parameters = [tensor for tensor in dict.fromkeys(used) if tensor in self._parameters]
         inside = parameters if group.children else []  # a lone operation's have boxes of their own
         shared = {p for p in inside if any(trace.edges[edge].consumer not in nodes for edge in trace.uses[p])}
-        part = Part(group.nodes, [p for p in inside if p not in shared], result_of(trace, group), sorted(shared))
+        part = GraphPart(group.nodes, [p for p in inside if p not in shared], result_of(trace, group), sorted(shared))
         contents: Json = {"tints": tints(self._colourings, part)}
         if parameters:
             contents["lists"] = [tensor_listing("parameters", parameters)]

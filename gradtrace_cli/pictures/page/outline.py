@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 from gradtrace_cli.model.modules import enclosing_modules, path_prefixes
 from gradtrace_cli.model.trace import Trace
-from gradtrace_cli.pictures.folding.selection import Selection
-from gradtrace_cli.pictures.page.colourings.base import Colouring, Part, tints
+from gradtrace_cli.pictures.folding.selection import PictureSelection
+from gradtrace_cli.pictures.page.colourings.base import Colouring, GraphPart, tints
 from gradtrace_cli.pictures.page.listing import Json, runs
 from gradtrace_cli.report.text import trouble_of
 
 
-def outline(selection: Selection, colourings: Sequence[Colouring]) -> list[Json]:
+def outline(selection: PictureSelection, colourings: Sequence[Colouring]) -> list[Json]:
     """Parents come before their children, and siblings in the order in which they ran."""
     trace = selection.trace
     nodes, parameters = _nodes_by_module(selection), _parameters_by_module(trace)
@@ -28,13 +28,13 @@ def outline(selection: Selection, colourings: Sequence[Colouring]) -> list[Json]
             "tensors": runs([*(t for node in nodes[path] for t in trace.outputs[node]), *parameters[path]]),
             "parameters": sorted(parameters[path]),
             "trouble": _trouble(trace, parameters[path]),
-            "tints": tints(colourings, Part(nodes[path], sorted(parameters[path]))),
+            "tints": tints(colourings, GraphPart(nodes[path], sorted(parameters[path]))),
         }
         for path in paths
     ]
 
 
-def _nodes_by_module(selection: Selection) -> dict[str, list[int]]:
+def _nodes_by_module(selection: PictureSelection) -> dict[str, list[int]]:
     trace = selection.trace
     enclosing = enclosing_modules(trace)
     nodes = defaultdict(list)

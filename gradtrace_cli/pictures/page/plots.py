@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from gradtrace_cli.model.trace import Trace, size_of
 from gradtrace_cli.names.naming import local_stems
-from gradtrace_cli.pictures.folding.selection import Selection
+from gradtrace_cli.pictures.folding.selection import PictureSelection
 from gradtrace_cli.pictures.names import Namer
 from gradtrace_cli.pictures.page.listing import Json
 from gradtrace_cli.report.text import grad_text, trouble_of
@@ -28,7 +28,7 @@ class _Series:
     steps: list[tuple[str, int]]  # a name and a tensor
 
 
-def plots(selection: Selection, namer: Namer) -> list[Json]:
+def plots(selection: PictureSelection, namer: Namer) -> list[Json]:
     """The most telling first: one that runs through most of the graph, with one point for each step."""
     trace = selection.trace
     drawn = {tensor for node in selection.nodes for tensor in trace.outputs[node]}
@@ -93,7 +93,7 @@ def _modules(trace: Trace, namer: Namer) -> Iterator[_Series]:
     yield from (_Series(f"after each call of {namer.short(path)}", steps) for path, steps in calls.items())
 
 
-def _by_depth(selection: Selection, namer: Namer) -> Json:
+def _by_depth(selection: PictureSelection, namer: Namer) -> Json:
     """The largest leaf and the largest intermediate at each distance from the root."""
     trace = selection.trace
     depths = _depths(selection)
@@ -117,7 +117,7 @@ def _by_depth(selection: Selection, namer: Namer) -> Json:
     }
 
 
-def _depths(selection: Selection) -> dict[int, int]:
+def _depths(selection: PictureSelection) -> dict[int, int]:
     """For each tensor, the number of operations on its longest route to a root."""
     trace = selection.trace
     depths = dict.fromkeys(trace.roots, 0)

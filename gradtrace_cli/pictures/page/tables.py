@@ -11,7 +11,7 @@ from gradtrace_cli.names.resolve import Resolver
 from gradtrace_cli.pictures.alarms import badge_of
 from gradtrace_cli.pictures.details import line_details, tensor_details
 from gradtrace_cli.pictures.folding.marks import Mark
-from gradtrace_cli.pictures.folding.selection import Selection
+from gradtrace_cli.pictures.folding.selection import PictureSelection
 from gradtrace_cli.pictures.measuring import Measured
 from gradtrace_cli.pictures.names import Namer
 from gradtrace_cli.pictures.page.atlas import told_apart
@@ -67,7 +67,7 @@ def _paths(measured: Measured, source: str) -> Json:
     return {"columns": ["path", "gradient", "share"], "rows": rows, "footer": footer}
 
 
-def _fanin(selection: Selection, namer: Namer) -> Json:
+def _fanin(selection: PictureSelection, namer: Namer) -> Json:
     trace = selection.trace
     junctions = [tensor for tensor in range(len(trace.tensors)) if len(selection.uses(tensor)) > 1]
     junctions.sort(key=lambda tensor: -interest(trace, tensor))
@@ -94,7 +94,7 @@ def _junction(trace: Trace, tensor: int, namer: Namer) -> Json:
     }
 
 
-def _findings(selection: Selection) -> Json:
+def _findings(selection: PictureSelection) -> Json:
     """In the order of the numbers on their badges."""
     rows = [_finding(selection.trace, mark) for mark in selection.marks]
     footer = "" if rows else "No finding is recorded for this backward call. `gradtrace check` watches several."

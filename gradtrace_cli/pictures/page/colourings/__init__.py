@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gradtrace_cli.model.errors import GradtraceError
-from gradtrace_cli.pictures.folding.selection import Selection
+from gradtrace_cli.pictures.folding.selection import PictureSelection
 from gradtrace_cli.pictures.page.colourings.base import Colouring
 from gradtrace_cli.pictures.page.colourings.memory import ByMemory
 from gradtrace_cli.pictures.page.colourings.shares import share_colouring
@@ -17,7 +17,10 @@ from gradtrace_cli.queries.inquiry import Inquiry
 
 @dataclass
 class Causes:
-    """What only the live graph can tell. It takes extra passes, so it is measured for a page alone."""
+    """The loss terms and saved memory that a page can colour by.
+
+    Only the live graph can tell them. That takes extra passes, so they are measured for a page alone.
+    """
 
     terms: TermGradients | None = None
     storages: list[SavedStorage] | None = None
@@ -39,7 +42,7 @@ def measure_causes(inquiry: Inquiry) -> Causes:
     return causes
 
 
-def colourings_of(selection: Selection, source: str, causes: Causes) -> list[Colouring]:
+def colourings_of(selection: PictureSelection, source: str, causes: Causes) -> list[Colouring]:
     found = [share_colouring(selection, source)]
     if len((ahead := TermsAhead(selection.trace)).terms) > 1:
         found.append(ByTerm(selection.trace, ahead, causes.terms))

@@ -10,8 +10,8 @@ from gradtrace_cli.pictures.page.listing import Json
 
 
 @dataclass
-class Part:
-    """What a box, a frame or a module stands for."""
+class GraphPart:
+    """The part of the graph that a box, a frame or a module stands for."""
 
     nodes: Sequence[int] = ()  # in forward order
     leaves: Sequence[int] = ()  # those that belong to it alone
@@ -20,6 +20,8 @@ class Part:
 
 
 class Colouring(ABC):
+    """One way to colour the page: a measure that can be taken of any part of the graph."""
+
     name: str  # in the address
     label: str  # on its button
     key: str  # under the drawing: what the colours mean, and what each percentage is of
@@ -29,7 +31,7 @@ class Colouring(ABC):
     swatches: Sequence[str] = ()
 
     @abstractmethod
-    def tint(self, part: Part) -> Json | None:
+    def tint(self, part: GraphPart) -> Json | None:
         """Rows of `details`. To be drawn, also a `text`, and an `amount` from 0 to 1 or `parts` for the swatches."""
 
     def line_tint(self, edges: Sequence[int]) -> Json | None:
@@ -45,5 +47,5 @@ def line_tints(colourings: Sequence[Colouring], edges: Sequence[int]) -> Json:
     return {colouring.name: tint for colouring in colourings if (tint := colouring.line_tint(edges))}
 
 
-def tints(colourings: Sequence[Colouring], part: Part) -> Json:
+def tints(colourings: Sequence[Colouring], part: GraphPart) -> Json:
     return {colouring.name: tint for colouring in colourings if (tint := colouring.tint(part))}

@@ -8,13 +8,15 @@ from collections.abc import Sequence
 from rich.filesize import decimal
 
 from gradtrace_cli.model.trace import Trace
-from gradtrace_cli.pictures.page.colourings.base import Colouring, Part
+from gradtrace_cli.pictures.page.colourings.base import Colouring, GraphPart
 from gradtrace_cli.pictures.page.listing import Json
 from gradtrace_cli.queries.causes import SavedStorage
 from gradtrace_cli.report.text import percent
 
 
 class ByMemory(Colouring):
+    """The colouring by the bytes that each part holds until backward."""
+
     name, label, ink = "memory", "Saved memory", "memory"
 
     def __init__(self, trace: Trace, storages: Sequence[SavedStorage]) -> None:
@@ -28,7 +30,7 @@ class ByMemory(Colouring):
         self.caption = f"Saved for backward: {decimal(self._total)} in all, without parameters."
         self.key = f"{self.caption} Each storage counts once, in the box that made it, or else the first to save it."
 
-    def tint(self, part: Part) -> Json | None:
+    def tint(self, part: GraphPart) -> Json | None:
         makers = (self._trace.tensors[leaf].node for leaf in part.leaves)
         nodes = [*part.nodes, *(node for node in makers if node is not None and self._trace.nodes[node].is_leaf)]
         held, spared = sum(self._held[node] for node in nodes), sum(self._spared[node] for node in nodes)

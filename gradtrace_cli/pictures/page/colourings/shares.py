@@ -5,13 +5,13 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 
-from gradtrace_cli.pictures.folding.selection import Selection
-from gradtrace_cli.pictures.page.colourings.base import Colouring, Part
+from gradtrace_cli.pictures.folding.selection import PictureSelection
+from gradtrace_cli.pictures.page.colourings.base import Colouring, GraphPart
 from gradtrace_cli.pictures.page.listing import Json
 from gradtrace_cli.report.text import percent, plural
 
 
-def share_colouring(selection: Selection, source: str) -> Colouring:
+def share_colouring(selection: PictureSelection, source: str) -> Colouring:
     return _OfSource(selection, source) if selection.shares else _OfParameters(selection)
 
 
@@ -25,12 +25,12 @@ class _Share(Colouring):
 
 
 class _OfSource(_Share):
-    def __init__(self, selection: Selection, source: str) -> None:
+    def __init__(self, selection: PictureSelection, source: str) -> None:
         self._selection, self._source = selection, source
         self.key = f"Every percentage is of the gradient of {source}: how much of it passes through that box or line."
         self.caption = f"How much of the gradient of {source} passes through each module."
 
-    def tint(self, part: Part) -> Json | None:
+    def tint(self, part: GraphPart) -> Json | None:
         if not part.nodes or self._is_entered_again(set(part.nodes)):
             return None
         share = self._selection.share_through(part.nodes) or 0.0
@@ -53,7 +53,7 @@ class _OfSource(_Share):
 class _OfParameters(_Share):
     """Squared norms add up, so the shares of separate modules do."""
 
-    def __init__(self, selection: Selection) -> None:
+    def __init__(self, selection: PictureSelection) -> None:
         self._selection, self._trace = selection, selection.trace
         facts = (tensor.facts for tensor in self._trace.tensors)
         self._parameters = {tensor for tensor, known in enumerate(facts) if known and known.parameter}
@@ -61,9 +61,11 @@ class _OfParameters(_Share):
         boxes = "% of all, bars and badges: a share of the gradient of all parameters, by squared norm."
         lines = "% of Σ: a line's share of the sum that it joins."
         has_shares = selection.parameter_share([]) is not None
-        self.key = " ".join([boxes] * has_shares + [lines] * (selection.source is None))
+        self.key = " ".join(
+            text for text, applies in ((boxes, has_shares), (lines, selection.source is None)) if applies
+        )
 
-    def tint(self, part: Part) -> Json | None:
+    def tint(self, part: GraphPart) -> Json | None:
         own, with_shared = self._share(part.leaves), self._share([*part.leaves, *part.shared])
         tint = None if own is None else self._tint(own, "of the gradient of all parameters, by squared norm")
         if not part.shared or with_shared is None:

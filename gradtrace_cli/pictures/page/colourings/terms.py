@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.trace import Trace
-from gradtrace_cli.pictures.page.colourings.base import Colouring, Part
+from gradtrace_cli.pictures.page.colourings.base import Colouring, GraphPart
 from gradtrace_cli.pictures.page.listing import Json
 from gradtrace_cli.queries.causes import TermGradients
 from gradtrace_cli.queries.common.terms import Term, TermsAhead
@@ -60,6 +60,8 @@ def _title(trace: Trace, term: Term) -> str:
 
 
 class ByTerm(Colouring):
+    """The colouring by the terms of the loss that each part's gradient comes from."""
+
     name, label = "terms", "Loss term"
 
     def __init__(self, trace: Trace, ahead: TermsAhead, measured: TermGradients | None) -> None:
@@ -77,7 +79,7 @@ class ByTerm(Colouring):
         if measured is None:
             self.key = "Only what one term alone reaches is coloured. Where they meet, their shares need a live run."
 
-    def tint(self, part: Part) -> Json | None:
+    def tint(self, part: GraphPart) -> Json | None:
         leaves = [leaf for leaf in part.leaves if self._trace.tensors[leaf].grad is not None]
         tensors = leaves or ([] if part.result is None else [part.result])
         shares = self._shares(tensors)
