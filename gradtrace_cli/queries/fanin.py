@@ -13,6 +13,7 @@ from gradtrace_cli.model.trace import Grad, Trace, size_of
 from gradtrace_cli.names.spelling import occurrences
 from gradtrace_cli.queries.common.absence import describe_absence
 from gradtrace_cli.queries.common.describe import TensorInfo, describe_tensor, describe_use, label_of
+from gradtrace_cli.queries.common.picking import single_names
 from gradtrace_cli.queries.common.terms import TermsAhead
 from gradtrace_cli.queries.inquiry import Inquiry
 from gradtrace_cli.queries.printing import CsvOnly, Flat, Hidden, Joined, Rows
@@ -87,7 +88,7 @@ class FaninQuestion(Question[Fanin]):
 
     @property
     def sources(self) -> Sequence[str]:
-        return self.at or ()
+        return single_names(self.at)
 
     def answer(self, inquiry: Inquiry) -> Fanin:
         trace = inquiry.trace
@@ -119,7 +120,7 @@ def _measure_and_save(inquiry: Inquiry, path: Path, tensors: list[int]) -> None:
 
 
 def _named_junctions(inquiry: Inquiry, name: str) -> list[int]:
-    if name.endswith("#*"):
+    if name.endswith("#*") or inquiry.resolver.is_pattern(name):
         return inquiry.resolver.tensors(name)
     trace, tensor = inquiry.trace, inquiry.whole_source(name, "--at")
     if not trace.uses[tensor] and tensor not in trace.roots:

@@ -80,7 +80,8 @@ def test_a_rolled_and_shortened_row_of_parameters_can_be_typed_back(write, gradt
     assert starred == "blocks.*.feed_forward.*.weight"
     found = gradtrace("leaves", "run.gtrace", "--of", starred, "--json").json["leaves"]
     assert {leaf["name"] for leaf in found} == {name.replace("bias", "weight") for name in biases}
-    assert gradtrace("fanin", "run.gtrace", "--at", row).code == 0
+    junctions = gradtrace("fanin", "run.gtrace", "--at", row, "--json").json["junctions"]
+    assert {junction["name"] for junction in junctions} == biases
     assert set(gradtrace("watch", "train.py", "--of", row, "--json").json["history"]["parameters"]) == biases
     assert gradtrace("render", "run.gtrace", "--focus", row, "-o", "graph.dot").code == 0
 
