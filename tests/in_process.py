@@ -27,7 +27,7 @@ class _SameProcess(Child):
         return getattr(self._desk, method)(*args)
 
     def begin(self, at_interrupt):
-        pass
+        return sys.stderr
 
     importing_torch = nullcontext
 

@@ -175,7 +175,7 @@ class Traced(Recording):
     def save(self, path: str | PathLike[str], *, force: bool = False) -> None:
         """Write a .gtrace file, as `gradtrace record` does. Without `force`, it replaces only a trace."""
         if not force:
-            check_replaceable(Path(path), FileKind.TRACE, "force=True")
+            check_replaceable(Path(path), FileKind.TRACE, "add force=True to replace it")
         with self._asking() as inquiry:
             inquiry.measure(all_cosines=True)
             if (kept := keep_if_history(Path(path))) is not None:

@@ -29,7 +29,7 @@ File = str | PathLike[str]
 
 
 class Run:
-    """It can be asked inside the block too, and then tells of the steps so far."""
+    """What `gt.watch` gives: the history of the steps in its block. Inside the block it has those so far."""
 
     def __init__(self, setup: Setup) -> None:
         self._setup: Setup | None = setup

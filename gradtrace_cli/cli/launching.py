@@ -45,5 +45,5 @@ def in_child(process: Process, progress: ProgressBar, job: Job, work: Callable[[
         progress.close()
         process.leave(outcome)
 
-    process.child.begin(at_interrupt=lambda: leave(KeyboardInterrupt()))
+    process.err = process.child.begin(at_interrupt=lambda: leave(KeyboardInterrupt()))
     return work(Host(process.child, progress, process.say, process.show_error, leave, process.run_in))

@@ -57,6 +57,7 @@ class OutputFile(NamedTuple):
 
     path: Path
     replaces: FileKind | None = None  # the only kind of file that may be there already; None for any
+    override: str = "add --force to replace it"
 
 
 def _check_output(output: OutputFile, read: Sequence[str]) -> None:
@@ -64,7 +65,7 @@ def _check_output(output: OutputFile, read: Sequence[str]) -> None:
     if path.exists() and any(os.path.exists(file) and path.samefile(file) for file in read):
         raise GradtraceError(f"Writing to {path} would overwrite the target or its data. Use another name.")
     if output.replaces is not None:
-        check_replaceable(path, output.replaces, "--force")
+        check_replaceable(path, output.replaces, output.override)
     check_writable(path)
 
 

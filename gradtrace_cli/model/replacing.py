@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 
@@ -20,6 +21,7 @@ class FileKind(Enum):
     GRADIENTS = "gradients that gradtrace saved"
     TRACE = "a trace"
     HISTORY = "the history of a run"
+    TEXT = "text"
     OTHER = "something else"
 
 
@@ -27,14 +29,19 @@ def kind_of(path: Path) -> FileKind:
     try:
         return FileKind.HISTORY if is_history(path) else FileKind.TRACE
     except GradtraceError:
-        return FileKind.GRADIENTS if _is_marked(path) else FileKind.OTHER
+        if _is_marked(path):
+            return FileKind.GRADIENTS
+    with suppress(OSError), path.open("rb") as file:
+        if b"\0" not in file.read(4096):
+            return FileKind.TEXT
+    return FileKind.OTHER
 
 
 def check_replaceable(path: Path, kind: FileKind, override: str) -> None:
-    """`override` is how the user says that it may be replaced all the same."""
+    """`override` tells the user how to have it replaced all the same."""
     if holds_something(path) and (found := kind_of(path)) is not kind:
         what = f"is {found.value}" if found is FileKind.HISTORY else f"does not hold {kind.value}"
-        raise GradtraceError(f"{path} exists, and {what}. Use another name, or add {override} to replace it.")
+        raise GradtraceError(f"{path} exists, and {what}. Use another name, or {override}.")
 
 
 def keep_if_history(path: Path) -> str | None:

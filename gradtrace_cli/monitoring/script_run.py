@@ -77,8 +77,11 @@ class ScriptRun:
         self._host.leave(self._conclude(end.error))
 
     def after_ranks(self, ending: Ending) -> None:
-        if ending.failure is not None or ending.was_stopped:
+        if ending.was_stopped:
             self._host.leave(ending)
+        if ending.failure is not None:  # torch would raise here too
+            self._ranks_ending = ending
+            raise SystemExit(ending.code)
         self._ranks_ending = max(ending, self._ranks_ending or ending, key=lambda one: one.code)
 
     def _between_steps(self) -> None:
@@ -111,6 +114,8 @@ class ScriptRun:
                 code = self._report(history) if history.steps else 0
         except Exception as ours:  # the script's own `except Exception` must not get it
             return ours
+        if self._ranks_ending is not None and self._ranks_ending.failure is not None:  # the rank has shown it
+            return self._ranks_ending
         return failure or code or self._outcome_without_alerts(history)
 
     def _outcome_without_alerts(self, history: History) -> Outcome:

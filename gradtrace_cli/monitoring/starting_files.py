@@ -28,6 +28,7 @@ class StartWatcher:
     def __init__(self) -> None:
         self.files = StartingFiles()
         self._looked_at: dict[str, None] = {}  # in order
+        self._missing: dict[str, None] = {}
         self._listed: set[str] = set()
         self._read: set[str] = set()
         self._written: set[str] = set()
@@ -35,17 +36,19 @@ class StartWatcher:
         self._is_on, self._patches = True, Patches()
         for name in ("stat", "lstat", "access", "listdir", "scandir"):
             self._wrap(os, name, partial(self._look, name in ("listdir", "scandir")))
+        self._wrap(os, "mkdir", self._make_folder)
         for owner in (builtins, io):
             self._wrap(owner, "open", self._open)
 
     def finish(self) -> None:
-        """What the script has made by now it will make again, so this is the state that a rerun must find."""
         if not self._is_on:
             return
         self._is_on = False
         self._patches.close()
-        self.files.missing = [path for path in self._looked_at if not os.path.lexists(path)]
-        self.files.read = {path: stamp_of(path) for path in self._read if os.path.isfile(path)}
+        self.files.missing = [*self._missing, *(path for path in self._looked_at if not os.path.lexists(path))]
+        self.files.read = {
+            path: stamp_of(path) for path in self._read.difference(self._missing) if os.path.isfile(path)
+        }
         for folder in self._listed:
             with suppress(OSError):
                 if len(names := os.listdir(folder)) <= _MOST_IN_A_LISTING:
@@ -56,22 +59,33 @@ class StartWatcher:
 
     def _look(self, lists: bool, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         path = self._note(args[0] if args else kwargs.get("path", os.curdir))
-        if path is None:
-            return original(*args, **kwargs)
-        try:
-            result = original(*args, **kwargs)
-        except FileNotFoundError:
-            self._listed.add(path)  # if the script makes this folder, a rerun will find it and look inside
-            raise
-        if lists:
+        result = self._call(path, original, *args, **kwargs)
+        if lists and path is not None:
             self._listed.add(path)
         return result
 
     def _open(self, original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         path = self._note(file)
+        opened = self._call(path, original, file, mode, *args, **kwargs)
+        if path is not None and "x" in mode:
+            self._missing[path] = None
         if path is not None and path not in self._written and not path.endswith(".py"):
             (self._read if "r" in mode else self._written).add(path)
-        return original(file, mode, *args, **kwargs)
+        return opened
+
+    def _make_folder(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        """A script may refuse to start if its folder exists."""
+        original(*args, **kwargs)
+        if (path := self._note(args[0] if args else kwargs.get("path"))) is not None:
+            self._missing[path] = None
+
+    def _call(self, path: str | None, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except FileNotFoundError:
+            if path is not None:
+                self._missing[path] = None
+            raise
 
     def _note(self, name: Any) -> str | None:
         """None for what is of no interest."""

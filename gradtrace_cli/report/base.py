@@ -140,7 +140,9 @@ def _lines_of(block: RenderableType, width: int, shorteners: Sequence[Shortener]
     if isinstance(block, Table):
         return block.lines(width, shorteners)
     text = block if isinstance(block, Text) else plain(str(block))
-    if text.cell_len <= width or "gradtrace " in text.plain:  # a command keeps the names that it was given
+    if (
+        text.cell_len <= width or "gradtrace " in text.plain or "gradtrace_cli " in text.plain
+    ):  # a command keeps the names that it was given
         return wrapped(text, width)
     return min(wrapped(text, width), wrapped(shorteners[0](text), width), key=len)
 

@@ -11,7 +11,7 @@ from rich.segment import Segment
 from rich.text import Text
 
 # A command counts as one word, whether it is quoted in a sentence or set on a line of its own.
-_WORD = re.compile(r"\S*`gradtrace [^`\n]*`\S*|(?<=^  )gradtrace .*|\S+", re.MULTILINE)
+_WORD = re.compile(r"\S*`gradtrace [^`\n]*`\S*|(?<=^  )(?:gradtrace|torchrun) .*|\S+", re.MULTILINE)
 
 
 def longest_word(text: Text) -> int:

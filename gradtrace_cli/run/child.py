@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from os import _exit  # the real one: a script's own call is watched
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO
 
 import psutil
 
@@ -24,7 +24,7 @@ from gradtrace_cli.model.errors import Ending, Outcome, RefusedWriteError
 from gradtrace_cli.model.reporting import Progress
 from gradtrace_cli.run import CHILD_VARIABLE
 from gradtrace_cli.run.guard import trackers
-from gradtrace_cli.run.guard.diversion import Diversion, divert_and_guard
+from gradtrace_cli.run.guard.diversion import Diversion, divert_and_guard, prepare_to_divert
 from gradtrace_cli.run.guard.journal import Journal
 from gradtrace_cli.run.guard.settings import Settings
 from gradtrace_cli.run.link import ParentLink
@@ -83,16 +83,20 @@ class Child:
     def write(self, text: str, encoding: str | None = None) -> None:
         self.call("write", text, encoding)
 
-    def begin(self, at_interrupt: Callable[[], None]) -> None:
-        """The user's own run deals with Ctrl-C by itself, and may save a checkpoint."""
+    def begin(self, at_interrupt: Callable[[], None]) -> TextIO:
+        """Gives a standard error that the script cannot close. The user's own run deals with Ctrl-C by itself."""
         _thread.start_new_thread(self._end_with_parent, ())  # not with `threading`, where the script would see it
         if not self.assignment.keeps_stdout:
             os.dup2(2, 1)
-            sys.stdout = sys.stderr
+            if isinstance(sys.stdout, io.TextIOWrapper):
+                sys.stdout.reconfigure(line_buffering=True)  # to stay in order with standard error
         if self.assignment.settings is None:
             signal.signal(signal.SIGINT, signal.default_int_handler)
         else:
             signal.signal(signal.SIGINT, lambda *_: at_interrupt() if self.is_this_process else _interrupted())
+        if self.assignment.settings is not None and self.assignment.is_diverted:
+            prepare_to_divert(self.assignment.settings)
+        return os.fdopen(os.dup(2), "w", encoding=sys.stderr.encoding, errors="backslashreplace")
 
     @contextmanager
     def importing_torch(self) -> Iterator[None]:
@@ -129,7 +133,8 @@ class Child:
             if not self.assignment.is_diverted:
                 _let_writes_finish()
             _flush_open_files()
-            _end_descendants()
+            if ending.was_stopped or self.assignment.settings is not None:  # and not the user's own os._exit
+                _end_descendants()
         finally:
             _exit(ending.code)
 

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NoReturn, Protocol
@@ -96,6 +96,8 @@ class Program:
     @contextmanager
     def aside(self) -> Iterator[None]:
         """For gradtrace's answer: its imports are its own, and paths start from where the command was typed."""
+        with suppress(OSError, ValueError):  # what the script has printed comes first
+            sys.stdout.flush()
         with module_path.ours(), script.working_in(self.first_folder):
             yield
 

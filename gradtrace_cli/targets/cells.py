@@ -22,6 +22,8 @@ _COMMENTS_ABOVE_MAGIC = re.compile(r"\A(?:[ \t]*(?:#.*)?\n)+(?=%%)")
 
 @dataclass
 class CodeCell:
+    """One code cell of a notebook."""
+
     file: str  # what its lines are named by, such as /home/me/train.ipynb:cell_3
     text: str
     may_raise: bool

@@ -24,6 +24,8 @@ _OBJECT = re.compile(r"(?P<where>.+?):(?P<name>[^\W\d][\w.]*)\s*(?P<call>\(.*)?"
 
 
 class TargetKind(Enum):
+    """What sort of thing a target is."""
+
     SCRIPT = auto()  # a file of Python, or a notebook
     MODULE = auto()
     OBJECT = auto()  # a class, instance or factory
@@ -35,6 +37,8 @@ class TargetKind(Enum):
 
 @dataclass
 class Target:
+    """What the user named, once its kind is known. An object comes with the arguments that it is called with."""
+
     kind: TargetKind
     where: str  # a path, or the name of a module
     name: str = ""

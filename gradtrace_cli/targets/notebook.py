@@ -26,6 +26,8 @@ from gradtrace_cli.targets.cells import read_cells
 class _Headless(InteractiveShell):
     """What the cells get from `get_ipython()`. It runs their magics."""
 
+    system = InteractiveShell.system_raw  # `!` starts its program as a script would, and not on a terminal of its own
+
     def enable_gui(self, gui: Any = None) -> None:
         """There is no window to keep alive."""
 

@@ -29,6 +29,8 @@ class Invocation:
 
 @dataclass
 class RunOptions:
+    """What to run and how, as the command line has it."""
+
     invocation: Invocation
     to: list[str] = field(default_factory=list)
     step: int = 1

@@ -1,5 +1,6 @@
 """What gradtrace's own outputs may replace, and what they never lose."""
 
+import io
 import os
 import stat
 from array import array
@@ -95,6 +96,14 @@ def test_a_replaced_file_keeps_its_permissions(command, gradtrace_forked):
     path.chmod(0o640)
     assert gradtrace_forked(command).code == 0
     assert stat.S_IMODE(path.stat().st_mode) == 0o640
+
+
+def test_the_shell_writes_an_answer_only_over_text(gradtrace, monkeypatch):
+    torch.save(torch.ones(1), "best.pt")
+    Path("notes.txt").write_text("earlier")
+    monkeypatch.setattr("sys.stdin", io.StringIO("leaves > best.pt\nleaves > notes.txt\n"))
+    assert "best.pt exists, and does not hold text" in gradtrace("shell train.py").err
+    assert (torch.load("best.pt"), "2 leaves" in Path("notes.txt").read_text()) == (1, True)
 
 
 def test_a_picture_replaces_what_is_there(gradtrace_forked):

@@ -26,6 +26,15 @@ SECRET_LINES = [
     ('connect("postgresql://ada:lovelace@db/runs")', "lovelace"),
     ('get("https://example.org/set.tar?token=opensesame&x=1")', "opensesame"),
     ('headers = {"Authorization": "Bearer opensesame"}', "opensesame"),
+    ('NEPTUNE_TOKEN = "opensesame"', "opensesame"),
+    ('os.getenv("DB_PASSWORD", default="opensesame")', "opensesame"),
+    ('headers = {"Authorization": "Token opensesame"}', "opensesame"),
+    ('get(url, auth=("ada", "opensesame"))', "opensesame"),
+    ('connect(pwd="opensesame")', "opensesame"),
+    ('init(key="123e4567-e89b-12d3-a456-426614174000")', "e89b"),
+    ('words = "--data /home/ada/x".split()', "ada"),
+    ('store("file:/home/ada/x")', "ada"),
+    ('load("/home/ada/Bob\'s runs/x.pt")', "ada"),
     ('x = torch.load("/home/ada/x.pt") / 2', "ada"),
     ('root = "/home/ada"', "ada"),
     ('root = f"/scratch/ada lovelace/{name}"', "ada"),
@@ -35,6 +44,7 @@ SECRET_LINES = [
 ]
 HARMLESS_LINES = [
     'tokenizer.pad_token = "<|endoftext|>"',
+    'tokenizer.unk_token, next_token = "unknown", "<|sep|>"',
     'ids = sorted(batch, key="input_ids")',
     "model = Wav2Vec2ForSequenceClassification(Qwen2VLForConditionalGeneration)",
     'hf_model = load("hf_checkpoint", "meta-llama/Llama-3.1-8B-Instruct")',

@@ -77,8 +77,14 @@ def test_the_suggested_command_shows_the_step_although_the_script_would_resume(f
     kept = Path("out/last.pt").read_bytes()
     shown = gradtrace_forked(*suggested(watched), "--json", "--all")
     assert shown.json["total"]["norm"] == pytest.approx(watched.json["history"]["grad_norm"][59], rel=1e-4)
-    assert "Warning" not in shown.err and "was not shown out/last.pt" in shown.err
+    assert "Warning" not in shown.err and "was not shown out," in shown.err
     assert Path("out/last.pt").read_bytes() == kept
+
+
+def test_the_suggested_command_runs_a_script_that_needs_its_folder_to_be_new(write, gradtrace_forked):
+    write(RESUMING.replace("FOUND", "False").replace(", exist_ok=True", ""))
+    shown = gradtrace_forked(*suggested(gradtrace_forked("watch train.py --until-alert --json")))
+    assert (shown.code, "Warning" in shown.err) == (0, False), shown.err
 
 
 def test_a_run_that_resumed_says_why_no_command_can_show_its_step(write, gradtrace_forked):

@@ -148,6 +148,14 @@ def test_the_stop_runs_no_more_of_the_script_and_ends_its_processes(write, gradt
     assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.slow
+def test_a_script_may_wrap_its_streams_anew(write, gradtrace_process):
+    wrap = "sys.{0} = io.TextIOWrapper(sys.{0}.detach())\n"
+    write(training("import io\n" + wrap.format("stdout") + wrap.format("stderr") + "print('mine')"))
+    result = gradtrace_process("grads train.py --of nothing_like_it")
+    assert (result.code, result.err.startswith("mine\nerror: ")) == (2, True), result.err
+
+
 COUNTING = """
 import signal, time
 received = []

@@ -31,18 +31,22 @@ class Completions(Completer):
         typed = words.pop()[0] if words and words[-1].end() == document.cursor_position else ""
         before = [word[0] for word in words]
         flags = _flags_of(self._commands[before[0]]) if before and before[0] in self._commands else {}
-        value = flags.get(before[-1], "") if before else ""
+        value = flags.get(before[-1], "") if before else ""  # as --help shows the value that is being typed
         if value == "FILE" or before[-1:] == [">"] or (before[:1] == ["diff"] and not typed.startswith("-")):
             yield from PathCompleter().get_completions(Document(typed), complete_event)
             return
-        if value in ("NAME", "GLOB"):
-            found = self._names_like(typed.strip("'"))
-        else:
-            choices = re.findall(r"[\w-]+", value) if "|" in value else []
-            known = self._first_words if before in ([], ["help"]) else choices if value else flags
-            found = [word for word in known if word.startswith(typed)]
-        for word in found[:_MOST_OFFERED]:
+        for word in self._words_like(typed, before, value, flags)[:_MOST_OFFERED]:
             yield Completion(shlex.quote(word) if _NEEDS_QUOTES.search(word) else word, -len(typed), word)
+
+    def _words_like(self, typed: str, before: list[str], value: str, flags: Iterable[str]) -> list[str]:
+        if value in ("NAME", "GLOB"):
+            return self._names_like(typed.strip("'"))
+        known = flags
+        if before in ([], ["help"]):
+            known = self._first_words
+        elif value:
+            known = re.findall(r"[\w-]+", value) if "|" in value else []
+        return [word for word in known if word.startswith(typed)]
 
     @cached_property
     def _names(self) -> list[str]:

@@ -27,6 +27,7 @@ from gradtrace_cli.cli.suggestions import on_the_run
 from gradtrace_cli.findings.checker import Checker
 from gradtrace_cli.model.errors import GradtraceError, NeedsOwnRunError, Outcome
 from gradtrace_cli.model.files import on_real_disk, written_whole
+from gradtrace_cli.model.replacing import FileKind
 from gradtrace_cli.model.reporting import Remarks, Stdout
 from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.names.resolve import Resolver
@@ -149,10 +150,11 @@ class Conversation:
 
     def _carry_out_into(self, words: list[str], file: Path) -> None:
         """A question that fails leaves the file as it was."""
-        self._request.check_output(OutputFile(file))
+        output = OutputFile(file, FileKind.TEXT, "remove it first")
+        self._request.check_output(output)
         answer = Collected()
         if self._carry_out(words, answer) and answer.text:
-            self._request.make_way_for(OutputFile(file))
+            self._request.make_way_for(output)
             with written_whole(file) as written:
                 written.write_text(answer.text, encoding="utf-8")
             self._process.say(f"Wrote {file}")

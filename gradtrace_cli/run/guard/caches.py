@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import getpass
 import os
+import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from gradtrace_cli.model.folders import is_within
@@ -24,6 +27,11 @@ _NAMED_BY_VARIABLES = (
     "HF_ASSETS_CACHE",
     "TRANSFORMERS_CACHE",
 )
+HUB_REPOSITORY = re.compile(r"(models|datasets|spaces|kernels)--.+")
+_HUB_ENTRY = re.compile(
+    rf"{HUB_REPOSITORY.pattern}|.+\.lock|\.locks|blobs|downloads|CACHEDIR\.TAG|version\w*\.txt"
+    r"|(datasets|transformers|diffusers)_modules|__init__\.py|https___.+"
+)
 
 
 def cache_folders(users_folders: Sequence[str]) -> list[str]:
@@ -36,7 +44,7 @@ def cache_folders(users_folders: Sequence[str]) -> list[str]:
         # Not the whole of these two homes, which people also set to a folder that holds their runs.
         *(os.path.join(hub_home, name) for name in ("hub", "datasets", "modules", "xet")),
         *(os.path.join(torch_home, name) for name in ("hub", "kernels")),
-        *filter(None, map(variables.get, _NAMED_BY_VARIABLES)),
+        *(folder for name in _NAMED_BY_VARIABLES if (folder := variables.get(name)) and _is_only_a_cache(folder)),
         variables.get("TORCH_EXTENSIONS_DIR") or os.path.join(caches, "torch_extensions"),
         variables.get("TORCHINDUCTOR_CACHE_DIR") or os.path.join(tempfile.gettempdir(), f"torchinductor_{_user()}"),
         variables.get("TRITON_CACHE_DIR") or os.path.join(variables.get("TRITON_HOME", home), ".triton"),
@@ -52,6 +60,21 @@ def cache_folders(users_folders: Sequence[str]) -> list[str]:
     return list(filter(os.path.isdir, folders))
 
 
+def is_cache_entry(path: str) -> bool:
+    """Whether the hub or `datasets` made this, at the top of a cache. Their layouts are documented."""
+    if _HUB_ENTRY.fullmatch(os.path.basename(path)):
+        return True
+    return os.path.isdir(path) and any(Path(path).glob("*/[0-9]*.*.*/*/dataset_info.json"))
+
+
+def _is_only_a_cache(folder: str) -> bool:
+    """People also name a folder such as /scratch/me, which has their runs in it. That one is diverted."""
+    try:
+        return all(is_cache_entry(entry.path) for entry in os.scandir(os.path.expanduser(folder)))
+    except OSError:
+        return True
+
+
 def _user() -> str:
     try:
         return getpass.getuser()
@@ -64,7 +87,7 @@ def _holds_any(folder: str, others: Sequence[str]) -> bool:
 
 
 def note_the_scripts_own(view: View) -> None:
-    """A script may choose a cache after the guard is up. That one is diverted, and its downloads kept at the end."""
+    """A cache that the script chooses, or that holds other things, is diverted. Its downloads are kept at the end."""
 
     def note(folder: Any) -> None:
         if folder:
@@ -74,9 +97,10 @@ def note_the_scripts_own(view: View) -> None:
         note(kwargs.get("cache_dir"))
         return original(*args, **kwargs)
 
-    def hub_folder(original: Callable[[], str]) -> str:
-        note(original())
-        return original()
+    def download(original: Callable[..., Any], url: str, dst: str, *args: Any, **kwargs: Any) -> Any:
+        if is_within(os.path.realpath(dst), os.path.realpath(sys.modules["torch.hub"].get_dir())):
+            note(dst)
+        return original(url, dst, *args, **kwargs)
 
     when_imported("huggingface_hub.constants", lambda module: note(module.HF_HUB_CACHE))
     when_imported("datasets.config", lambda module: note(module.HF_DATASETS_CACHE))
@@ -84,26 +108,38 @@ def note_the_scripts_own(view: View) -> None:
         {
             "huggingface_hub.file_download": {"hf_hub_download": with_cache_dir},
             "datasets": {"load_dataset": with_cache_dir},
-            "torch.hub": {"get_dir": hub_folder},
+            "torch.hub": {"download_url_to_file": download},
         }
     )
 
 
-def keep_downloads(journal: Journal, view: View, users_folders: Sequence[str]) -> None:
-    """Moves what is new in the script's own caches to the real disk. Nothing that is there is replaced."""
+def downloads_in(journal: Journal, view: View) -> list[str]:
+    """What the libraries have put in the diverted caches, as the script knows it. Its own files there are not."""
+    found = []
     for cache in journal.caches:
+        with suppress(OSError):
+            copy = view.locate(cache).copy
+            if os.path.isfile(copy):
+                found.append(cache)
+            else:
+                found += [os.path.join(cache, entry.name) for entry in os.scandir(copy) if is_cache_entry(entry.path)]
+    return found
+
+
+def keep_downloads(downloads: Sequence[str], view: View) -> None:
+    """Moves them to the real disk. Nothing that is there is replaced."""
+    for path in downloads:
         with suppress(OSError):  # it will only be downloaded again
-            if not _holds_any(cache, users_folders) and os.path.isdir(copy := view.locate(cache).copy):
-                os.makedirs(cache, exist_ok=True)
-                _move_new(copy, cache)
+            copy = view.locate(path, follow=False).copy
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            _move_new(copy, path)
 
 
 def _move_new(source: str, destination: str) -> None:
-    for entry in list(os.scandir(source)):
-        kept = os.path.join(destination, entry.name)
-        if not os.path.lexists(kept):
-            partial_name = f"{kept}.{os.getpid()}.incomplete"  # the way may lead to another disk
-            shutil.move(entry.path, partial_name)
-            os.rename(partial_name, kept)
-        elif entry.is_dir(follow_symlinks=False):
-            _move_new(entry.path, kept)
+    if not os.path.lexists(destination):
+        partial = f"{destination}.{os.getpid()}.incomplete"  # the way may lead to another disk
+        shutil.move(source, partial)
+        os.rename(partial, destination)
+    elif os.path.isdir(source) and not os.path.islink(source):
+        for name in os.listdir(source):
+            _move_new(os.path.join(source, name), os.path.join(destination, name))

@@ -132,6 +132,9 @@ class Changes:
         if destination.is_through:
             self._move_for_real(source, destination)
             return
+        if destination.path in self._view.through and S_ISDIR(source.mode):
+            self._move_contents_for_real(source, destination)
+            return
         self._make_way(destination)
         if source.is_through:
             move(source.real, destination.copy)
@@ -164,6 +167,13 @@ class Changes:
                 f"The script moves {source.path}, which is written for real, to {destination.path}, which is not. "
                 f"It would be lost with the scratch folder. {ADVICE}",
             )
+
+    def _move_contents_for_real(self, source: Resolved, destination: Resolved) -> None:
+        """The folder of --write-to cannot be replaced, since the system's guard knows that very one."""
+        self._journal.point(destination.path, destination.path)
+        for name in self._view.names_in(self._view.folder(source.path)):
+            self.rename(os.path.join(source.path, name), os.path.join(destination.path, name))
+        self.remove_folder(source.path)
 
     def _move_for_real(self, source: Resolved, destination: Resolved) -> None:
         if source.is_through:

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 
 from gradtrace_cli.model.errors import RefusedWriteError
 from gradtrace_cli.run.guard import caches, landlock, trackers
+from gradtrace_cli.run.guard.backstop import refuse_undiverted_writes
 from gradtrace_cli.run.guard.changes import Changes
 from gradtrace_cli.run.guard.databases import Databases
 from gradtrace_cli.run.guard.journal import Journal
@@ -43,16 +44,21 @@ class Diversion:
     active: ClassVar[Diversion | None] = None
 
     def __init__(self, settings: Settings) -> None:
+        """Replaces Python's file functions at once, before a library can put one away. They let all through so far."""
         self.settings = settings
         self._view = View(settings, Journal(settings.scratch))
-        self._programs = Programs(settings, self._view)
+        self._changes, self._programs = Changes(settings, self._view), Programs(settings, self._view)
+        OsCalls(self._view, self._changes).install()
 
-    def install(self) -> None:
-        settings, view = self.settings, self._view
-        changes = Changes(settings, view)
+    def start(self) -> None:
+        settings, view, changes = self.settings, self._view, self._changes
+        if view.is_diverting:  # a process may be told by its environment, and by the process that spawned it
+            return
         sys.dont_write_bytecode = True
         tempfile.gettempdir()  # it finds the real one by writing to it, and then remembers it
-        OsCalls(view, changes).install()
+        view.start_diverting()
+        if not settings.is_guarded:
+            refuse_undiverted_writes(view)
         NativeCalls(view, changes).install()
         Databases(view, changes).install()
         self._programs.install()
@@ -82,11 +88,14 @@ class Diversion:
         return original(spec if path == spec.origin else type(spec)(spec.name, spec.loader, origin=path), *args)
 
 
-def divert(settings: Settings) -> None:
-    """A process may be told more than once, by its environment and by the process that spawned it."""
+def prepare_to_divert(settings: Settings) -> Diversion:
     if Diversion.active is None:
         Diversion.active = Diversion(settings)
-        Diversion.active.install()
+    return Diversion.active
+
+
+def divert(settings: Settings) -> None:
+    prepare_to_divert(settings).start()
 
 
 def divert_and_guard(settings: Settings) -> None:

@@ -69,6 +69,7 @@ FUNCTIONS: dict[str, dict[str, list[PathArgument]]] = {
     },
     "h5py": {"File.__init__": [opens(1, "name")]},
     "huggingface_hub.file_download": {"xet_get": [replaces(None, "incomplete_path")]},
+    "PIL._imagingft": {"getfont": [reads(0, "filename")]},
     "pyarrow": {
         "OSFile": [opens(0, "path")],
         "memory_map": [opens(0, "path")],

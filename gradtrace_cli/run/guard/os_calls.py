@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Generator
 from functools import partial
-from stat import S_ISDIR, S_ISLNK
+from stat import S_ISDIR, S_ISREG
 from types import BuiltinFunctionType
 from typing import Any
 
@@ -59,6 +59,13 @@ class OsCalls:
                 io: {"FileIO": self._open_raw, "open_code": partial(self._with_name, self._read)},
             }
         )
+        io.FileIO.base = self._diverted_subclass(io.FileIO.__wrapped__)  # type: ignore[attr-defined]
+
+    def _diverted_subclass(self, raw_file: type) -> type:
+        def initialise(file: Any, *args: Any, **kwargs: Any) -> None:
+            self._open_raw(partial(raw_file.__init__, file), *args, **kwargs)  # type: ignore[misc]
+
+        return type(raw_file.__name__, (raw_file,), {"__init__": initialise})
 
     def _open(self, original: Original, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         """Through an opener, so that the file keeps the name that the script gave. Its own opener calls os.open."""
@@ -118,9 +125,21 @@ class OsCalls:
         name = None if isinstance(path, int) or kwargs.get("dir_fd") is not None else os.fspath(path)
         if type(name) is str and self._view.is_in_untouched_folder(name):
             status = real.lstat(name)
-            if not S_ISLNK(status.st_mode):
+            if S_ISREG(status.st_mode):
                 return status
-        return self._with_name(self._read, original, path, **kwargs)
+        return self._with_name(self._stat_by_name, original, path, **kwargs)
+
+    def _stat_by_name(self, original: Original, name: str, **kwargs: Any) -> Any:
+        """A script may pick its latest run by the times of the folders."""
+        status = self._read(original, name, **kwargs)
+        changed = self._view.time_of_change(name) if S_ISDIR(status.st_mode) else None
+        if changed is None or changed < status.st_mtime_ns:
+            return status
+        numbers, named = status.__reduce__()[1]
+        seconds = changed / 1e9
+        return os.stat_result(
+            (*numbers[:8], int(seconds), numbers[9]), named | {"st_mtime": seconds, "st_mtime_ns": changed}
+        )
 
     def _access(self, original: Original, path: Any, *args: Any, **kwargs: Any) -> Any:
         try:

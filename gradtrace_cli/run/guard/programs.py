@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import partial
 from types import FrameType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from gradtrace_cli.run.guard import real
 from gradtrace_cli.run.guard.arguments import Argument
@@ -35,11 +36,12 @@ class Programs:
     def __init__(self, settings: Settings, view: View) -> None:
         self._settings, self._view = settings, view
         self._relays: list[threading.Thread] = []
+        self._refusals: WeakKeyDictionary[Any, Refusal] = WeakKeyDictionary()  # for each program, should it be refused
 
     def install(self) -> None:
         for name, value in self._altered(os.environ).items():
             os.putenv(name, value)  # for native code; the script's own `os.environ` stays as it was
-        replace(subprocess, {"Popen.__init__": self._start})
+        replace(subprocess, {"Popen.__init__": self._start, "Popen.communicate": self._communicate})
         starters: dict[str, Around] = dict.fromkeys(_STARTERS, self._start_bare)
         replace_everywhere({os: starters | {"system": self._system}})
 
@@ -65,11 +67,13 @@ class Programs:
         if (folder := _FOLDER.value_in(args, kwargs)) is not None:
             _FOLDER.set_in(args, kwargs, self._view.for_reading(os.fsdecode(folder)))
         stderr = _STDERR.value_in(args, kwargs)
-        if not (is_scripts_own and self._settings.is_guarded and stderr in (None, subprocess.DEVNULL)):
+        if not (is_scripts_own and self._settings.is_guarded):
+            return original(*args, **kwargs)
+        refusal = self._refusals[args[0]] = refusal_here(f"The program started here was not allowed to write. {ADVICE}")
+        if stderr not in (None, subprocess.DEVNULL):
             return original(*args, **kwargs)
         # Only its own complaint tells that a program was refused, so that passes through here.
         reader, writer = os.pipe()
-        refusal = refusal_here(f"The program started here was not allowed to write. {ADVICE}")
         relay = threading.Thread(target=self._relay, args=(reader, stderr is None, refusal), daemon=True)
         self._relays = [relay]
         relay.start()
@@ -79,12 +83,20 @@ class Programs:
         finally:
             os.close(writer)
 
+    def _communicate(self, original: Callable[..., Any], process: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """For a script that captures what the program says."""
+        printed = original(process, *args, **kwargs)
+        said = printed[0] if printed[1] is None else printed[1]
+        if process in self._refusals and process.returncode and said and DENIED in os.fsdecode(said):
+            self._view.journal.add_refusal(self._refusals[process])
+        return printed
+
     def _relay(self, reader: int, is_shown: bool, refusal: Refusal) -> None:
         was_denied, recent = False, b""
         with real.open_file(reader, "rb", buffering=0) as pipe:
             for text in iter(partial(pipe.read, 1 << 16), b""):
                 recent = recent[-100:] + text  # a message may come in pieces
-                if not was_denied and any(words.encode() in recent for words in DENIED):
+                if not was_denied and DENIED.encode() in recent:
                     was_denied = True
                     self._view.journal.add_refusal(refusal)
                 while is_shown and text:

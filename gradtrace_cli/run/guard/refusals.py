@@ -19,11 +19,11 @@ from gradtrace_cli.run.guard.journal import Journal, Refusal
 from gradtrace_cli.run.guard.view import View
 
 ADVICE = "`--write-to DIR` lets the script write in that folder."
-# Native code gives its reason only as text. sqlite has words of its own.
-DENIED = (os.strerror(errno.EACCES), "os error 13", "readonly database", "unable to open database file")
+DENIED = os.strerror(errno.EACCES)  # native code and programs give their reason only as text
 _MISSING = (os.strerror(errno.ENOENT), "os error 2")
 # An error from these is the one that the real disk would have given.
 _FAITHFUL = [f"{__package__}.{name}" for name in ("os_calls", "changes", "view")]
+_PATH = re.compile(r"/|\w\.[a-z]\w*$")
 _WORD = re.compile(r"""[^\s'"`,:;()\[\]<>=]+""")
 
 
@@ -64,25 +64,47 @@ def refusal_behind(error: BaseException, view: View, is_guarded: bool) -> Refuse
     """None if the script would have died of this error by itself."""
     journal, causes = view.journal, list(_chain(error))
     journal.catch_up()
-    if journal.refusals and any(isinstance(cause, (RefusedError, subprocess.CalledProcessError)) for cause in causes):
-        return _as_error(journal.refusals[-1], error)
+    latest = journal.refusals[-1] if journal.refusals else None
+    if latest is not None and any(_is_error_of(latest, cause) for cause in causes):
+        return _as_error(latest, error)
     for cause in causes:
         if (refusal := _refusal_in(cause, view, is_guarded)) is not None:
             journal.add_refusal(refusal)
-            return _as_error(refusal, error)
-    if journal.refusals and any(isinstance(cause, (OSError, SystemExit)) for cause in causes):
-        stop = _as_error(journal.refusals[-1], error)  # it may miss a file that a program was to make
+            stop = _as_error(refusal, error)
+            stop.is_certain = not isinstance(cause, subprocess.CalledProcessError)
+            return stop
+    if latest is not None and any(map(_may_miss_a_file, causes)):  # which the refused program was to make
+        stop = _as_error(latest, error)
         stop.is_certain = False
         return stop
     return None
 
 
+def _frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
+    return list(traceback.walk_tb(error.__traceback__))[::-1]
+
+
+def _is_error_of(refusal: Refusal, error: BaseException) -> bool:
+    """It is the refusal itself, or the failure of the very program that was refused."""
+    if isinstance(error, subprocess.CalledProcessError):
+        return refusal_at(refusal.message, _frames_of(error)) == refusal
+    return isinstance(error, RefusedError)
+
+
+def _may_miss_a_file(error: BaseException) -> bool:
+    is_of_that_type = isinstance(error, (FileNotFoundError, NotADirectoryError, SystemExit))
+    return is_of_that_type or any(words in _text_of(error) for words in (*_MISSING, "does not exist"))
+
+
 def _refusal_in(error: BaseException, view: View, is_guarded: bool) -> Refusal | None:
-    frames, text = list(traceback.walk_tb(error.__traceback__))[::-1], _text_of(error)
-    if is_guarded and _was_denied(error, text):
+    frames, text = _frames_of(error), _text_of(error)
+    raised_in = frames[0][0].f_globals.get("__name__") if frames else None
+    if raised_in in _FAITHFUL:
+        return None
+    could_not_start = raised_in == "subprocess" and isinstance(error, OSError)  # and the guard never prevents that
+    if is_guarded and not could_not_start and _was_denied(error, text):
         return refusal_at(f"A write by native code or a program was refused, to protect your files. {ADVICE}", frames)
-    is_from_python = bool(frames) and frames[0][0].f_globals.get("__name__") in _FAITHFUL
-    if not is_from_python and (name := _missed_by_native_code(error, text, view)):
+    if (name := _missed_by_native_code(error, text, view)) is not None:
         return refusal_at(f"Native code or a program needs {name}, and cannot see what is diverted. {ADVICE}", frames)
     return None
 
@@ -106,13 +128,17 @@ def _text_of(error: BaseException) -> str:
 
 
 def _was_denied(error: BaseException, text: str) -> bool:
-    """The guard gives the same error as a lack of permission, so the permissions of the files it names decide."""
-    if not any(words in text for words in DENIED):
+    """The guard gives the same error as a lack of permission, so the permissions of the files that it names decide."""
+    if DENIED not in text:
         return False
     named = getattr(error, "filename", None)
-    if isinstance(named, (str, bytes)):
-        return _is_permitted(os.fsdecode(named))
-    return all(_is_permitted(word) for word in _WORD.findall(text) if os.path.isfile(word) and word[-3:] != ".py")
+    words = [os.fsdecode(named)] if isinstance(named, (str, bytes)) else _WORD.findall(text)
+    paths = [
+        word for word in words if (named or _PATH.search(word)) and os.path.isdir(os.path.dirname(word) or os.curdir)
+    ]
+    if not paths:  # then only the system's own number tells it from the words of, say, a web server
+        return getattr(error, "errno", None) == errno.EACCES or "(os error 13)" in text
+    return all(map(_is_permitted, paths))
 
 
 def _is_permitted(name: str) -> bool:
@@ -129,8 +155,7 @@ def _missed_by_native_code(error: BaseException, text: str, view: View) -> str |
     for word in _WORD.findall(text):
         with suppress(OSError, ValueError):
             place = view.locate(word)
-            if (place.mode and not real.access(word, os.F_OK)) or not real.access(
-                os.path.dirname(word) or ".", os.F_OK
-            ):
+            really_needed = word if place.mode else os.path.dirname(word) or os.curdir
+            if not real.access(really_needed, os.F_OK):
                 return str(word)
     return None

@@ -15,15 +15,17 @@ Around = Callable[..., Any]
 
 # Their classes keep file functions as attributes, or as the defaults of methods.
 _KEEP_IN_CLASSES = ("glob", "pathlib", "pathlib._local", "tempfile")
+_KEEPS_OPENERS = "numpy.lib._datasource"  # loaded this early only by a `sitecustomize` that imports torch
 _LEFT_ALONE = "gradtrace_cli.run.guard.real"
 _EXTENSIONS = tuple(importlib.machinery.EXTENSION_SUFFIXES)
 
 
 class StandIn(functools.partial):  # type: ignore[type-arg]
-    """Passes for the original: in a set such as `os.supports_fd`, in `isinstance`, in a class and in a pickle."""
+    """A replaced function or class that passes for the original: in a set, in `isinstance` and in a pickle."""
 
     __wrapped__: Any
     is_method: bool
+    base: type  # if set, what a subclass is derived from in place of the original
 
     @classmethod
     def of(cls, original: Any, around: Around, is_method: bool) -> StandIn:
@@ -57,7 +59,7 @@ class StandIn(functools.partial):  # type: ignore[type-arg]
         return issubclass(subclass, self.__wrapped__)
 
     def __mro_entries__(self, bases: Sequence[object]) -> tuple[type]:
-        return (self.__wrapped__,)
+        return (vars(self).get("base", self.__wrapped__),)
 
     def __or__(self, other: Any) -> Any:
         return self.__wrapped__ | other
@@ -116,6 +118,8 @@ def _rebind(stand_ins: Mapping[int, StandIn], is_wanted: Callable[[str], bool]) 
         variables = object.__getattribute__(module, "__dict__")  # a lazy module would load itself for `vars`
         if not replaced.isdisjoint(map(id, variables.values())):
             _rebind_variables(name, variables, stand_ins)
+        if name == _KEEPS_OPENERS:  # for numpy.savetxt and numpy.loadtxt
+            _rebind_variables(name, variables["_file_openers"]._file_openers, stand_ins)
         if name in _KEEP_IN_CLASSES:
             _rebind_in_classes([kind for kind in variables.values() if type(kind) is type], stand_ins)
 

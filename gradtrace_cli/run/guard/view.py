@@ -63,9 +63,13 @@ class View:
     def __init__(self, settings: Settings, journal: Journal) -> None:
         self.journal = journal
         self.through = [*settings.through, settings.scratch, os.path.dirname(settings.temp), *_SYSTEM_FOLDERS]
+        self.is_diverting = False  # until then, every folder is written for real
         self._copies = settings.copies
         self._version = UNCHANGED
         self._folders: dict[str, Folder] = {}  # by the name that was given
+
+    def start_diverting(self) -> None:
+        self.is_diverting, self._folders = True, {}
 
     @property
     def is_unchanged(self) -> bool:
@@ -112,6 +116,16 @@ class View:
         """A path at which the system finds nothing, for a name whose folder the script does not see."""
         is_really_missing = not real.access(os.path.dirname(name) or os.curdir, os.F_OK)
         return name if is_really_missing else self._copy_of(os.path.abspath(name))
+
+    def time_of_change(self, name: str) -> int | None:
+        """For a real folder in which the script has made or removed something: when, in nanoseconds."""
+        folder = self.folder(name)
+        if folder.place.is_copied or not folder.has_copies:
+            return None
+        is_changed = folder.originals or any(
+            self._entry(folder, entry).is_copied for entry in real.listdir(folder.place.copy)
+        )
+        return real.stat(folder.place.copy).st_mtime_ns if is_changed else None
 
     def working_folder(self) -> str:
         """The process really works in the scratch folder while the script is in a folder that only exists there."""
@@ -169,9 +183,12 @@ class View:
         if name in known:
             return known[name]
         place = self._walk(name, True, links_left)
+        if not place.mode and place.path in self.through:  # a program's `mkdir -p` of it has left no trace
+            place = place._replace(original=place.path, mode=mode_of(place.path))
         if not S_ISDIR(place.mode):
             raise os_error(errno.ENOTDIR if place.mode else errno.ENOENT)
-        is_through = not place.is_copied and any(is_within(place.real, root) for root in self.through)
+        is_let_through = not place.is_copied and any(is_within(place.real, root) for root in self.through)
+        is_through = is_let_through or not self.is_diverting
         has_copies = not is_through and S_ISDIR(mode_of(place.copy))
         originals = {} if is_through else self.journal.originals.get(place.path, {})
         is_untouched = place.is_plain and not has_copies and not originals

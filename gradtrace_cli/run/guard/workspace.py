@@ -12,7 +12,7 @@ from stat import S_ISDIR
 from gradtrace_cli.model.errors import GradtraceError, RefusedWriteError
 from gradtrace_cli.model.folders import OUR_FOLDER, is_within
 from gradtrace_cli.run.guard import landlock
-from gradtrace_cli.run.guard.caches import cache_folders, keep_downloads
+from gradtrace_cli.run.guard.caches import HUB_REPOSITORY, cache_folders, downloads_in, is_cache_entry, keep_downloads
 from gradtrace_cli.run.guard.copying import bytes_on_disk
 from gradtrace_cli.run.guard.diversion import SITECUSTOMIZE
 from gradtrace_cli.run.guard.journal import Journal
@@ -32,18 +32,16 @@ class Workspace:
     ) -> None:
         """No cache that holds one of `users_folders` is let through. The script does not find the `hidden` files."""
         self._users_folders = [os.path.realpath(folder) for folder in users_folders]
-        self._hidden = [
-            os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)) for path in hidden
-        ]
         temp = users_temp()
         with ExitStack() as cleanup:
             scratch = Scratch(folder_on_disk(temp), job_name())
             cleanup.callback(scratch.release)
             self._journal = Journal(str(scratch.path))
             cleanup.callback(self._journal.close)
+            through = [*cache_folders(self._users_folders), *(self._let_through(name, cleanup) for name in write_to)]
+            self._hidden = _to_hide(hidden, through)
             for path in self._hidden:
                 self._journal.hide(path)
-            through = [*cache_folders(self._users_folders), *(self._let_through(name, cleanup) for name in write_to)]
             # The guard must let shared memory be written, so it does not cover a project that is kept there.
             is_covered = not any(is_within(folder, landlock.SHARED_MEMORY) for folder in self._users_folders)
             is_guarded = landlock.version() > 0 and is_covered
@@ -69,8 +67,10 @@ class Workspace:
     def remarks(self) -> list[str]:
         """Call once the script has ended."""
         journal, view = self._journal, View(self.settings, self._journal)
+        view.start_diverting()
         journal.catch_up()
-        keep_downloads(journal, view, self._users_folders)
+        downloads = downloads_in(journal, view)
+        keep_downloads(downloads, view)
         remarks = list(map(str, dict.fromkeys(journal.refusals)))[:_NAMES_SHOWN]
         if self._hidden:
             remarks.append(
@@ -79,7 +79,7 @@ class Workspace:
             )
         if journal.trackers:
             remarks.append(f"Switched off, since this run is no experiment: {', '.join(sorted(journal.trackers))}.")
-        if changed := self._changed(view):
+        if changed := [path for path in self._changed(view) if not any(is_within(path, kept) for kept in downloads)]:
             remarks.append(
                 f"The script's changes to {_listed(changed)} were diverted to a scratch folder and dropped. "
                 "`--write-to DIR` lets them through."
@@ -95,21 +95,23 @@ class Workspace:
             return folder
         if os.path.lexists(folder):
             raise GradtraceError(f"--write-to takes a folder, and {name} is a file.")
+        made = [path for path in (Path(folder), *Path(folder).parents) if not path.exists()]
         try:
             os.makedirs(folder, exist_ok=True)
         except OSError as error:
             raise GradtraceError(f"--write-to: cannot make the folder {name}: {error.strerror}.") from error
         # The guard needs it to exist. The script may download only if it does not, and so must not see it yet.
         self._journal.hide(folder)
-        cleanup.callback(self._remove_if_unseen, folder)
+        cleanup.callback(self._remove_if_unseen, made)
         return folder
 
-    def _remove_if_unseen(self, folder: str) -> None:
+    def _remove_if_unseen(self, made: Sequence[Path]) -> None:
+        """The innermost comes first."""
         self._journal.catch_up()
-        parent, name = os.path.split(folder)
-        if self._journal.originals[parent][name] is None:
+        if self._journal.originals.get(str(made[0].parent), {}).get(made[0].name) is None:
             with suppress(OSError):  # a program has filled it
-                os.rmdir(folder)
+                for folder in made:
+                    folder.rmdir()
 
     def _changed(self, view: View) -> list[str]:
         """The files that differ from the real ones, or else the folders. The project's come first."""
@@ -122,6 +124,16 @@ class Workspace:
             folders = (view.name_of_copy(folder) for folder, _, _ in os.walk(self.settings.copies))
             changed = [folder for folder in folders if not os.path.lexists(folder)]
         return sorted(changed, key=lambda path: (os.path.isabs(_shown(path)), path.count(os.sep), path))
+
+
+def _to_hide(paths: Sequence[str], through: Sequence[str]) -> list[str]:
+    """The outermost of them, without what has been downloaded into a cache or is written for real."""
+    hidden: list[str] = []
+    for path in sorted(os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)) for path in paths):
+        is_cached = is_cache_entry(path) or any(HUB_REPOSITORY.fullmatch(part) for part in Path(path).parts)
+        if not is_cached and not any(is_within(path, folder) for folder in (*through, *hidden)):
+            hidden.append(path)
+    return hidden
 
 
 def _temp_in(scratch: Scratch, cleanup: ExitStack) -> str:

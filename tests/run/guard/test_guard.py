@@ -184,18 +184,58 @@ def test_caches_are_written_through_unless_they_hold_the_project(write, gradtrac
     assert all((temp / folder / "kept").exists() for folder in caches.values())
 
 
-def test_downloads_to_a_cache_that_the_script_chooses_are_kept_and_replace_nothing(write, gradtrace_forked):
-    Path("weights").mkdir()
-    Path("weights/old").write_text("old")
-    body = """
-        torch.hub.set_dir("weights")
-        os.makedirs(f"{torch.hub.get_dir()}/checkpoints")
-        for name in ("old", "checkpoints/new"):
-            pathlib.Path(torch.hub.get_dir(), name).write_text("new")
+@pytest.mark.parametrize("chosen_by", ["the script", "a variable"])
+def test_a_cache_that_also_holds_runs_keeps_only_its_new_downloads(
+    chosen_by, write, gradtrace_forked, monkeypatch, temp
+):
+    store = temp / "store"
+    for name in ("runs/best.pt", "models--a--b/blobs/old"):
+        (store / name).parent.mkdir(parents=True)
+        (store / name).write_text("old")
+    if chosen_by == "a variable":
+        monkeypatch.setenv("HF_HUB_CACHE", str(store))
+    body = f"""
+        import contextlib, huggingface_hub
+        store = pathlib.Path({str(store)!r})
+        with contextlib.suppress(OSError):
+            huggingface_hub.file_download.hf_hub_download("a/b", "f", cache_dir=store, local_files_only=True)
+        for name in ("runs/best.pt", "runs/new.pt", "models--a--b/blobs/old", "models--a--b/blobs/new"):
+            (store / name).write_text("new")
+        torch.hub.set_dir(store)
+        torch.hub.download_url_to_file((store / "runs/best.pt").as_uri(), store / "runs/fetched", progress=False)
     """
     write(training(body))
-    assert gradtrace_forked("leaves train.py").code == 0
-    assert [Path("weights", name).read_text() for name in ("old", "checkpoints/new")] == ["old", "new"]
+    result = gradtrace_forked("leaves train.py")
+    kept = {path.name: path.read_text() for path in store.rglob("*") if path.is_file()}
+    assert (result.code, kept) == (0, {"best.pt": "old", "old": "old", "new": "new", "fetched": "new"}), result.err
+    assert "new.pt" in result.err and "models--" not in result.err
+
+
+@pytest.mark.parametrize(
+    "download",
+    [
+        "os.mkdir('part'); open('part/set', 'w').close(); os.rename('part', 'data')",
+        "import shutil, tempfile; open((part := tempfile.mkdtemp()) + '/set', 'w').close(); shutil.move(part, 'data')",
+        "os.system('mkdir -p data'); open('data/set', 'w').close()",
+    ],
+)
+def test_a_folder_of_write_to_can_be_made_in_any_way(download, write, gradtrace_forked):
+    write(training(f"{download}\nassert os.listdir('data') == ['set']"))
+    result = gradtrace_forked("leaves train.py --write-to data --write-to never/used")
+    assert (result.code, result.err, os.listdir("data"), os.path.exists("never")) == (0, "", ["set"], False)
+
+
+def test_without_a_guard_a_write_that_gets_round_the_stand_ins_is_refused(write, gradtrace_forked, no_guard):
+    write(training("open.__wrapped__('best.pt', 'w')"))
+    result = gradtrace_forked("leaves train.py")
+    assert (result.code, Path("best.pt").read_text(), "train.py:4:" in result.err) == (2, "trained", True)
+
+
+def test_a_folder_that_the_script_writes_into_is_the_newest(write, gradtrace_forked):
+    Path("other").mkdir()
+    os.utime("out", (0, 0))
+    write(training("open('out/log', 'w').close()\nassert os.path.getmtime('out') >= os.path.getmtime('other')"))
+    assert (gradtrace_forked("leaves train.py").code, os.path.getmtime("out")) == (0, 0)
 
 
 @guarded
@@ -207,6 +247,8 @@ def test_downloads_to_a_cache_that_the_script_chooses_are_kept_and_replace_nothi
         "import subprocess; subprocess.run('rm best.pt', shell=True, check=True)",
         "import subprocess; subprocess.run(['rm', 'best.pt'], check=True, capture_output=True)",
         "os.system('mkdir new')\nopen('new/log', 'w')",
+        "os.system('mkdir new')\ntorch.save(1, 'new/best.pt')",
+        "import subprocess; subprocess.run(['mkdir', 'new'], capture_output=True)\nopen('new/log', 'w')",
     ],
 )
 def test_a_refused_write_is_our_stop_and_names_its_line(attempt, write, gradtrace_forked):
@@ -236,10 +278,14 @@ def test_after_a_refused_write_check_answers_if_it_saw_enough(options, code, wri
         "os.mkdir('new'); open('new/missing')",
         "import subprocess; subprocess.run(['false'], check=True)",
         "os.system('rm best.pt'); 1 / 0",
+        "raise RuntimeError('403 Permission denied on bucket ckpts')",
+        "import sqlite3; sqlite3.connect('no/folder.db')",
+        "import subprocess; subprocess.run(['./best.pt'])",
+        "os.system('touch note')\nimport subprocess; subprocess.run(['false'], check=True)",
     ],
 )
 def test_the_scripts_own_errors_stay_its_own(fault, write, gradtrace_forked):
-    write(training(fault))
+    write(training(end=fault, steps=3))
     result = gradtrace_forked("check train.py --json")
     assert (result.code, result.json["error"]["kind"]) == (3, "crash")
 

@@ -52,6 +52,17 @@ WRITERS = {
             numpy.memmap(f"{folder}/f", "float64", "r+")[1] = value
         load = lambda folder: numpy.fromfile(f"{folder}/f")[1]
     """,
+    "numpy's text files": """
+        import numpy
+        save = lambda folder, value: numpy.savetxt(f"{folder}/f.txt", [value])
+        load = lambda folder: numpy.loadtxt(f"{folder}/f.txt")
+    """,
+    "a subclass of FileIO": """
+        import io
+        class Raw(io.FileIO): pass
+        save = lambda folder, value: Raw(f"{folder}/f", "w").write(bytes([value]))
+        load = lambda folder: Raw(f"{folder}/f").read()[0]
+    """,
     "sqlite": """
         import sqlite3
         def save(folder, value):
