@@ -4,6 +4,7 @@ import shlex
 import subprocess
 import sys
 import textwrap
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -102,10 +103,11 @@ def gradtrace_forked(capfd):
         capfd.readouterr()
         parent, code = os.getpid(), 1
         try:
-            code = main.run(_words(arguments))
+            with redirect_stdout(sys.__stdout__):  # the child moves descriptor 1, which pytest's own stream is not on
+                code = main.run(_words(arguments))
         finally:
             if os.getpid() != parent:  # the child of `watch`, or a fork of the script's, on its way to Python's exit
-                sys.stdout.flush()
+                sys.__stdout__.flush()
                 os._exit(code)
         return Result(code, *capfd.readouterr())
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from gradtrace_cli.model import history_file, storage
+from gradtrace_cli.model.formats import history_file, trace_file
 from gradtrace_cli.model.masking import masked_source, masked_text
 from gradtrace_cli.model.sharing import restored_command, shareable_command
 
@@ -123,7 +123,7 @@ def make_files(write, gradtrace):
 def test_no_file_or_picture_holds_a_secret(release, make_files, gradtrace, folder):
     with pytest.MonkeyPatch.context() as patch:
         if release == "older":
-            patch.setattr(storage, "shareable_trace", lambda trace: trace)
+            patch.setattr(trace_file, "shareable_trace", lambda trace: trace)
             patch.setattr(history_file, "shareable_history", lambda history: history)
         make_files()
     for kind in ("trace", "history"):

@@ -198,7 +198,7 @@ def test_a_cache_that_also_holds_runs_keeps_only_its_new_downloads(
         import contextlib, huggingface_hub
         store = pathlib.Path({str(store)!r})
         with contextlib.suppress(OSError):
-            huggingface_hub.file_download.hf_hub_download("a/b", "f", cache_dir=store, local_files_only=True)
+            huggingface_hub.hf_hub_download("a/b", "f", cache_dir=store, local_files_only=True)
         for name in ("runs/best.pt", "runs/new.pt", "models--a--b/blobs/old", "models--a--b/blobs/new"):
             (store / name).write_text("new")
         torch.hub.set_dir(store)
