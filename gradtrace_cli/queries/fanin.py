@@ -92,7 +92,7 @@ class FaninQuestion(Question[Fanin]):
 
     def answer(self, inquiry: Inquiry) -> Fanin:
         trace = inquiry.trace
-        named = [tensor for name in self.sources for tensor in _named_junctions(inquiry, name)]
+        named = [tensor for name in self.at or () for tensor in _named_junctions(inquiry, name)]
         tensors = named or [tensor for tensor, uses in enumerate(trace.uses) if len(uses) > 1]
         if self.save:
             _measure_and_save(inquiry, self.save, tensors)
