@@ -28,9 +28,10 @@ SAVED_TENSORS = Feature(
 CUSTOM_CLASSES = Feature("finding the backward of a custom Function from its node", members=("_forward_cls",))
 REREADING = Feature("calling a checkpointed node more than once in a pass", "torch.utils.checkpoint._Holder")
 RECOMPUTATION = Feature(
-    "following a checkpoint's second forward pass, to undo its writes and place its tensors,",
+    "undoing the writes of a checkpoint's second forward pass",
     "torch.utils.checkpoint._recomputation_hook",
 )
+REENTRANT = Feature("showing the graph inside a reentrant checkpoint", "torch.utils.checkpoint.CheckpointFunction")
 HOOK_COUNT = Feature("telling that a program has no hooks", "torch.utils.hooks.RemovableHandle.next_id")
 
 _ever_growing = itertools.count()

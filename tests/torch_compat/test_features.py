@@ -136,7 +136,7 @@ for step in range(3):
 """
 # Each command, with the part of its answer that must not change.
 COMMANDS = {
-    "leaves": lambda answer: answer["leaves"],
+    "leaves": lambda answer: [(leaf["name"], leaf["grad"]) for leaf in answer["leaves"]],
     "paths --from x": lambda answer: [answer["total"], [row["share"] for row in answer["rows"]]],
     "memory": lambda answer: answer["total_bytes"],
     "check": lambda answer: [(finding["kind"], finding["line"]) for finding in answer["findings"]],

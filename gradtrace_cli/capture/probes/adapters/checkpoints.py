@@ -11,6 +11,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from gradtrace_cli.capture.session import Probe
+from gradtrace_cli.torch_compat.nodes import REENTRANT
 from gradtrace_cli.torch_compat.patches import Patches
 
 _REMARK = (
@@ -23,6 +24,8 @@ class Checkpoints(Probe):
     """A probe that turns each reentrant checkpoint into a non-reentrant one."""
 
     def install(self, patches: Patches) -> None:
+        if not REENTRANT.is_available:
+            return
         reentrant = torch.utils.checkpoint.CheckpointFunction
         patches.set(reentrant, "apply", staticmethod(partial(self._apply, reentrant.apply)))
 
