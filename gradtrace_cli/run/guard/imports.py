@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -24,8 +25,9 @@ class _Finder:
             return None
         others = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec is not None and getattr(spec.loader, "name", None) == name:  # a loader of this module alone
-            spec.loader.exec_module = partial(self._load, name, spec.loader.exec_module)  # type: ignore[method-assign,union-attr]
+        if spec is not None and spec.loader is not None and not isinstance(spec.loader, type):
+            spec.loader = copy.copy(spec.loader)  # it may serve other modules too
+            spec.loader.exec_module = partial(self._load, name, spec.loader.exec_module)  # type: ignore[method-assign]
         return spec
 
     def _load(self, name: str, execute: Action, module: ModuleType) -> None:
