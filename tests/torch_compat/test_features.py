@@ -20,7 +20,7 @@ import torch
 from gradtrace_cli import torch_compat
 from gradtrace_cli.findings.rules import KINDS
 from gradtrace_cli.run import runner
-from gradtrace_cli.torch_compat import features, jit, nodes, saved, tensors, wrappers
+from gradtrace_cli.torch_compat import engine, features, jit, nodes, saved, stamps, tensors, wrappers
 
 for found in pkgutil.iter_modules(torch_compat.__path__):
     importlib.import_module(f"{torch_compat.__name__}.{found.name}")
@@ -142,6 +142,15 @@ COMMANDS = {
     "check": lambda answer: [(finding["kind"], finding["line"]) for finding in answer["findings"]],
     "watch -o run.gtrace": lambda answer: [answer["steps"], answer["alerts"]],
 }
+_TRACED = {"leaves", "paths", "memory", "check"}
+# The commands that cannot answer for this script without a feature. Every other must.
+NEEDED_BY = {
+    **dict.fromkeys((engine.ENGINE, tensors.AUTOGRAD, wrappers.MODULE_MEMBERS), _TRACED | {"watch"}),
+    **dict.fromkeys((nodes.SAVED_VALUES, nodes.SAVED_TENSORS, saved.SAVED_MEMORY), frozenset({"memory"})),
+    tensors.TRACING: _TRACED,
+    nodes.REREADING: {"paths"},
+    stamps.ANOMALY_STAMPS: set() if hasattr(torch.autograd.graph, "node_creation_hook") else _TRACED,
+}
 
 
 def is_gradtrace(frame):
@@ -230,7 +239,10 @@ def results_without(path, write):
 @pytest.mark.slow
 @pytest.mark.parametrize("path", OWNERS)
 def test_each_private_name_can_be_taken_away(write, path):
-    check = results_without(path, write)["check"]
+    results = results_without(path, write)
+    refused = {command.split()[0] for command, result in results.items() if result.code == 2}
+    assert refused == NEEDED_BY.get(OWNERS[path], set())
+    check = results["check"]
     if check.was_needed and check.code != 2:
         assert set(OWNERS[path].kinds) <= {row["kind"] for row in json.loads(check.out)["unchecked"]}
 
