@@ -100,8 +100,10 @@ assert "torch" not in sys.modules
     assert done.returncode == 0, done.stderr
 
 
-def test_a_file_of_format_2_opens_whole(gradtrace):
-    answer = gradtrace("watch", DATA / "format2.gtrace", "--json").json
+@pytest.mark.parametrize(("number", "seeds"), [(2, []), (3, [7])])
+def test_a_history_of_each_format_opens_whole(number, seeds, gradtrace):
+    answer = gradtrace("watch", DATA / f"format{number}.gtrace", "--json").json
+    assert answer["seeds"] == seeds
     assert answer["history"]["step"] == list(range(1, 81))
     assert [(alert["kind"], alert["step"], alert["call"]) for alert in answer["alerts"]] == [("spike", 60, 119)]
     assert answer["history"]["lr"] == [0.02] * 80
