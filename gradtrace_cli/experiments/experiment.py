@@ -76,6 +76,8 @@ class FunctionExperiment:
 class Experimenter(Probe):
     """A probe that records what one sort of experiment takes, and runs those that it is given."""
 
+    costly = True
+
     def __init__(self, session: Session, experiments: Sequence[Any]) -> None:
         super().__init__(session)
         self._experiments = experiments

@@ -18,6 +18,8 @@ from gradtrace_cli.model.thinning import MOST_STEPS
 
 
 class Outlet(Protocol):
+    """A place to which the history is written while it grows, such as a file or the terminal's last line."""
+
     @property
     def name(self) -> str: ...
 

@@ -260,10 +260,10 @@ def test_a_healthy_data_parallel(write, gradtrace):
 
 
 @needs_two
-def test_data_parallel_trains_as_in_a_plain_run(write, gradtrace, capsys):
+def test_data_parallel_trains_as_in_a_plain_run(write, gradtrace, capfd):
     """The parameters behind the cut get zeros and not None, so they decay."""
     plain_run(write(DATA_PARALLEL), step=3)
-    expected = capsys.readouterr().out.splitlines()
+    expected = capfd.readouterr().out.splitlines()
     found = [line for line in gradtrace("check train.py --steps 3").err.splitlines() if line.startswith("weights")]
     assert len(expected) == 2
     assert found[:2] == expected
