@@ -173,6 +173,7 @@ def test_a_question_becomes_a_command_with_a_table_json_and_csv(gradtrace, write
     expected = 3 * torch.tensor(6.0).cos().item()
     assert gradtrace("sizes train.py --over 2 --json").json["rows"] == [{"op": "leaf", "norm": pytest.approx(expected)}]
     assert gradtrace("sizes --over 2 --csv").out.startswith("op,norm\nleaf,2.88")
+    assert gradtrace("sizes --over 9").out == "There is nothing to list.\n"
     assert "sin" in gradtrace("sizes").out and "large gradient" in gradtrace("sizes --help").out
 
 

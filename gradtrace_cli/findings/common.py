@@ -111,6 +111,11 @@ def about(finding: Finding, *tensors: str, severity: str | None = None) -> Findi
     return replace(finding, tensors=list(tensors), severity=severity or finding.severity)
 
 
+def nodes_at(trace: Trace, site: Site) -> list[int]:
+    """The nodes that one expression made, in forward order. Repeated blocks share their lines, so each gives some."""
+    return [index for index, node in enumerate(trace.nodes) if node.site == site]
+
+
 def at_nodes(finding: Finding, trace: Trace, nodes: Iterable[int | None]) -> Finding:
     """Says at which operations a finding happens, so that a picture can mark them."""
     return replace(finding, nodes=[trace.refer_to(node) for node in nodes if node is not None])

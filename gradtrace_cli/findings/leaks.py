@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gradtrace_cli.findings.common import at_nodes, library_line, parameters_behind, related
+from gradtrace_cli.findings.common import at_nodes, library_line, nodes_at, parameters_behind, related
 from gradtrace_cli.model.experiments import Leak
 from gradtrace_cli.model.trace import Finding, Trace
 
@@ -18,6 +18,4 @@ def leak_finding(trace: Trace, kind: str, leak: Leak, message: str, evidence: st
     if leak.looks_meant is not None:
         severity, message = "note", f"{message} That may be meant: {leak.looks_meant}."
     finding = Finding(kind, severity, message, location, parameters_behind(trace, trace.roots), fix, [evidence], lines)
-    # Repeated blocks share their lines, and the leak begins in the first of them.
-    first = next((index for index, node in enumerate(trace.nodes) if node.site == leak.site), None)
-    return at_nodes(finding, trace, [first])
+    return at_nodes(finding, trace, nodes_at(trace, leak.site)[:1])  # the leak begins in the first block

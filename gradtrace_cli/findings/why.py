@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from gradtrace_cli.findings.checker import Checker
 from gradtrace_cli.findings.common import about, parameters_behind
+from gradtrace_cli.findings.rules import RULES
 from gradtrace_cli.findings.rules.nonfinite import is_bad, nonfinite_finding
 from gradtrace_cli.findings.timeline import Timeline
 from gradtrace_cli.model.corridor import downstream, layer_outputs
@@ -22,8 +23,7 @@ from gradtrace_cli.queries.inquiry import Inquiry
 _FATAL = ("inplace", "freed_graph")
 
 
-# These spoil the gradient of whatever lies before them, and list only the parameters.
-_ON_THE_WAY = ("wrong_backward", "loss_misuse", "sample_leak", "future_leak")
+_ON_THE_WAY = [rule.kind for rule in RULES if rule.spoils_what_lies_before]
 _NEIGHBOURS = 8
 _TINY = 1e-6  # of the neighbours' gradient
 

@@ -1,18 +1,11 @@
-"""The elements of a gradient that an index picks, and sums over all but some of its axes."""
+"""The elements of a gradient that an index picks."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
-
-import torch
 from torch import Tensor
 
 from gradtrace_cli.names.indexing import Selection
-from gradtrace_cli.numerics.arithmetic import scaled_by_peak
-from gradtrace_cli.numerics.layouts import dense_values, gathered
-
-_CHUNK = 1 << 18  # elements that are widened to float64 at a time
+from gradtrace_cli.numerics.layouts import gathered
 
 
 def picked(gradient: Tensor, selection: Selection) -> Tensor:
@@ -30,26 +23,3 @@ def placed(elements: Tensor, selection: Selection, like: Tensor) -> Tensor:
 
 def masked(gradient: Tensor, selection: Selection) -> Tensor:
     return placed(picked(gradient, selection), selection, gradient)
-
-
-def norms_along(gradient: Tensor, axes: Sequence[int]) -> Tensor:
-    """A float64 norm for each position of some axes, flat and on the CPU."""
-    norms = []
-    for rows in _rows(gradient, axes):
-        peaks, scaled = scaled_by_peak(rows.double())
-        norms.append(torch.where(peaks.isfinite(), peaks * torch.linalg.vector_norm(scaled, dim=1), peaks))
-    return torch.cat(norms).cpu()
-
-
-def products_along(first: Tensor, second: Tensor, axes: Sequence[int]) -> Tensor:
-    """The same for the inner product of two tensors of one shape."""
-    pairs = zip(_rows(first, axes), _rows(second, axes), strict=True)
-    return torch.cat([(left.double() * right.double()).sum(1) for left, right in pairs]).cpu()
-
-
-def _rows(tensor: Tensor, axes: Sequence[int]) -> Iterator[Tensor]:
-    """A row for each position, a few rows at a time."""
-    count = math.prod(tensor.shape[axis] for axis in axes)
-    values = dense_values(tensor).movedim(tuple(axes), tuple(range(len(axes))))
-    rows = values.reshape(count, -1) if values.numel() else values.new_zeros(count, 1)
-    yield from rows.split(max(1, _CHUNK // rows.shape[1]))

@@ -22,12 +22,13 @@ from gradtrace_cli.model.reporting import Progress, no_progress
 from gradtrace_cli.model.trace import Trace
 from gradtrace_cli.names.indexing import Selection
 from gradtrace_cli.numerics.arithmetic import norm_of
+from gradtrace_cli.numerics.axes import norms_along
 from gradtrace_cli.numerics.layouts import is_plain
 from gradtrace_cli.numerics.statistics import measure
 from gradtrace_cli.queries.causes import SampleRequest, SampleShares, SavedStorage, TermGradients
 from gradtrace_cli.queries.inquiry import EdgeShares, Inquiry, Split, SplitRequest, WholeGradient, WholeGradients
 from gradtrace_cli.queries.picked import Pick, Picked
-from gradtrace_cli.replay.elements import norms_along, picked
+from gradtrace_cli.replay.elements import picked
 from gradtrace_cli.replay.passes import Passes
 from gradtrace_cli.replay.samples import Samples
 from gradtrace_cli.replay.saved_memory import SavedMemory

@@ -18,9 +18,10 @@ from gradtrace_cli.capture.probes.tracing.loss_values import value_of
 from gradtrace_cli.capture.snapshot import Snapshot
 from gradtrace_cli.model.corridor import downstream
 from gradtrace_cli.names.indexing import Selection
+from gradtrace_cli.numerics.axes import products_along
 from gradtrace_cli.numerics.layouts import is_plain
 from gradtrace_cli.queries.causes import Batch, SampleRequest, Stop
-from gradtrace_cli.replay.elements import picked, products_along
+from gradtrace_cli.replay.elements import picked
 from gradtrace_cli.replay.passes import Passes
 from gradtrace_cli.replay.stops import arrivals
 from gradtrace_cli.torch_compat.nodes import saved_value

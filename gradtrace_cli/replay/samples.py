@@ -14,8 +14,9 @@ from torch import Tensor
 
 from gradtrace_cli.capture.snapshot import Snapshot
 from gradtrace_cli.model.trace import Grad
+from gradtrace_cli.numerics.axes import norms_along, products_along
 from gradtrace_cli.queries.causes import Batch, SampleRequest, SampleShare, SampleShares
-from gradtrace_cli.replay.elements import masked, norms_along, picked, products_along
+from gradtrace_cli.replay.elements import masked, picked
 from gradtrace_cli.replay.own_losses import OwnLosses
 from gradtrace_cli.replay.passes import Passes, is_zero
 from gradtrace_cli.replay.shares import Shares

@@ -83,6 +83,9 @@ class Report(Generic[A]):
     def blocks(self) -> Iterator[RenderableType]:
         """The lines and tables that are shown, from top to bottom."""
         columns, rows = serializer.as_cells(self.answer)
+        if not rows:
+            yield "There is nothing to list."
+            return
         numeric = {column for row in rows for column, cell in row.items() if type(cell) in (int, float)}
         table = Table(*(f">{column}" if column in numeric else column for column in columns))
         for row in self.shown(rows):
@@ -140,9 +143,8 @@ def _lines_of(block: RenderableType, width: int, shorteners: Sequence[Shortener]
     if isinstance(block, Table):
         return block.lines(width, shorteners)
     text = block if isinstance(block, Text) else plain(str(block))
-    if (
-        text.cell_len <= width or "gradtrace " in text.plain or "gradtrace_cli " in text.plain
-    ):  # a command keeps the names that it was given
+    has_command = "gradtrace " in text.plain or "gradtrace_cli " in text.plain  # it keeps the names that it was given
+    if text.cell_len <= width or has_command:
         return wrapped(text, width)
     return min(wrapped(text, width), wrapped(shorteners[0](text), width), key=len)
 

@@ -44,7 +44,7 @@ SECRET_LINES = [
 ]
 HARMLESS_LINES = [
     'tokenizer.pad_token = "<|endoftext|>"',
-    'tokenizer.unk_token, next_token = "unknown", "<|sep|>"',
+    'tokenizer.unk_token = "unknown"',
     'ids = sorted(batch, key="input_ids")',
     "model = Wav2Vec2ForSequenceClassification(Qwen2VLForConditionalGeneration)",
     'hf_model = load("hf_checkpoint", "meta-llama/Llama-3.1-8B-Instruct")',

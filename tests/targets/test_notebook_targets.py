@@ -74,7 +74,7 @@ def test_a_number_is_followed_from_cell_to_cell(notebook, gradtrace):
     assert (finding["kind"], finding["severity"], place_of(finding)) == ("cut", "error", "train.ipynb:cell_2:1")
 
 
-def test_magics_run_and_move_no_line(notebook, gradtrace, monkeypatch):
+def test_magics_run_and_move_no_line(notebook, gradtrace_forked, monkeypatch):
     monkeypatch.setenv("FACTOR", "1")
     notebook(
         "%matplotlib inline\n%load_ext autoreload\n%env FACTOR=5\nwords = !echo 7\n" + SET_UP,
@@ -85,7 +85,7 @@ def test_magics_run_and_move_no_line(notebook, gradtrace, monkeypatch):
         "\n%%time\nb = a * int(words[0])\n(b * helper.OFFSET).backward()",
         name="sub/train.ipynb",
     )
-    result = gradtrace("grads sub/train.ipynb --of a --of b --of w --json")
+    result = gradtrace_forked("grads sub/train.ipynb --of a --of b --of w --json --write")
     a, b, w = result.json["tensors"]
     assert [place_of(a), place_of(b)] == ["train.ipynb:cell_5:4", "train.ipynb:cell_6:3"]
     assert w["grad"]["values"] == [5 * 7 * 11] and "one two" in result.err and Path("sub/helper.py").exists()

@@ -33,6 +33,7 @@ class FutureLeak(Rule):
     """The rule for an output that depends on the input that it is to predict."""
 
     kind = "future_leak"
+    spoils_what_lies_before = True
     needs = (FutureTrial, ModuleSites)
 
     def at_backward(self, seen: Backward, timeline: Timeline) -> Iterator[Finding]:

@@ -28,6 +28,7 @@ class LossMisuse(Rule):
     """The rule for a loss whose inputs have the wrong shape or form."""
 
     kind = "loss_misuse"
+    spoils_what_lies_before = True
     needs = (AllPairs, WrongForm, ModuleSites)
 
     def at_backward(self, seen: Backward, timeline: Timeline) -> Iterator[Finding]:

@@ -20,6 +20,7 @@ class SampleLeak(Rule):
     """The rule for a prediction that depends on another sample's input."""
 
     kind = "sample_leak"
+    spoils_what_lies_before = True
     needs = (SampleTrial, ModuleSites)
 
     def at_backward(self, seen: Backward, timeline: Timeline) -> Iterator[Finding]:

@@ -22,6 +22,7 @@ class WrongBackward(Rule):
     """The rule for a custom backward that is not the derivative of its forward, or does damage."""
 
     kind = "wrong_backward"
+    spoils_what_lies_before = True
     needs = (BackwardTrial,)
 
     def at_backward(self, seen: Backward, timeline: Timeline) -> Iterator[Finding]:
