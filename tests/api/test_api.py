@@ -133,6 +133,7 @@ def test_edit_branches_leaves_nothing_behind_after_a_thousand_steps():
     assert len(calls) == 2000
 
 
+@pytest.mark.slow
 def test_the_conflict_sample_removes_every_harmful_step(monkeypatch):
     monkeypatch.syspath_prepend(SAMPLES)
     from resolve_conflict import train

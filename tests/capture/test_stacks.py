@@ -234,6 +234,7 @@ def anomaly_mode_left_off():
 
 
 @every_stack
+@pytest.mark.slow
 def test_the_second_step_has_the_bits_of_a_plain_run(stack, write, gradtrace):
     script = write(STACKS[stack][0])
     found, result = saved_gradients(gradtrace, "leaves train.py --step 2")
@@ -253,6 +254,7 @@ def test_paths_add_up_to_the_gradient(stack, write, gradtrace):
 
 
 @every_stack
+@pytest.mark.slow
 def test_check_finds_nothing_wrong(stack, write, gradtrace):
     write(STACKS[stack][0])
     result = gradtrace("check train.py --json")

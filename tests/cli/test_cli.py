@@ -36,6 +36,7 @@ def test_version(gradtrace_process):
 
 
 @pytest.mark.parametrize(("typed", "offered"), [("f", ["fanin", "flow"]), ("paths --fr", ["--from"])])
+@pytest.mark.slow
 def test_completion(typed, offered, gradtrace_process):
     words = {"COMP_WORDS": f"gradtrace {typed}", "COMP_CWORD": str(len(typed.split()))}
     result = gradtrace_process("", env={**os.environ, **words, "_GRADTRACE_COMPLETE": "complete_bash"})
@@ -44,6 +45,7 @@ def test_completion(typed, offered, gradtrace_process):
 
 @posix_only
 @pytest.mark.parametrize("command", ["leaves branches.py", "leaves run.gtrace --json", "--help"])
+@pytest.mark.slow
 def test_a_closed_pipe_is_no_error(command, recorded):
     reader, writer = os.pipe()
     os.close(reader)
@@ -54,6 +56,7 @@ def test_a_closed_pipe_is_no_error(command, recorded):
 
 @posix_only
 @pytest.mark.parametrize(("no_color", "coloured"), [("", True), ("1", False)])
+@pytest.mark.slow
 def test_colour_on_a_terminal(no_color, coloured, recorded):
     ours, theirs = os.openpty()
     settings = {**os.environ, "NO_COLOR": no_color, "TERM": "xterm"}

@@ -82,6 +82,7 @@ def blamed(result):
 
 
 @pytest.mark.parametrize("case", CASES, ids=file_of)
+@pytest.mark.slow
 def test_check_blames_a_right_line_and_nothing_else(gradtrace, case):
     result = gradtrace("check", FOLDER / case["file"], "--json")
     if case["kind"] == "healthy":
@@ -92,6 +93,7 @@ def test_check_blames_a_right_line_and_nothing_else(gradtrace, case):
 
 
 @pytest.mark.parametrize("case", [case for case in FAULTY if case["tensor"]], ids=file_of)
+@pytest.mark.slow
 def test_why_gives_the_same_line_for_the_tensor_that_a_user_would_ask_about(gradtrace, case):
     result = gradtrace("why", FOLDER / case["file"], "--of", case["tensor"], "--json")
     assert blamed(result) in [[(case["kind"], line)] for line in case["lines"]]
@@ -100,6 +102,7 @@ def test_why_gives_the_same_line_for_the_tensor_that_a_user_would_ask_about(grad
 
 # The others have a corrected twin among the healthy cases.
 @pytest.mark.parametrize("case", [case for case in FAULTY if case["file"] in MENDS], ids=file_of)
+@pytest.mark.slow
 def test_the_suggested_fix_makes_the_script_clean(gradtrace, write, case):
     source = (FOLDER / case["file"]).read_text()
     for faulty, mended in MENDS[case["file"]]:

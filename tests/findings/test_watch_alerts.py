@@ -37,6 +37,7 @@ def alerts_of(train, seed):
 
 
 @pytest.mark.parametrize("name", [name for name in BROKEN if name != "attention logits"])
+@pytest.mark.slow
 def test_a_known_cause_is_told(name):
     kind, steps, cause, words = EXPECTED[name]
     first, *later = alerts_of(BROKEN[name], 0)
@@ -48,6 +49,7 @@ def test_a_known_cause_is_told(name):
     assert all("It follows the alert" in alert.message for alert in later)
 
 
+@pytest.mark.slow
 def test_saturated_attention_is_told_as_what_the_kernel_makes_of_it():
     """A saturated softmax passes on exact zeros up to torch 2.13, and rounding noise in 2.14."""
     norms = {}  # by step: of the keys' gradient, read here and not by gradtrace

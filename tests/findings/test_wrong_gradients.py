@@ -29,6 +29,7 @@ def unchecked(result):
 
 
 @pytest.mark.parametrize("file", [file for file in CASES if file not in LIMITS])
+@pytest.mark.slow
 def test_check_blames_a_right_line_and_nothing_else(gradtrace, file):
     case, result = CASES[file], gradtrace("check", FOLDER / file, "--json")
     if case["kind"] == "healthy":

@@ -147,6 +147,7 @@ def test_a_million_steps_are_thinned_to_the_extremes_and_those_near_an_alert():
     assert kept >= set(range(1_000_001 - RECENT_STEPS, 1_000_001))
 
 
+@pytest.mark.slow
 def test_a_long_run_keeps_a_small_file_and_says_so(write, gradtrace):
     write(SCRIPT.replace("EVENT", "pass").replace("31", str(MOST_STEPS + 10)))
     result = gradtrace("watch train.py -o run.gtrace --json")

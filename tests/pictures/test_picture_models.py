@@ -69,6 +69,7 @@ VARIATIONAL = """
 """
 
 
+@pytest.mark.slow
 def test_q_k_and_v_have_the_librarys_names_which_can_be_typed_back(write, render, gradtrace):
     plain = run_plainly(write(GPT2))
     seen = render("train.py --focus h.0.attn")

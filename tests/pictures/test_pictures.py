@@ -111,6 +111,7 @@ def test_shares_are_conserved_through_folded_boxes(write, render):
     ("fault", "words"),
     [("(h * 0).sqrt()", "NaN or inf starts here"), ("h * 0", "zero starts here"), ("h.detach()", "cut by .detach()")],
 )
+@pytest.mark.slow
 def test_a_fault_deep_in_a_repeat_stays_in_sight(write, render, fault, words):
     write(DEEP.format(fault=f"model.blocks[23].fault = lambda h: {fault}"))
     for arguments in ("", "--hide 'blocks.*'"):
@@ -170,6 +171,7 @@ SPRAWLING = {
 
 
 @pytest.mark.parametrize("body", SPRAWLING.values(), ids=SPRAWLING)
+@pytest.mark.slow
 def test_any_graph_fits_a_page(write, render, body):
     start = "import random, torch\nrandom.seed(0)\nh = w = torch.full((3,), 0.5, requires_grad=True)"
     write(f"{start}\n{body}\nloss = h.sum()\nloss.backward()")

@@ -113,6 +113,7 @@ def asked_alone():
 
 @settings(max_examples=15, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.sampled_from(sorted(QUESTIONS)), min_size=4, max_size=12))
+@pytest.mark.slow
 def test_any_questions_in_any_order_give_the_same_answers_and_change_nothing(asked_alone, names):
     for name in set(names) - {*asked_alone, "save"}:
         asked_alone[name] = frozen(QUESTIONS[name](Program()))

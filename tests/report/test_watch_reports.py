@@ -88,6 +88,7 @@ def test_csv_has_a_row_for_each_step(kept, gradtrace):
     assert [row["step"] for row in rows if row["alert"]] == ["60"]
 
 
+@pytest.mark.slow
 def test_a_history_is_read_and_drawn_without_torch(kept):
     program = """
 import sys

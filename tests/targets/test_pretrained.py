@@ -7,6 +7,7 @@ transformers = pytest.importorskip("transformers")
 
 
 @pytest.mark.pretrained
+@pytest.mark.slow
 def test_gpt2_adds_up():
     model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
     ids = torch.tensor([[464, 31312, 286, 262, 2994, 15623]])
