@@ -23,7 +23,7 @@ demo: setup
 test: setup
 	$(BIN)/pytest -n 2 -m "not slow"
 
-# Several ranks, the simulated devices, Firefox, real libraries under the guard, the wheel and the manual's examples.
+# Several ranks, the simulated devices, the fault cases, real libraries, Firefox, the wheel and the manual's examples.
 test-slow: setup
 	$(BIN)/pytest -n 2 -m slow
 

@@ -1,5 +1,6 @@
 import json
 import os
+import random
 import shlex
 import subprocess
 import sys
@@ -50,6 +51,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface")))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setattr("secrets.randbits", random.Random(0).getrandbits)  # the seeds that `watch` draws
     for name in ("GRADTRACE_TARGET", "COLUMNS", "NO_COLOR"):
         monkeypatch.delenv(name, raising=False)
     yield work

@@ -243,6 +243,7 @@ def test_the_second_step_has_the_bits_of_a_plain_run(stack, write, gradtrace):
 
 
 @every_stack
+@pytest.mark.slow
 def test_paths_add_up_to_the_gradient(stack, write, gradtrace):
     source, name = STACKS[stack]
     write(source)
@@ -272,6 +273,7 @@ def test_checkpoints_show_the_paths_inside(reentrant, write, gradtrace):
     assert ("Reentrant checkpoints ran as non-reentrant" in result.err) == reentrant
 
 
+@pytest.mark.slow
 def test_the_trainers_batch_and_loss_have_names(write, gradtrace):
     write(STACKS["trainer"][0])
     (embedded,) = gradtrace("grads train.py --of transformer.wte --json").json["tensors"]

@@ -113,7 +113,11 @@ def contents(path):
 def make_files(write, gradtrace):
     def make_files():
         target = write(SCRIPT)
-        for command in ("record -o trace.gtrace", "watch -o history.gtrace --tensorboard board", "render -o live.html"):
+        for command in (
+            "record -o trace.gtrace",
+            "watch --seed 0 -o history.gtrace --tensorboard board",
+            "render -o live.html",
+        ):
             assert gradtrace(*command.split(), target, "--", "--hf-token", "INARGUMENTS").code in (0, 1)
 
     return make_files

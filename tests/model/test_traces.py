@@ -51,6 +51,7 @@ def test_a_saved_trace_gives_the_answer_of_the_live_run(gradtrace, recorded, que
     assert json.loads(saved) == json.loads(with_stored_paths(live))
 
 
+@pytest.mark.slow
 def test_saved_traces_are_read_without_torch(recorded):
     commands = [*QUESTIONS, "check", "why --of embedded", "render -o graph.svg", "diff run.gtrace"]
     program = f"""

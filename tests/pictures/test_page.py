@@ -110,6 +110,7 @@ def percentage(text):
     return float(re.match(r"(.+?)%", text)[1]) / 100
 
 
+@pytest.mark.slow
 def test_boxes_lines_and_table_rows(sample, visit, page):
     visit(sample("branches.py").read_text(), "--from x")
     page.click(page.item("b3"))
@@ -129,6 +130,7 @@ def test_boxes_lines_and_table_rows(sample, visit, page):
     assert page.lit("edge") == set()
 
 
+@pytest.mark.slow
 def test_a_tall_drawing_opens_whole_and_legible_with_no_line_broken(visit, page):
     visit(STACK)
     assert len(page.all("#stage .column")) > 1
@@ -147,6 +149,7 @@ def test_a_tall_drawing_opens_whole_and_legible_with_no_line_broken(visit, page)
     assert page.address == {"wrap": "no"}
 
 
+@pytest.mark.slow
 def test_a_model_with_many_unlike_parts_is_folded_until_it_fits(visit, page, gradtrace):
     source = """
         import torch
@@ -231,6 +234,7 @@ def test_resizing_keeps_the_zoom_and_the_theme_is_remembered(visit, page):
     assert colours() == after
 
 
+@pytest.mark.slow
 def test_a_stale_address_falls_back_quietly(visit, page, gradtrace, write):
     visit(STACK, open="blocks.5.mlp", select="blocks.5.mlp.2")
     assert (page.crumbs[-1], page.title) == ("blocks.5.mlp", "blocks.5.mlp.2")
@@ -278,6 +282,7 @@ def test_hostile_names_in_the_address_mean_nothing(visit, page):
     assert page.all("img") == []
 
 
+@pytest.mark.slow
 def test_the_users_text_stays_text(visit, page):
     name = """</script><!--<img src=x>{{data}}'"&amp;%41+=#"""
     source = f"""
@@ -299,6 +304,7 @@ def test_the_users_text_stays_text(visit, page):
 
 
 @in_one_browser
+@pytest.mark.slow
 def test_a_modules_share_is_autograds_and_says_what_it_is_of(visit, page):
     visit(STACK, open="blocks.2", select="blocks.2.mlp")
     model, x = map(runpy.run_path("train.py").get, ("model", "x"))
@@ -348,6 +354,7 @@ def test_a_module_that_a_path_enters_twice_has_no_share_of_all_its_calls(visit, 
 
 
 @in_one_browser
+@pytest.mark.slow
 def test_search_agrees_with_the_command_line(visit, page, gradtrace):
     visit(STACK)
     assert gradtrace("record train.py -o run.gtrace").code == 0
@@ -364,6 +371,7 @@ def test_search_agrees_with_the_command_line(visit, page, gradtrace):
     assert page.results("model.blocks[2].mlp")[0] == ("blocks.2.mlp", "Sequential")
 
 
+@pytest.mark.slow
 def test_search_reads_patterns_as_the_command_line_does(visit, page, gradtrace):
     visit(TOWER)
     assert gradtrace("record train.py -o run.gtrace").code == 0
@@ -377,6 +385,7 @@ def test_search_reads_patterns_as_the_command_line_does(visit, page, gradtrace):
         assert {label.removesuffix(" (output)") for label in listed} == expected, pattern
 
 
+@pytest.mark.slow
 def test_search_finds_sets_and_no_two_results_look_alike(visit, page):
     def listed(text):
         page.results(text)
@@ -408,6 +417,7 @@ def test_search_finds_the_words_on_each_box(visit, page):
     assert ("blocks.4.mlp.1", "in blocks.4.mlp") in page.results("GELU · 4x12")
 
 
+@pytest.mark.slow
 def test_the_details_fit_and_lead_to_the_neighbours(visit, page):
     visit(STACK, colour="memory")
     for _ in page.all("#stage .node"):

@@ -65,6 +65,7 @@ def marked(seen):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_each_kind_of_finding_is_marked_at_its_place(write, gradtrace, render, kind):
     name, call, title = PLACES[kind]
     write(script((FAULTY | WRONG)[kind][name]).replace("steps=4,", "steps=10,"))
@@ -113,6 +114,7 @@ def test_every_nan_line_has_an_arrowhead_that_can_be_seen(write, render):
     assert set(heads) == {colour("alarm")}
 
 
+@pytest.mark.slow
 def test_a_recurrence_is_marked_for_its_fall_and_not_for_its_zero_first_state(sample, gradtrace, render):
     sample("rnn.py")
     assert not has_alarm(gradtrace("render rnn.py -- --length 5").out)

@@ -85,6 +85,7 @@ def test_q_k_and_v_have_the_librarys_names_which_can_be_typed_back(write, render
     assert "turn" not in seen.text  # three lines that look alike are no loop
 
 
+@pytest.mark.slow
 def test_boxes_give_their_share_of_all_parameters_gradient(write, render):
     model = run_plainly(write(GPT2))["model"]
     seen = render("train.py")

@@ -219,6 +219,7 @@ def test_a_hook_on_a_junction_is_shown_apart_from_the_sum(write, render):
     assert seen.labels("x", "a") + seen.labels("x", "b") == ["2", "3"]
 
 
+@pytest.mark.slow
 def test_depth_focus_hide_and_full(write, render, gradtrace):
     write(DEEP.format(fault=""))
     assert not [title for title in render("train.py --depth 1").titles if "blocks." in title]
@@ -233,6 +234,7 @@ def test_depth_focus_hide_and_full(write, render, gradtrace):
     assert len(re.findall(r"\bid=b\d+", gradtrace("render train.py --full").out)) == 40 * 10 + 3
 
 
+@pytest.mark.slow
 def test_the_users_text_stays_text(write, render):
     name = r"""<b>&lt;&x; "q" \N\l\\ ]]> {a|b}"""
     write(f"""

@@ -32,6 +32,7 @@ AWKWARD = """
 
 
 @pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.slow
 def test_the_users_text_stays_text(command, write, gradtrace):
     write(AWKWARD)
     table, sheet = (gradtrace(f"{command.format('x')} train.py --all {flag}") for flag in ("", "--csv"))
@@ -77,6 +78,7 @@ DEEP_NAMES = """
 
 
 @pytest.mark.parametrize("columns", [40, 80])
+@pytest.mark.slow
 def test_no_word_is_cut_and_a_shortened_name_means_the_same(columns, write, gradtrace, monkeypatch):
     script = write(DEEP_NAMES, "a_training_script_with_a_name_that_goes_on.py").name
     for command in [*COMMANDS[:-1], "flow --edges --depth 9", "check"]:  # a rolled flow may drop its classes

@@ -182,6 +182,7 @@ def hostile():
     return run
 
 
+@pytest.mark.slow
 def test_the_pictures_mark_the_alert_and_keep_names_as_text(kept, hostile, gradtrace):
     assert gradtrace("render run.gtrace -o run.PNG").code == gradtrace("render run.gtrace -o run.svg").code == 0
     assert Path("run.PNG").read_bytes().startswith(b"\x89PNG")
@@ -191,6 +192,7 @@ def test_the_pictures_mark_the_alert_and_keep_names_as_text(kept, hostile, gradt
     assert "<script>x" not in hostile._repr_html_() + hostile.render().html()
 
 
+@pytest.mark.slow
 def test_the_page_shows_the_values_under_the_pointer(hostile):
     import browsers
 

@@ -39,6 +39,7 @@ def test_the_parent_does_without_torch(write):
         ("import ctypes; ctypes.CDLL(None)._exit(0)", "status 0"),
     ],
 )
+@pytest.mark.slow
 def test_a_death_that_python_does_not_see_is_a_crash(command, death, words, write, gradtrace_forked):
     write(training(death))
     result = gradtrace_forked(f"{command} train.py --json")
@@ -91,9 +92,8 @@ def test_with_json_every_failure_is_one_object(command, kind, code, write, gradt
     assert error["line"] == (2 if kind == "crash" else None)
 
 
-@pytest.mark.parametrize(
-    ("target", "start"), [("project/train.py", "."), pytest.param("train.py", "project", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("target", "start"), [("project/train.py", "."), ("train.py", "project")])
+@pytest.mark.slow
 def test_modules_beside_the_script_are_its_own_and_not_gradtraces(target, start, write, gradtrace_process):
     """gradtrace has imported both before the script starts, and needs them again for its answer."""
     for name in ("statistics", "html"):

@@ -33,6 +33,7 @@ def place_of(row):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["digits_from_scratch", "cooling_curve", "low_precision_linear", "spectrum_gan"])
+@pytest.mark.slow
 def test_a_script_cut_into_cells_has_the_same_findings_at_the_same_lines(name, notebook, write, gradtrace):
     source = (CASES / f"{name}.py").read_text()
     ends = [0, *(statement.end_lineno for statement in ast.parse(source).body)]

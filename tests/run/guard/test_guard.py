@@ -159,6 +159,7 @@ def test_write_to_lets_one_folder_through(version, write, gradtrace_forked, monk
 
 
 @pytest.mark.parametrize("move", ["'out/last.pt', 'backup.pt'", "'out', 'old'"])
+@pytest.mark.slow
 def test_a_real_file_is_not_moved_into_the_scratch_folder(move, write, gradtrace_forked):
     write(training(f"os.rename({move})"))
     result = gradtrace_forked("leaves train.py --write-to out")
@@ -185,6 +186,7 @@ def test_caches_are_written_through_unless_they_hold_the_project(write, gradtrac
 
 
 @pytest.mark.parametrize("chosen_by", ["the script", "a variable"])
+@pytest.mark.slow
 def test_a_cache_that_also_holds_runs_keeps_only_its_new_downloads(
     chosen_by, write, gradtrace_forked, monkeypatch, temp
 ):
@@ -219,6 +221,7 @@ def test_a_cache_that_also_holds_runs_keeps_only_its_new_downloads(
         "os.system('mkdir -p data'); open('data/set', 'w').close()",
     ],
 )
+@pytest.mark.slow
 def test_a_folder_of_write_to_can_be_made_in_any_way(download, write, gradtrace_forked):
     write(training(f"{download}\nassert os.listdir('data') == ['set']"))
     result = gradtrace_forked("leaves train.py --write-to data --write-to never/used")
@@ -300,6 +303,7 @@ def test_a_script_goes_on_after_a_program_was_refused(write, gradtrace_forked):
 
 
 @pytest.mark.parametrize("start", ["os.system('rm best.pt')", "import subprocess; subprocess.run(['rm', 'best.pt'])"])
+@pytest.mark.slow
 def test_without_a_guard_a_program_needs_to_be_allowed(start, write, gradtrace_forked, no_guard):
     write(training(f"open('log', 'w').close(); {start}"))
     result = gradtrace_forked("leaves train.py")

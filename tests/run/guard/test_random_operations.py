@@ -55,7 +55,7 @@ def ask(worker, folder, *operation):
     return json.loads(worker.stdout.readline())
 
 
-@pytest.mark.parametrize("examples", [150, pytest.param(4000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [80, pytest.param(4000, marks=pytest.mark.slow)])
 def test_a_diverted_script_sees_what_a_plain_one_sees(examples, workers, tmp_path):
     plain_worker, *ranks = workers
 

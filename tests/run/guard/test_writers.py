@@ -153,7 +153,12 @@ assert (load("old"), load("real/moved"), os.listdir("new")) == (2, 3, [])
 """
 
 
-@pytest.mark.parametrize("name", WRITERS)
+SLOW_TO_IMPORT = ("a fast tokenizer", "TensorBoard")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW_TO_IMPORT)) for name in WRITERS]
+)
 @pytest.mark.parametrize("how", ["without the guard", pytest.param("imported by the script", marks=pytest.mark.slow)])
 def test_a_writer_is_diverted(name, how, write, gradtrace_forked, gradtrace_process, monkeypatch):
     """Without the guard, a write that slipped through would show on the disk."""
