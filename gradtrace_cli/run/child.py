@@ -105,7 +105,8 @@ class Child:
         try:
             yield
         finally:
-            gc.freeze()
+            if self.assignment.settings is not None:  # a frozen object would keep the files of the user's own run open
+                gc.freeze()
             gc.enable()
 
     def guard(self) -> None:
@@ -124,6 +125,7 @@ class Child:
         return None if Diversion.active is None else Diversion.active.refusal_behind(error)
 
     def announce(self, ending: Ending) -> None:
+        _flush_open_files()  # Python's own exit does not reach every file that is still open
         self.call("hear", None if self.rank is None else self.rank.number, ending)
 
     def leave(self, ending: Ending) -> NoReturn:
@@ -132,7 +134,7 @@ class Child:
             self.announce(ending)
             if not self.assignment.is_diverted:
                 _let_writes_finish()
-            _flush_open_files()
+                _flush_open_files()
             if ending.was_stopped or self.assignment.settings is not None:  # and not the user's own os._exit
                 _end_descendants()
         finally:

@@ -1,6 +1,5 @@
 """`watch` is the user's own run, and the commands that it suggests show that run."""
 
-import gzip
 import os
 import re
 import shlex
@@ -58,16 +57,17 @@ def test_the_scripts_own_exit_code_comes_through(ending, code, kind, write, grad
 @pytest.mark.slow
 def test_python_ends_as_it_would_alone(write, gradtrace_process):
     body = """
-        import atexit, gzip
+        import atexit
         class Net: pass
         os.mkdir("run"); os.chdir("run")
         atexit.register(torch.save, Net(), "at_exit.pt")
-        never_closed = gzip.open("log.gz", "wt")
-        never_closed.write("all of it")
+        never_closed = open("log", "w")
+        atexit.register(never_closed.write, " of it")
+        never_closed.write("all")
     """
     write(training(body))
     assert gradtrace_process("watch train.py").code == 0
-    assert Path("run/at_exit.pt").stat().st_size and gzip.decompress(Path("run/log.gz").read_bytes()) == b"all of it"
+    assert Path("run/at_exit.pt").stat().st_size and Path("run/log").read_text() == "all of it"
 
 
 @pytest.mark.parametrize("found", ["os.path.exists('out/last.pt')", "os.path.isdir('out') and os.listdir('out')"])
