@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.processes import GRADTRACE, run_python
 from benchmarks.turns import verdict
 
-ROUNDS, TARGET = 30, 1.05
+ROUNDS, TARGET = 13, 1.05
 SCRIPT = """\
 import pathlib, torch
 log = open("log.txt", "w")
@@ -39,7 +39,12 @@ def main():
         def seconds(*options):
             return run_python(*GRADTRACE, "check", "train.py", *options).seconds
 
-        ratios = [seconds() / seconds("--write") for _ in range(ROUNDS)]
+        def ratio():
+            """In this order, a machine that is slowing down or speeding up favours neither."""
+            first, plain, plain_again, last = seconds(), seconds("--write"), seconds("--write"), seconds()
+            return (first + last) / (plain + plain_again)
+
+        ratios = [ratio() for _ in range(ROUNDS)]
     low, median, high = statistics.quantiles(ratios)
     print("| what | time | middle half | target |\n|---|--:|--:|--:|")
     print(f"| Diverting, 10,000 files | {median:.3f}x | {low:.2f} to {high:.2f} | {verdict(median, TARGET)} |")

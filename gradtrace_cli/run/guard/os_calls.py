@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Generator
 from functools import partial
-from stat import S_ISDIR, S_ISREG
+from stat import S_ISDIR, S_ISLNK
 from types import BuiltinFunctionType
 from typing import Any
 
@@ -32,7 +32,7 @@ class OsCalls:
     def install(self) -> None:
         on_one_path: dict[str, Around] = {
             **dict.fromkeys(("statvfs", "pathconf", "getxattr", "listxattr"), self._read),
-            **dict.fromkeys(("lstat", "readlink"), partial(self._read, follow=False)),
+            "readlink": partial(self._read, follow=False),
             **dict.fromkeys(("chmod", "chown", "chflags", "utime", "setxattr", "removexattr"), self._restamp),
             **dict.fromkeys(("lchmod", "lchown", "lchflags"), partial(self._restamp, follow=False)),
             **dict.fromkeys(("mkfifo", "mknod"), self._make),
@@ -118,16 +118,16 @@ class OsCalls:
     def _read(self, original: Original, name: str, *args: Any, follow: bool = True, **kwargs: Any) -> Any:
         return original(self._view.for_reading(name, kwargs.get("follow_symlinks", follow)), *args, **kwargs)
 
-    def _stat(self, original: Original, path: Any, **kwargs: Any) -> Any:
-        """As `_read`, with one system call for the usual case. A loader may call it for every sample."""
+    def _stat(self, follow: bool, original: Original, path: Any, **kwargs: Any) -> Any:
+        """As `_read`, with one system call for the usual case. Every import and every sample may come through here."""
         if self._view.is_unchanged:
             return original(path, **kwargs)
         name = None if isinstance(path, int) or kwargs.get("dir_fd") is not None else os.fspath(path)
         if type(name) is str and self._view.is_in_untouched_folder(name):
             status = real.lstat(name)
-            if S_ISREG(status.st_mode):
+            if not (follow and S_ISLNK(status.st_mode)):
                 return status
-        return self._with_name(self._stat_by_name, original, path, **kwargs)
+        return self._with_name(partial(self._stat_by_name, follow=follow), original, path, **kwargs)
 
     def _stat_by_name(self, original: Original, name: str, **kwargs: Any) -> Any:
         """A script may pick its latest run by the times of the folders."""

@@ -15,6 +15,7 @@ from gradtrace_cli.run.guard.settings import Settings
 
 _MOST_LINKS = 40  # as in Linux
 _SYSTEM_FOLDERS = ("/proc", "/sys")  # they hold no files, and only the system can follow their links
+_NOT_PLAIN_NAMES = ("", os.pardir)
 _SEPARATORS = os.sep + (os.altsep or "")
 
 
@@ -79,9 +80,9 @@ class View:
         """Then the system can be given the name as it is, unless that is a link. Every read asks, so it is quick."""
         head, _, last = name.rpartition(os.sep)
         folder = self._folders.get(head) if head or last == name else None
-        if folder is None or self.journal.version[:] != self._version:
+        if folder is None or not folder.is_untouched or self.journal.version[:] != self._version:
             return False
-        return folder.is_untouched and last not in ("", os.pardir) and not os.altsep
+        return last not in _NOT_PLAIN_NAMES and not os.altsep
 
     def for_reading(self, name: str, follow: bool = True) -> str:
         """The path to give to the system."""
