@@ -44,9 +44,8 @@ class OsCalls:
             "chdir": self._change_folder,
         }
         arounds: dict[str, Around] = {name: partial(self._with_name, work) for name, work in on_one_path.items()}
-        arounds.update(
-            stat=self._stat, rename=self._rename, replace=self._rename, link=self._link, symlink=self._symlink
-        )
+        arounds.update(stat=partial(self._stat, True), lstat=partial(self._stat, False))
+        arounds.update(rename=self._rename, replace=self._rename, link=self._link, symlink=self._symlink)
         arounds.update(listdir=self._list, scandir=self._scan, access=self._access, fchdir=self._change_to_descriptor)
         arounds.update(getcwd=self._working_folder, getcwdb=self._working_folder)
         tests = ("exists", "lexists", "isdir", "isfile", "islink")  # on Windows they do without os.stat
