@@ -17,7 +17,7 @@ from gradtrace_cli.model.errors import GradtraceError, Outcome
 from gradtrace_cli.model.files import check_writable, on_real_disk
 from gradtrace_cli.model.formats.trace_file import load_trace
 from gradtrace_cli.model.replacing import FileKind, check_replaceable, keep_if_history
-from gradtrace_cli.model.sharing import ARGUMENTS
+from gradtrace_cli.model.sharing import lacks_arguments
 from gradtrace_cli.model.trace import MOST_NODES
 from gradtrace_cli.names.indexing import INDEXED_ROOTS, Selection
 from gradtrace_cli.names.spelling import parse_name
@@ -215,7 +215,7 @@ class Request:
         if (own := own_command(trace.about.get("run_key", ""))) is not None:
             suggestions.run = own
         again = suggestions.command([word for word in self.process.arguments if word != self.target.where], live=True)
-        caveat = f"{WITHOUT_ARGUMENTS} " if again.endswith(ARGUMENTS) else ""
+        caveat = f"{WITHOUT_ARGUMENTS} " if lacks_arguments(again) else ""
         inquiry = Inquiry(trace, how_to_run=f"{caveat}Run this where the model is:\n  {again}")
         invocation = options.invocation
         changes = {

@@ -15,7 +15,7 @@ from gradtrace_cli.cli.suggestions import on_the_run
 from gradtrace_cli.model.errors import GradtraceError, Outcome, UnknownNameError
 from gradtrace_cli.model.formats.history_file import load_history
 from gradtrace_cli.model.history import History, Step, Summary
-from gradtrace_cli.model.sharing import ARGUMENTS, restore_commands
+from gradtrace_cli.model.sharing import lacks_arguments, restore_commands
 from gradtrace_cli.monitoring.outlets import HistoryFile, Outlet
 from gradtrace_cli.names.globs import check_glob
 from gradtrace_cli.names.spelling import Variable, parse_name
@@ -80,7 +80,7 @@ def _show_kept(request: Request, globs: Sequence[str], path: Path | None, board:
     if (command := own_command(history.summary.run_key)) is not None:
         restore_commands(history.summary, command)
     report = WatchReport(watched(history, globs))
-    if any(alert.fix.endswith(ARGUMENTS) for alert in history.summary.alerts):
+    if any(lacks_arguments(alert.fix) for alert in history.summary.alerts):
         report.remarks.append(WITHOUT_ARGUMENTS)
     if path is not None:
         HistoryFile(path, request.process.note).save(history)

@@ -57,6 +57,10 @@ def _shareable_word(word: str) -> str:
     return label + shareable_path(path) + name if _ABSOLUTE.match(path) else masked_text(word)
 
 
+def lacks_arguments(command: str) -> bool:
+    return command.endswith(f" -- {ARGUMENTS}")
+
+
 def restored_command(line: str, own: str) -> str:
     """Undoes `shareable_command`, given the user's `own` command line for the same run."""
     words, own_words = shlex.split(line), shlex.split(own)

@@ -94,7 +94,7 @@ SCRIPT = """
 import torch
 def load(name, token): return torch.nn.Linear(4, 1)
 model = load("acme/base", token="hf_INSOURCE0123456789abcdefABCDEF0123")
-optimizer = torch.optim.SGD(model.parameters(), 1e-12)
+optimizer = torch.optim.SGD(model.parameters(), 1e-30)
 def head(x, token): return x.square()
 for step in range(40):
     optimizer.zero_grad()
@@ -148,7 +148,8 @@ def test_suggested_commands_have_their_arguments_only_on_the_users_machine(make_
     def advice():
         return [gradtrace("paths trace.gtrace --from weight"), gradtrace("watch history.gtrace")]
 
-    assert all("-- --hf-token INARGUMENTS" in result.out + result.err for result in advice())
+    for result in advice():
+        assert "-- --hf-token INARGUMENTS" in result.out + result.err and "does not hold" not in result.err
     shutil.rmtree(tmp_path / "cache" / "gradtrace")
     for result in advice():
         assert "-- ARGUMENTS" in result.out + result.err and "does not hold the script's arguments" in result.err
