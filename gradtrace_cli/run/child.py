@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import chain
 from os import _exit  # the real one: a script's own call is watched
 from typing import Any, NoReturn, TextIO
 
@@ -165,7 +166,8 @@ def _interrupted() -> NoReturn:
 
 
 def _flush_open_files() -> None:
-    for file in (sys.__stdout__, sys.__stderr__, *gc.get_objects()):
+    # Not unpacked into one sequence, which would be among the objects, and so hold itself and all the others.
+    for file in chain((sys.__stdout__, sys.__stderr__), gc.get_objects()):
         if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with suppress(OSError, ValueError, RuntimeError):
                 file.flush()  # type: ignore[union-attr]

@@ -20,7 +20,7 @@ from gradtrace_cli.run.guard.native import NativeCalls
 from gradtrace_cli.run.guard.os_calls import OsCalls
 from gradtrace_cli.run.guard.programs import Programs
 from gradtrace_cli.run.guard.refusals import refusal_behind
-from gradtrace_cli.run.guard.settings import VARIABLE, Settings
+from gradtrace_cli.run.guard.settings import LARGE_TEMP, SHORT_TEMP, VARIABLE, Settings
 from gradtrace_cli.run.guard.stand_ins import replace
 from gradtrace_cli.run.guard.view import View
 
@@ -74,7 +74,9 @@ class Diversion:
     def _in_our_temp(self, original: Callable[..., Any], prefix: Any, suffix: Any, folder: Any) -> Any:
         """A temporary file is often handed to a program or to native code, so it must really exist."""
         prefix, suffix, chosen, kind = original(prefix, suffix, folder)
-        if folder is None and chosen == self.settings.users_temp:
+        # multiprocessing names the folder for its sockets itself, and takes /tmp if the user's has a long path.
+        is_in_temp = chosen in (self.settings.users_temp, SHORT_TEMP, LARGE_TEMP)
+        if is_in_temp and (folder is None or not self._view.folder(chosen).is_through):
             chosen = self.settings.temp
         return prefix, suffix, chosen, kind
 

@@ -18,6 +18,7 @@ import psutil
 
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.folders import is_within
+from gradtrace_cli.run.guard.settings import LARGE_TEMP, SHORT_TEMP
 
 if sys.platform != "win32":
     import fcntl
@@ -26,7 +27,6 @@ _PREFIX = "gradtrace-scratch-"
 _IN_MEMORY = ("tmpfs", "ramfs")
 # Together they tell one job from another. torchrun, accelerate and DeepSpeed set the first two.
 _JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "SLURM_STEP_ID")
-_SHORT_TEMP, _LARGE_TEMP = "/tmp", "/var/tmp"
 
 
 def users_temp() -> str:
@@ -37,7 +37,7 @@ def users_temp() -> str:
         folder = tempfile.gettempdir()
     except FileNotFoundError:
         folder = os.getcwd()
-    if folder == os.getcwd() and folder not in (named, _SHORT_TEMP, _LARGE_TEMP):  # Python's last resort
+    if folder == os.getcwd() and folder not in (named, SHORT_TEMP, LARGE_TEMP):  # Python's last resort
         raise GradtraceError("There is no temp folder that can be written. Set TMPDIR to one.")
     return folder
 
@@ -45,7 +45,7 @@ def users_temp() -> str:
 def folder_on_disk(temp: str) -> str:
     """Checkpoints in a temp folder that is kept in memory would take the model's room."""
     mounts = sorted(psutil.disk_partitions(all=True), key=lambda mount: len(mount.mountpoint))
-    for folder in map(os.path.realpath, (temp, _LARGE_TEMP, os.path.expanduser("~/.cache"))):
+    for folder in map(os.path.realpath, (temp, LARGE_TEMP, os.path.expanduser("~/.cache"))):
         kinds = [mount.fstype for mount in mounts if is_within(folder, mount.mountpoint)]
         if os.access(folder, os.W_OK) and not (kinds and kinds[-1] in _IN_MEMORY):
             return folder
@@ -78,7 +78,7 @@ class Scratch:
 
     @classmethod
     def with_short_path(cls) -> Scratch:
-        return cls(_SHORT_TEMP, os.urandom(5).hex())
+        return cls(SHORT_TEMP, os.urandom(5).hex())
 
     def release(self) -> None:
         os.close(self._lock)

@@ -7,6 +7,7 @@ import os
 from typing import NamedTuple
 
 VARIABLE = "GRADTRACE_DIVERSION"  # carries the settings to a Python that the script starts
+SHORT_TEMP, LARGE_TEMP = "/tmp", "/var/tmp"
 
 
 class Settings(NamedTuple):

@@ -104,6 +104,15 @@ def test_one_line_says_what_was_diverted(write, gradtrace_forked):
     )
 
 
+@pytest.mark.parametrize("named", ["tempfile.gettempdir()", "'/tmp'"])
+def test_a_socket_can_be_made_in_a_temp_folder_that_is_named(named, write, gradtrace_forked):
+    """multiprocessing does this from Python 3.13 on, for every DataLoader with workers."""
+    body = f"import socket, tempfile; socket.socket(socket.AF_UNIX).bind(tempfile.mkdtemp(dir={named}) + '/socket')"
+    write(training(body, steps=1))
+    result = gradtrace_forked("leaves train.py")
+    assert (result.code, result.err) == (0, "")
+
+
 def test_temporary_files_are_real_and_go_with_the_run(write, gradtrace_forked, temp):
     (temp / "data").write_text("prepared")
     body = """
