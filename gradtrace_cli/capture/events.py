@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from gradtrace_cli.capture.building import TraceBuilder
 from gradtrace_cli.capture.operations import Operation
-from gradtrace_cli.capture.records import ModuleCall, Origin, tensors_in
+from gradtrace_cli.capture.records import ModuleCall, Origin, tensors_among
 from gradtrace_cli.loop.events import LoopSubscriber
 from gradtrace_cli.model.evidence import Backward
 from gradtrace_cli.source.positions import CodePosition
@@ -40,20 +40,34 @@ class OperationCall:
     origin: Origin
     frame: FrameType | None
     result: Any = None
+    _inputs: list[Tensor] | None = field(default=None, init=False, repr=False)
 
     @property
     def writes(self) -> bool:
-        return self.operation.writes(self.kwargs)
+        return self.operation.writes(self.kwargs) if self.kwargs else self.operation.in_place
 
     @property
     def inputs(self) -> list[Tensor]:
         """The tensors whose values it reads."""
-        reads = self.operation.reads
-        return [*tensors_in(self.args if reads is None else self.args[reads]), *tensors_in(self.kwargs)]
+        found = self._inputs
+        if found is None:
+            reads = self.operation.reads
+            found = tensors_among(self.args if reads is None else self.args[reads])
+            if self.kwargs:
+                found += tensors_among(self.kwargs.values())
+            if self.result is not None:  # until it has run, a probe may change its arguments
+                self._inputs = found
+        return found
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """All that are among its arguments, also those that only give a shape or a type."""
+        return self.inputs if self.operation.reads is None else tensors_among([*self.args, *self.kwargs.values()])
 
     @property
     def outputs(self) -> list[Tensor]:
-        return self.operation.outputs_of(self.args, self.kwargs, self.result)
+        result = self.result
+        return [result] if type(result) is Tensor else self.operation.outputs_of(self.args, self.kwargs, result)
 
 
 @dataclass

@@ -32,6 +32,7 @@ class Forward:
         self.calls: list[ModuleCall] = []  # since the last backward call
         self.models: list[nn.Module] = []  # named by the user, whether or not they run
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, tuple[int, CodePosition]] = weakref.WeakKeyDictionary()
+        self._optimizer_keys: tuple[int, dict[int, int]] | None = None  # with the number of optimizers that were alive
         self.retained: list[TensorRecord] = []  # the tensors with retain_grad()
         self.hooks_at_start = 0
         # About the names in the user's question
@@ -44,7 +45,17 @@ class Forward:
         self.bindings.recent.clear()
 
     def add_optimizer(self, optimizer: Optimizer, where: CodePosition) -> None:
+        """Also before it gets another group, and before each of its steps."""
         self.optimizers.setdefault(optimizer, (next_order(), where))
+        self._optimizer_keys = None
+
+    def optimizer_keys(self) -> dict[int, int]:
+        """By id of each parameter, the key of the first optimizer that has it."""
+        if self._optimizer_keys is None or self._optimizer_keys[0] != len(self.optimizers):
+            latest_first = reversed(list(self.optimizers.items()))
+            keys = {id(parameter): key for found, (key, _) in latest_first for parameter in parameters_of(found)}
+            self._optimizer_keys = len(self.optimizers), keys
+        return self._optimizer_keys[1]
 
     def describe_optimizer(self, optimizer: Optimizer) -> OptimizerFacts:
         key, where = self.optimizers[optimizer]

@@ -77,8 +77,6 @@ class Operation:
         return self.in_place or (bool(kwargs) and (kwargs.get("inplace") is True or kwargs.get("out") is not None))
 
     def outputs_of(self, args: Sequence[object], kwargs: Mapping[str, object], result: object) -> list[Tensor]:
-        if type(result) is Tensor:
-            return [result]
         return self.written_to(args, kwargs) if self.writes(kwargs) else list(tensors_in(result))
 
     def written_to(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
@@ -89,7 +87,7 @@ class Operation:
             return [tensor for tensor in tensors_in((args[1:], kwargs)) if not tensor.requires_grad]
         if self.name in operations.LOOKUPS and kwargs.get("max_norm") is not None:
             return list(tensors_in(args[1:2]))
-        return list(tensors_in(kwargs.get("out")))
+        return list(tensors_in(kwargs["out"])) if "out" in kwargs else []
 
 
 def describe_function(function: object) -> Operation:

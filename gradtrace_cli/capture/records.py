@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,8 @@ HOOKED_KEY = "gradtrace.hooked"
 HISTORY_KEY = "gradtrace.history"
 PASSED_KEY = "gradtrace.passed"
 SCALER_KEY = "gradtrace.scaler"
+
+_SCALARS = (int, float, str, type(None))
 
 next_order = itertools.count(1).__next__  # orders events, and numbers tensors
 
@@ -141,11 +143,19 @@ class TensorRecords:
 
 def tensors_in(value: object, depth: int = 4) -> Iterator[Tensor]:
     """The tensors in nested lists, tuples and mappings."""
-    if isinstance(value, Tensor):
-        yield value
-    elif depth and isinstance(value, (list, tuple, Mapping)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            if isinstance(item, Tensor):
-                yield item
-            elif not isinstance(item, (int, float, str)):
-                yield from tensors_in(item, depth - 1)
+    return iter(tensors_among((value,), depth))
+
+
+def tensors_among(values: Iterable[object], depth: int = 3) -> list[Tensor]:
+    """The same as a list, for a call's arguments."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif not depth or isinstance(value, _SCALARS):
+            continue
+        elif isinstance(value, (list, tuple)):
+            found += tensors_among(value, depth - 1)
+        elif isinstance(value, Mapping):
+            found += tensors_among(value.values(), depth - 1)
+    return found

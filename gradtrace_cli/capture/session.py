@@ -5,22 +5,20 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import Any, ClassVar, TypeVar
 
 import torch
-from torch.overrides import TorchFunctionMode
 
-from gradtrace_cli.capture.deep_graphs import NODES_PER_BREAK, break_recursion_at, next_gap
-from gradtrace_cli.capture.events import Events, OperationCall, Subscribers
+from gradtrace_cli.capture.events import Events, Subscribers
 from gradtrace_cli.capture.forward import Forward
-from gradtrace_cli.capture.operations import Operation, Role, describe_function
-from gradtrace_cli.capture.records import ModuleCall, Origin, tensors_in
+from gradtrace_cli.capture.operation_mode import OperationMode, ThreadState
+from gradtrace_cli.capture.operations import Operation
+from gradtrace_cli.capture.records import Origin, tensors_in
 from gradtrace_cli.loop.events import CallKind, LoopSubscriber
 from gradtrace_cli.loop.hooks import mute, subscribe
-from gradtrace_cli.model.collector import CollectorAllowance
 from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.source.positions import CodePosition
 from gradtrace_cli.torch_compat.engine import BackwardCall
@@ -30,11 +28,9 @@ from gradtrace_cli.torch_compat.stamps import NodeStamps
 from gradtrace_cli.torch_compat.tensors import (
     AUTOGRAD,
     TRACING,
-    grad_fn_of,
+    ModeLifted,
     in_backward,
     is_stand_in,
-    is_transforming,
-    mode_lifted,
     modes_disabled,
     push_mode,
     remove_mode,
@@ -44,9 +40,7 @@ from gradtrace_cli.torch_compat.wrappers import MODULE_MEMBERS
 # Gets a backward call, its place and the user's frames, innermost first. It runs the call, or raises.
 BackwardHandler = Callable[[BackwardCall, CodePosition, list[FrameType]], Any]
 _is_compiling = torch.compiler.is_compiling
-_COMPUTE, _IGNORE = Role.COMPUTE, Role.IGNORE  # an enum's members are slow to look up
 P = TypeVar("P", bound="Probe")
-_OBJECTS_PER_OPERATION = 8  # about how many are kept
 
 
 class Probe(Events):
@@ -63,32 +57,6 @@ class Probe(Events):
 ProbeMaker = Callable[["Session"], Probe]
 
 
-class _ThreadState(threading.local):
-    origin: Origin | None = None  # of the operation that is running
-    call: ModuleCall | None = None
-    in_own_work = False
-
-
-class _Mode(TorchFunctionMode):
-    """Hands each torch call of the program to the session."""
-
-    def __init__(self, session: Session) -> None:
-        super().__init__()
-        self._session = session
-        self._operations: dict[object, Operation] = {}
-
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if _is_compiling() or self._session.is_paused or self._session.is_deaf:
-            return func(*args, **kwargs)
-        operation = self._operations.get(func)
-        if operation is None:
-            operation = self._operations[func] = describe_function(func)
-        if operation.role is _IGNORE:
-            return func(*args, **kwargs)
-        return self._session.run_operation(operation, func, args, kwargs, sys._getframe(1))
-
-
 class Session(LoopSubscriber):
     """A stretch of the program during which probes are installed. Each backward call that counts goes to a handler."""
 
@@ -103,7 +71,7 @@ class Session(LoopSubscriber):
         """`emit` takes the evidence that arises between backward calls."""
         self.subscribers = Subscribers()
         self.forward = Forward(self.subscribers)
-        self.thread = _ThreadState()
+        self.thread = ThreadState()
         self.emit = emit
         self.pinned: CodePosition | None = None  # the original source line, while an exported program runs
         self.batched_backward: CodePosition | None = None  # a call under vmap, which cannot be measured
@@ -116,16 +84,12 @@ class Session(LoopSubscriber):
         self._far: Patches | None = None  # undoes `step_back`
         self._attending: set[Probe] = set()
         self._has_mode = True  # on torch's stack
-        self._allowance = CollectorAllowance()
-        self._until_break = next_gap()
-        self._mode = _Mode(self)
+        self.mode = OperationMode(self)
         self._patches = Patches()
         self._backward_origin: Origin | None = None  # the engine's own threads have no user frames
         self.probes = [make(self) for make in probes]
         for probe in self.probes:
             self.subscribers.add(probe)
-        self._preparing = self.subscribers.of(Events.prepare_operation)
-        self._following = self.subscribers.of(Events.after_operation)
 
     def probe(self, kind: type[P]) -> P | None:
         return next((probe for probe in self.probes if isinstance(probe, kind)), None)
@@ -141,8 +105,8 @@ class Session(LoopSubscriber):
             subscribe(patches, self, *self.probes)
             self.subscribers.tell(Events.install, patches)
             self.forward.hooks_at_start = hooks_registered()
-            self._mode.__enter__()  # type: ignore[no-untyped-call]
-            patches.callback(remove_mode, self._mode)
+            self.mode.__enter__()  # type: ignore[no-untyped-call]
+            patches.callback(remove_mode, self.mode)
             self._patches = patches.pop_all()
         return self
 
@@ -151,7 +115,7 @@ class Session(LoopSubscriber):
         if self._far is not None:
             self._far.close()
         self._patches.close()
-        self._allowance.withdraw()
+        self.mode.allowance.withdraw()
         self.forward.bindings.release()
         self.forward.records.clear()
         del self._on_backward, self.emit  # their owner holds the graph, and must not wait for the garbage collector
@@ -208,10 +172,10 @@ class Session(LoopSubscriber):
         """
         is_wanted = not self.is_far or bool(self._attending)
         if is_wanted and not self._has_mode and self.on_own_thread:
-            push_mode(self._mode)
+            push_mode(self.mode)
             self._has_mode = True
         elif self._has_mode and not is_wanted and self.on_own_thread:
-            self._has_mode = not remove_mode(self._mode)
+            self._has_mode = not remove_mode(self.mode)
         self.is_deaf = not (is_wanted and self._has_mode)
 
     @contextmanager
@@ -223,11 +187,9 @@ class Session(LoopSubscriber):
         finally:
             self.is_paused = before
 
-    @contextmanager
-    def aside(self) -> Iterator[None]:
+    def aside(self) -> AbstractContextManager[None]:
         """A pause in which torch runs as if there were no torch function mode."""
-        with self.paused(), mode_lifted(self._mode):
-            yield
+        return _Aside(self)
 
     @contextmanager
     def own_work(self) -> Iterator[None]:
@@ -251,59 +213,10 @@ class Session(LoopSubscriber):
         """Observe, as one operation, a call that never reaches a torch function mode."""
         if not self.listening:
             return function(*args, **kwargs)
-        with mode_lifted(self._mode):
+        with ModeLifted(self.mode):
             if self.is_deaf:
                 return function(*args, **kwargs)
-            return self.run_operation(operation, function, args, kwargs, sys._getframe(1))
-
-    def run_operation(
-        self, operation: Operation, function: Callable[..., Any], args: Sequence[Any], kwargs: Any, frame: FrameType
-    ) -> Any:
-        thread, forward = self.thread, self.forward
-        self.is_paused = True  # as `paused` does, which is too slow to enter for every operation
-        try:
-            module_call, computes = thread.call, operation.role is _COMPUTE
-            where = self.pinned or forward.bindings.advance(frame, module_call)
-            origin = thread.origin = Origin(where, module_call, forward.backward_calls)
-            call = OperationCall(operation, function, args, kwargs, origin, frame)
-            if not computes and not is_transforming():
-                self.subscribers.tell(Events.before_special, call)
-            for prepare in self._preparing:
-                prepare(call)
-            try:
-                call.result = call.function(*call.args, **call.kwargs)
-            except RuntimeError:
-                self.subscribers.tell(Events.operation_failed, call)
-                raise
-            if computes:
-                self.operation_done(call)
-            return call.result
-        finally:
-            self.is_paused = False
-            thread.origin = None
-
-    def operation_done(self, call: OperationCall) -> None:
-        if is_transforming():
-            return
-        self._until_break -= 1
-        if self._until_break <= 0:
-            self._allow_for_growth(call)
-        for follow in self._following:
-            try:
-                follow(call)
-            except Exception as error:  # an odd tensor subclass must not stop the user's program
-                self.forward.remarks.add(
-                    f"A value could not be followed through {call.operation.name} at {call.origin.where.site.location} "
-                    f"({type(error).__name__}). Gradients are unaffected, but a fault there may be missed."
-                )
-
-    def _allow_for_growth(self, call: OperationCall) -> None:
-        """A long graph must not overflow the stack when freed, nor keep the collector busy."""
-        self._until_break = next_gap()
-        for output in call.outputs:
-            break_recursion_at(grad_fn_of(output))
-        if torch.is_grad_enabled():
-            self._allowance.grant(NODES_PER_BREAK * _OBJECTS_PER_OPERATION)
+            return self.mode.run_operation(operation, function, args, kwargs, sys._getframe(1))
 
     def run_backward(self, call: BackwardCall, where: CodePosition) -> Any:
         """Run the user's call. The nodes that create_graph makes belong to its line."""
@@ -322,7 +235,7 @@ class Session(LoopSubscriber):
         self.forward.bindings.start_afresh()
         self.forward.calls = []
         self.subscribers.tell(Events.start_afresh)
-        self._allowance.withdraw()
+        self.mode.allowance.withdraw()
 
     def _origin_of_new_node(self) -> Origin:
         origin = self.thread.origin
@@ -364,6 +277,21 @@ class Session(LoopSubscriber):
                 where = self.forward.positions.locate(sys._getframe())
                 self.subscribers.tell(Events.derivative_returned, call, result, where)
         return result
+
+
+class _Aside:
+    """A class, since it is entered at every call of a model, and a generator would take five times as long."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._lifted = session, ModeLifted(session.mode)
+
+    def __enter__(self) -> None:
+        self._was_paused, self._session.is_paused = self._session.is_paused, True
+        self._lifted.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._lifted.__exit__()
+        self._session.is_paused = self._was_paused
 
 
 def _leave_forked_child_alone() -> None:

@@ -11,9 +11,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradtrace_cli.capture.events import OperationCall
 from gradtrace_cli.model import operations
+from gradtrace_cli.numerics.layouts import ORDINARY
 from gradtrace_cli.torch_compat.accelerators import without_cudnn
 from gradtrace_cli.torch_compat.generators import Generators, seed_generators
+
+_NEVER_DRAWING = frozenset().union(
+    operations.VIEWS, operations.SUMS, operations.SCALINGS, operations.MATRIX_PRODUCTS, operations.SATURATING
+)
+_TORCHS_OWN = (type(torch.add), type(Tensor.add))
+
+
+def may_draw(call: OperationCall) -> bool:
+    """False for the commonest calls, since reading the generators twice takes longer than a small operation."""
+    if call.operation.name not in _NEVER_DRAWING or type(call.function) not in _TORCHS_OWN:
+        return True
+    return any(type(tensor) not in ORDINARY for tensor in call.tensors)
 
 
 @dataclass

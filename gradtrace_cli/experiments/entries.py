@@ -18,7 +18,7 @@ from gradtrace_cli.source.positions import CodePosition
 _CPU = torch.device("cpu")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Slot:
     """A tensor on the tape."""
 
@@ -49,7 +49,7 @@ class Slot:
 Values = dict[Slot, Tensor]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class TapeEntry:
     """One torch call on the tape."""
 
@@ -78,7 +78,7 @@ def substituted(value: Any, kind: type, replacement: Callable[[Any], Any]) -> An
     if isinstance(value, kind):
         return replacement(value)
     if type(value) in (list, tuple):
-        return type(value)(substituted(item, kind, replacement) for item in value)
+        return type(value)([substituted(item, kind, replacement) for item in value])
     if type(value) is dict:
         return {key: substituted(item, kind, replacement) for key, item in value.items()}
     if type(value) is slice:

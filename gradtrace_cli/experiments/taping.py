@@ -15,7 +15,7 @@ from gradtrace_cli.capture.operations import Role
 from gradtrace_cli.capture.probes.faults.build_sites import BuildSites
 from gradtrace_cli.capture.records import ModuleCall, tensors_in
 from gradtrace_cli.capture.session import Session
-from gradtrace_cli.experiments.draws import RandomState
+from gradtrace_cli.experiments.draws import RandomState, may_draw
 from gradtrace_cli.experiments.entries import Slot, leading_to
 from gradtrace_cli.experiments.experiment import Experiment, Experimenter, explain_failure
 from gradtrace_cli.experiments.isolation import CannotRun
@@ -56,7 +56,7 @@ class Taping(Experimenter):
         if not self._is_taping or self._writer.obstacle is not None or is_transforming():
             return
         if call.operation.role is Role.COMPUTE:
-            self._random_state = RandomState.for_call(call.kwargs)
+            self._random_state = RandomState.for_call(call.kwargs) if may_draw(call) else None
             if call.writes and self._is_in_forward(call):
                 self._writer.save_before_writing(call)
 
@@ -64,9 +64,10 @@ class Taping(Experimenter):
         if not self._is_taping or self._writer.obstacle is not None:
             return
         outputs = call.outputs
-        if call.origin.call is None and any(isinstance(output, nn.Parameter) for output in outputs):
+        is_parameter = type(call.result) is not Tensor and any(isinstance(output, nn.Parameter) for output in outputs)
+        if is_parameter and call.origin.call is None:
             return  # a parameter is taken as it is now, since it may have moved to a device after it was made
-        if not any(tensor.requires_grad for tensor in tensors_in((call.args, call.kwargs), depth=5)):
+        if not any(tensor.requires_grad for tensor in call.tensors):
             self._selections.add(call)
         if not outputs:  # as with a collective, which writes to its operand without saying so
             if is_opaque(call) and any(map(self._writer.has_made, call.inputs)):
@@ -79,7 +80,7 @@ class Taping(Experimenter):
             self._prelude = Prelude(self.records)
 
     def _is_in_forward(self, call: OperationCall) -> bool:
-        tensors = list(tensors_in((call.args, call.kwargs), depth=5))
+        tensors = call.tensors
         is_in_model = any(tensor.requires_grad for tensor in tensors) or _is_in_a_model(call.origin.call)
         return (is_in_model and torch.is_grad_enabled()) or any(map(self._writer.has_made, tensors))
 

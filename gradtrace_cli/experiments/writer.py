@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 
 from gradtrace_cli.capture.events import OperationCall, not_callable
-from gradtrace_cli.capture.records import TensorRecords, tensors_in
+from gradtrace_cli.capture.records import TensorRecords
 from gradtrace_cli.experiments.draws import RandomState
 from gradtrace_cli.experiments.entries import Slot, TapeEntry, substituted
 from gradtrace_cli.model import operations
@@ -83,25 +85,32 @@ class TapeWriter:
         shape = () if tensor.is_nested else tuple(tensor.shape)
         return Slot(shape, tensor, tensor.requires_grad, dtype=tensor.dtype, device=tensor.device)
 
+    def _slot_of_result(self, output: Tensor, owners: Mapping[int | None, Slot]) -> Slot:
+        """`owners` has the slots of the operands' memory, by storage."""
+        key = self._records.of(output).key
+        slot = self._slots.get(key)
+        if slot is None:
+            memory, shape = owners.get(storage_key(output)), tuple(output.shape)
+            slot = self._slots[key] = Slot(shape, memory=memory, dtype=output.dtype, device=output.device, is_made=True)
+        slot.learns = output.requires_grad
+        return slot
+
     def _entry(self, call: OperationCall, outputs: list[Tensor]) -> TapeEntry:
         operation, origin = call.operation, call.origin
-        tensors = [*tensors_in(call.args), *tensors_in(call.kwargs)]
-        arguments = substituted((tuple(call.args), call.kwargs), Tensor, self.slot)
-        inputs: list[Slot] = []
-        substituted(arguments, Slot, inputs.append)
+        tensors, inputs = call.tensors, []
+
+        def as_input(tensor: Tensor) -> Slot:
+            inputs.append(self.slot(tensor))
+            return inputs[-1]
+
+        args = substituted(tuple(call.args), Tensor, as_input)
+        arguments = (args, substituted(call.kwargs, Tensor, as_input) if call.kwargs else {})
         written = [self.slot(tensor) for tensor in operation.written_to(call.args, call.kwargs)]
         owners = {storage_key(tensor): self.slot(tensor).owner for tensor in tensors}
-        for output in outputs:
-            key = self._records.of(output).key
-            if key not in self._slots:
-                memory = owners.get(storage_key(output))
-                shape, dtype, device = tuple(output.shape), output.dtype, output.device
-                self._slots[key] = Slot(shape, memory=memory, dtype=dtype, device=device, is_made=True)
-            self._slots[key].learns = output.requires_grad
-        kind = outputs[0].device.type
+        made = [self._slot_of_result(output, owners) for output in outputs]
+        kind = "cpu" if outputs[0].is_cpu else outputs[0].device.type
         autocast = (kind, torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None
         module = origin.call.module if origin.call else None
-        made = [self.slot(output) for output in outputs]
         entry = TapeEntry(operation, call.function, arguments, inputs, made, written, origin.where, module, autocast)
         entry.has_grad_mode = torch.is_grad_enabled()
         if operations.is_loss(operation.name) or operation.name in _COMPARISONS:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
-from gradtrace_cli.loop.events import Around, LoopSubscriber
+from gradtrace_cli.loop.events import NOTHING, Around, LoopSubscriber
 
 P = ParamSpec("P")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -48,7 +48,8 @@ class Audience:
         if len(listeners) == 1:  # the usual case, and it comes at every step
             only: Around = listeners[0](*args, **kwargs)
             return only
-        return _nested([listener(*args, **kwargs) for listener in listeners])
+        contexts = [context for listener in listeners if (context := listener(*args, **kwargs)) is not NOTHING]
+        return _nested(contexts) if contexts else NOTHING
 
 
 def _overrides_of(subscriber: LoopSubscriber) -> list[tuple[object, Callable[..., Any]]]:

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from gradtrace_cli.torch_compat.engine import BackwardCall
 
 Around = AbstractContextManager[object]
+NOTHING: Around = nullcontext()  # from a subscriber that has nothing to do around this call
 
 
 class CallKind(Enum):
@@ -90,7 +91,7 @@ class LoopSubscriber:
         return False
 
     def around_backward(self, counted: CountedCall) -> Around:
-        return nullcontext()
+        return NOTHING
 
     def make_backward_call(self, call: BackwardCall, kind: CallKind) -> Any:
         """Runs the call in the program's place. Only the latest subscriber that overrides this is asked."""
@@ -98,13 +99,13 @@ class LoopSubscriber:
 
     def around_new_group(self, optimizer: Optimizer, group: dict[str, Any]) -> Around:
         """An optimizer gets some parameters, which happens first when it is made."""
-        return nullcontext()
+        return NOTHING
 
     def step_began(self, step: OptimizerStep) -> None: ...
 
     def around_closure(self, step: OptimizerStep) -> Around:
         """LBFGS and Lightning run the model inside the step, perhaps several times."""
-        return nullcontext()
+        return NOTHING
 
     def step_ended(self, step: OptimizerStep) -> None: ...
 
@@ -116,17 +117,17 @@ class LoopSubscriber:
 
     def around_clipping(self, clipping: Clipping) -> Around:
         """Clipping that is compiled into the program's code is not seen."""
-        return nullcontext()
+        return NOTHING
 
     def around_clearing(self, owner: Optimizer | nn.Module) -> Around:
         """A call of `zero_grad`."""
-        return nullcontext()
+        return NOTHING
 
     def loss_scaled(self, scaler: torch.amp.GradScaler, loss: Any, scaled: Any) -> None:
         """A GradScaler that is not enabled sends neither this nor the other events of a scaler."""
 
     def around_unscaling(self, scaler: torch.amp.GradScaler, optimizer: Optimizer) -> Around:
-        return nullcontext()
+        return NOTHING
 
     def scale_expired(self, scaler: torch.amp.GradScaler) -> None:
         """GradScaler is about to update its factor, for the next step."""
@@ -135,7 +136,7 @@ class LoopSubscriber:
         """The program has called `train` or `eval`. The calls that this makes on the module's parts are not told."""
 
     def around_model(self, call: ModelCall) -> Around:
-        return nullcontext()
+        return NOTHING
 
     def model_wrapped(self, wrapper: DistributedDataParallel) -> None: ...
 

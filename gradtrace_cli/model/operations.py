@@ -76,5 +76,6 @@ def operation_of(grad_fn: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", stem).lower()
 
 
+@cache
 def is_loss(op: str) -> bool:
     return any(word in op for word in ("loss", "entropy", "kl_div"))

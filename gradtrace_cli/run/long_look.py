@@ -7,14 +7,14 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from torch.optim import Optimizer
 
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.findings import timeline as limits
-from gradtrace_cli.loop.events import Around, CountedCall, ModelCall, OptimizerStep
+from gradtrace_cli.loop.events import NOTHING, Around, CountedCall, ModelCall, OptimizerStep
 from gradtrace_cli.model.course import LateNonFinite
 from gradtrace_cli.run.agreement import StopAgreement
 from gradtrace_cli.run.standard_input import StandardInput
@@ -90,7 +90,7 @@ class LongLook(Probe):
             self.session.settle_mode()
             if self._seconds_overdue() > _SECONDS_FOR_A_CALL:
                 self._stop()
-        return nullcontext()
+        return NOTHING
 
     def graph_capture_began(self) -> None:
         if self.agreement is not None:

@@ -126,7 +126,7 @@ def parameter_viewed_by(node: AutogradNode) -> Tensor | None:
 
 def piece_of(parameter: Tensor) -> FlatPiece | zero.ZeroPiece | None:
     """None for a parameter that is stored by itself."""
-    return (_PIECE_OF_PARAMETER.get(parameter) if _PIECE_OF_PARAMETER else None) or zero.piece_of(parameter)
+    return (_PIECE_OF_PARAMETER.get(parameter) if _PIECE_OF_PARAMETER.data else None) or zero.piece_of(parameter)
 
 
 def groups_of(optimizer: Optimizer) -> list[list[Tensor]]:
@@ -159,7 +159,7 @@ def stored_gradient(parameter: Tensor) -> Tensor | None:
 
 def whole_shape(parameter: Tensor) -> tuple[int, ...] | None:
     """None unless the parameter's own shape is that of a shard."""
-    piece = _PIECE_OF_PARAMETER.get(parameter) if _PIECE_OF_PARAMETER else None
+    piece = _PIECE_OF_PARAMETER.get(parameter) if _PIECE_OF_PARAMETER.data else None
     return zero.whole_shape(parameter) if piece is None else tuple(piece.whole.shape)
 
 

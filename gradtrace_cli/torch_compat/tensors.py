@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from multiprocessing.reduction import ForkingPickler
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -43,7 +43,6 @@ TRACING = Feature(
     "torch._C._get_function_stack_at",
     "torch._C._pop_torch_function_stack",
     "torch._C._push_on_torch_function_stack",
-    "torch.overrides._pop_mode_temporarily",
 )
 TRANSFORMS = Feature(
     "telling the stand-in tensors of torch.func, vmap and torch.jit.trace from real ones",
@@ -112,7 +111,7 @@ def is_batched(tensor: object) -> bool:
 
 
 def version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else int(tensor._version)
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def base_of(tensor: Tensor) -> Tensor | None:
@@ -135,7 +134,10 @@ def wrapped_tensors(tensor: Any) -> dict[str, Tensor]:
 
 def is_freed(tensor: Tensor) -> bool:
     """FSDP takes the memory away from a parameter between its uses."""
-    return storage_key(tensor) is not None and tensor.untyped_storage().nbytes() == 0 and tensor.numel() > 0
+    try:
+        return tensor.untyped_storage().nbytes() == 0 and tensor.numel() > 0
+    except RuntimeError:  # as in `storage_key`
+        return False
 
 
 def grad_fn_of(tensor: Tensor) -> AutogradNode:
@@ -159,13 +161,21 @@ def dispatch_mode_class() -> type | None:
     return torch.utils._python_dispatch.TorchDispatchMode if DISPATCH_MODES.is_available else None
 
 
-@contextmanager
-def mode_lifted(mode: object) -> Iterator[None]:
-    """Take a torch function mode off the stack for a while, if it is on top."""
-    depth = _C._len_torch_function_stack()
-    on_top = depth > 0 and _C._get_function_stack_at(depth - 1) is mode
-    with torch.overrides._pop_mode_temporarily() if on_top else nullcontext():
-        yield
+class ModeLifted:
+    """A context that takes a torch function mode off the stack for a while, if it is on top."""
+
+    def __init__(self, mode: object) -> None:
+        self._mode = mode
+
+    def __enter__(self) -> None:
+        depth = _C._len_torch_function_stack()
+        self._was_on_top = depth > 0 and _C._get_function_stack_at(depth - 1) is self._mode
+        if self._was_on_top:
+            _C._pop_torch_function_stack()
+
+    def __exit__(self, *error: object) -> None:
+        if self._was_on_top:
+            _C._push_on_torch_function_stack(self._mode)
 
 
 def push_mode(mode: object) -> None:

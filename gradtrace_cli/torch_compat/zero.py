@@ -160,7 +160,7 @@ def scale_of(optimizer: Optimizer) -> Tensor | None:
 
 
 def piece_of(parameter: Tensor) -> ZeroPiece | None:
-    piece: ZeroPiece | None = _PIECES.get(parameter) if _PIECES else None
+    piece: ZeroPiece | None = _PIECES.get(parameter) if _PIECES.data else None
     return piece if piece is not None and piece.is_alive else None
 
 

@@ -23,7 +23,7 @@ from gradtrace_cli.torch_compat.generators import Generators
 from gradtrace_cli.torch_compat.jit import is_torchscript
 from gradtrace_cli.torch_compat.observing import at_custom_function, is_without_graph
 from gradtrace_cli.torch_compat.patches import Patches
-from gradtrace_cli.torch_compat.tensors import grad_fn_of, in_backward, is_transforming, mode_lifted
+from gradtrace_cli.torch_compat.tensors import ModeLifted, grad_fn_of, in_backward, is_transforming
 from gradtrace_cli.torch_compat.wrappers import MODULE_CALL, own_buffers, unwrap_module
 
 # Under any torch function mode these give up their fused inference kernels, whose numbers differ.
@@ -142,7 +142,7 @@ class Regions:
         """Nothing of gradtrace's is in the way while it runs, so the compiler makes the code that it would alone."""
         state, is_recorded = self._state, self._is_listening() and not self._state.values.is_full
         values, place = state.values, state.place()
-        with mode_lifted(self._observer):
+        with ModeLifted(self._observer):
             sources = values.sources_of(tensors_in((args, kwargs)), place) if is_recorded else Sources()
             args, kwargs = state.plainer.widened((tuple(args), kwargs))
             if state.order.taps_compiled_modules:

@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
+from gradtrace_cli.capture.operation_mode import OperationMode
 from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.source.positions import OURS, TORCH
 from gradtrace_cli.torch_compat.engine import BackwardCall
 from gradtrace_cli.torch_compat.patches import Patches, is_passing_on
 from gradtrace_cli.torch_compat.tensors import dispatch_mode_class
 
-_RUN_FOR_THE_SCRIPT = (Session.run_operation.__code__, Session.run_backward.__code__)
+_RUN_FOR_THE_SCRIPT = (OperationMode.run_operation.__code__, Session.run_backward.__code__)
 
 
 class DispatchModes(Probe):

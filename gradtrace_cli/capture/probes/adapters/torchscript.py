@@ -86,7 +86,7 @@ class _ScriptRun:
             if call is not None:
                 leave_module(session, call, outputs)
         elif session.thread.origin is not None and (operation := describe_name(mark.operation)).role is Role.COMPUTE:
-            session.operation_done(
+            session.mode.operation_done(
                 OperationCall(operation, not_callable, inputs, {}, session.thread.origin, None, outputs)
             )
         running = session.thread.call

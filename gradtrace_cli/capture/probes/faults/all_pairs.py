@@ -54,7 +54,7 @@ class PairBroadcasts(Probe):
 
     def after_operation(self, call: OperationCall) -> None:
         name, result = call.operation.name, call.result
-        if not isinstance(result, Tensor) or not is_plain(result):
+        if not isinstance(result, Tensor) or not self._may_matter(call) or not is_plain(result):
             return
         if name in ("unsqueeze", "getitem") and result.shape[-1:] == (1,) and _adds_an_axis(call):
             self._last_widened = (id(result), call.origin.where.site.location)
@@ -68,6 +68,16 @@ class PairBroadcasts(Probe):
         pairs = carried[0] if carried else self._new_pairs(call, inputs, is_loss)
         if pairs is not None:
             self._pass_on(pairs, name, inputs, result, is_loss)
+
+    def _may_matter(self, call: OperationCall) -> bool:
+        """False for most operations: no pairs have been made, and this one makes none and is no average."""
+        name = call.operation.name
+        if self._pairs or name in ("unsqueeze", "getitem", "sum", "mean") or operations.is_loss(name):
+            return True
+        if name not in _PAIRING or len(call.inputs) < 2:
+            return False
+        first, second = call.inputs[:2]
+        return not (first.is_nested or second.is_nested) and first.shape != second.shape
 
     def _pass_on(self, pairs: _Pairs, name: str, inputs: list[Tensor], result: Tensor, is_loss: bool) -> None:
         """To an operation's result, unless the operation treats the pairs as pairs."""

@@ -44,12 +44,12 @@ class UnitActivity(Probe):
         name, result, where = call.operation.name, call.result, call.origin.where
         if name not in ("relu", "sigmoid", "tanh") or not isinstance(result, Tensor) or result.grad_fn is None:
             return
+        self._uses[where] += 1
+        if self._uses[where] > _MOST_USES:
+            return
         maker = result.grad_fn.next_functions[0][0]
         made_by = operation_of(grad_fn_name(maker)) if maker else ""
-        self._uses[where] += 1
         if made_by not in _LAYERS or result.dim() < 2 or not result.numel() or not is_plain(result):
-            return
-        if self._uses[where] > _MOST_USES:
             return
         activity = _activity_of(name, result.detach(), made_by in CHANNELS_FIRST)
         place = (where, self._uses[where], len(activity))

@@ -116,7 +116,7 @@ def _add_place_in_model(state: LeafState, owner: NamedParameter | None, built: T
 def _read_values(leaves: list[tuple[LeafState, Tensor]]) -> None:
     """An update through .data leaves the version as it was, so some values are read too."""
     flats = [flattened(tensor) for _, tensor in leaves]
-    samples = fetched([flat[:: max(1, len(flat) // _SAMPLE)] for flat in flats])
+    samples = fetched([flat[:: max(1, flat.numel() // _SAMPLE)] for flat in flats])
     doubtful = []
     for (state, tensor), flat, sample in zip(leaves, flats, samples, strict=True):
         state.fingerprint = (version_of(tensor), str(sample))

@@ -50,9 +50,7 @@ class RiskyValues(Probe):
         self._last_step.update((self.records.of(parameter).key, where) for parameter in parameters_of(optimizer))
 
     def after_operation(self, call: OperationCall) -> None:
-        if self.checks_everything:
-            self._unread.add(call)
-        elif self._found_any or call.operation.risky:
+        if self._found_any or call.operation.risky:
             self._follow(Computed.of(call))
 
     def _follow(self, computed: Computed) -> None:
@@ -146,13 +144,19 @@ class AllValues(RiskyValues):
         self._suspects: list[tuple[int, str, Tensor]] = []  # a node, its operand, and what `_singular_point` gave
 
     def prepare_operation(self, call: OperationCall) -> None:
-        if not self._unread:
+        if not self._unread.waiting:
             return
         if call.operation.name in _ASSERTING:
             self._unread.read()
             self._raise_as_the_cpu_would(call)
         elif call.writes:
             self._unread.keep_values(call.operation.written_to(call.args, call.kwargs))
+
+    def after_operation(self, call: OperationCall) -> None:
+        result = call.result
+        is_usual = not (self._found_any or self._unread.waiting) and type(result) is Tensor and result.is_cpu
+        if not (is_usual and (call.operation.is_view or is_finite(result))):
+            self._unread.add(call)
 
     def before_step(self, optimizer: Optimizer, where: CodePosition) -> None:
         self._unread.read()  # the step writes to the parameters

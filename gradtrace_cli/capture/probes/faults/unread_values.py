@@ -70,23 +70,20 @@ class UnreadValues:
     def __init__(self, follow: Callable[[Computed], None]) -> None:
         """`follow` gets each operation, in order, once its results are known."""
         self._follow = follow
-        self._waiting: list[Computed] = []
+        self.waiting: list[Computed] = []
         self._sums: list[tuple[Computed, Tensor, Tensor]] = []  # an operation, an output and its sum
         self._users: dict[int | None, list[tuple[Computed, Tensor]]] = defaultdict(list)  # by storage
         self._bytes_left = 0.0
 
-    def __bool__(self) -> bool:
-        return bool(self._waiting)
-
     def add(self, call: OperationCall) -> None:
         computed = Computed.of(call)
-        if not self._waiting:
+        if not self.waiting:
             on_device = next((output for output in computed.outputs if not output.is_cpu), None)
             if on_device is None or not can_be_nonfinite(on_device):
                 self._follow(computed)
                 return
             self._bytes_left = _SHARE_OF_MEMORY * free_bytes(on_device.device)
-        self._waiting.append(computed)
+        self.waiting.append(computed)
         for output in filter(can_be_nonfinite, computed.outputs):
             if not computed.operation.is_view:
                 total = output.detach().sum(dtype=torch.promote_types(output.dtype, torch.float32))
@@ -96,7 +93,7 @@ class UnreadValues:
             if not users and not isinstance(tensor, torch.nn.Parameter):
                 self._bytes_left -= tensor.nbytes
             users.append((computed, tensor))
-        if self._bytes_left < 0 or len(self._waiting) == _MOST_OPERATIONS:
+        if self._bytes_left < 0 or len(self.waiting) == _MOST_OPERATIONS:
             self.read()
 
     def keep_values(self, written: Iterable[Tensor]) -> None:
@@ -113,8 +110,8 @@ class UnreadValues:
                 computed.overwritten[id(tensor)] = copies[id(tensor)]
 
     def read(self) -> None:
-        waiting, sums = self._waiting, self._sums
-        self._waiting, self._sums = [], []
+        waiting, sums = self.waiting, self._sums
+        self.waiting, self._sums = [], []
         self._users.clear()
         for (computed, output, _), (total,) in zip(sums, fetched([total for _, _, total in sums]), strict=True):
             computed.sums[id(output)] = total

@@ -17,7 +17,7 @@ from gradtrace_cli.capture.probes.lasting.follower import Follower
 from gradtrace_cli.capture.probes.lasting.model_facts import key_of, parameters_in, random_state
 from gradtrace_cli.capture.records import next_order, tensors_in
 from gradtrace_cli.capture.session import Session
-from gradtrace_cli.loop.events import CountedCall, ModelCall, OptimizerStep
+from gradtrace_cli.loop.events import NOTHING, Around, CountedCall, ModelCall, OptimizerStep
 from gradtrace_cli.model.modes import EvalSpell
 from gradtrace_cli.source.positions import CodePosition
 from gradtrace_cli.torch_compat.tensors import Root, grad_fn_of, version_of
@@ -56,12 +56,16 @@ class EvalSpells(Follower):
         if self.session.listening:
             self.safely(self._end_spell if training else self._begin_spell, unwrap_module(module))
 
-    @contextmanager
-    def around_model(self, call: ModelCall) -> Iterator[None]:
+    def around_model(self, call: ModelCall) -> Around:
         if not self.session.listening:
-            yield
-            return
-        model, has_grad = unwrap_module(call.model), torch.is_grad_enabled()
+            return NOTHING
+        model = unwrap_module(call.model)
+        is_repeat = model.training and model in self._run_in_train_mode  # as of a cell, at each time step
+        return NOTHING if is_repeat else self._seeing_pass(model, call)
+
+    @contextmanager
+    def _seeing_pass(self, model: nn.Module, call: ModelCall) -> Iterator[None]:
+        has_grad = torch.is_grad_enabled()
         before = self.safely(self._state_if_new, model) if has_grad else None
         yield
         self.safely(self._after_pass, model, call.result, has_grad, before)

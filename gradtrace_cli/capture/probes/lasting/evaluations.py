@@ -11,16 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from gradtrace_cli.capture.events import OperationCall
-from gradtrace_cli.capture.forward import parameters_of
 from gradtrace_cli.capture.models import kind_of
 from gradtrace_cli.capture.probes.lasting.effects import EffectTest
 from gradtrace_cli.capture.probes.lasting.follower import Follower
 from gradtrace_cli.capture.probes.lasting.model_facts import key_of, parameters_in
-from gradtrace_cli.capture.probes.lasting.results import Results, is_loss
+from gradtrace_cli.capture.probes.lasting.results import Results, measures_error
 from gradtrace_cli.capture.probes.lasting.stale_copies import StaleCopies
 from gradtrace_cli.capture.records import tensors_in
 from gradtrace_cli.capture.session import Session
-from gradtrace_cli.loop.events import CountedCall, ModelCall, OptimizerStep
+from gradtrace_cli.loop.events import NOTHING, Around, CountedCall, ModelCall, OptimizerStep
 from gradtrace_cli.model.modes import CopyUpdated, Evaluation, Resampled
 from gradtrace_cli.numerics.layouts import is_plain
 from gradtrace_cli.source.positions import CodePosition
@@ -59,14 +58,16 @@ class Evaluations(Follower):
         self._test: EffectTest | None = None
         self._hidden: list[int] = []
 
-    @contextmanager
-    def around_model(self, call: ModelCall) -> Iterator[None]:
+    def around_model(self, call: ModelCall) -> Around:
         if not self.session.listening:
-            yield
-            return
+            return NOTHING
         model = unwrap_module(call.model)
         self.safely(self._before_pass, model, torch.is_grad_enabled())
         self.session.settle_mode()
+        return self._seeing_pass(model, call) if self._open or self._with_dropout else NOTHING
+
+    @contextmanager
+    def _seeing_pass(self, model: nn.Module, call: ModelCall) -> Iterator[None]:
         try:
             yield
             self.safely(self._after_pass, model, call)
@@ -120,14 +121,14 @@ class Evaluations(Follower):
 
     def _facts_of(self, model: nn.Module) -> tuple[bool, int | None]:
         """Whether it has parameters, and the key of an optimizer that trains it."""
-        if model not in self._facts or not self.forward.backward_calls:
-            self._facts[model] = bool(parameters_in(model)), self._optimizer_of(model)
-        return self._facts[model]
+        facts = self._facts.get(model)
+        if facts is None or not self.forward.backward_calls:  # its optimizer may be made yet
+            facts = self._facts[model] = bool(parameters_in(model)), self._optimizer_of(model)
+        return facts
 
     def _optimizer_of(self, model: nn.Module) -> int | None:
-        own = set(map(id, parameters_in(model)))
-        optimizers = self.forward.optimizers.items()
-        return next((key for found, (key, _) in optimizers if not own.isdisjoint(map(id, parameters_of(found)))), None)
+        keys = self.forward.optimizer_keys()
+        return min((keys[id(parameter)] for parameter in parameters_in(model) if id(parameter) in keys), default=None)
 
     def _begin_look(self, model: nn.Module, line: _Line, optimizer: int | None) -> None:
         keys = [self.records.of(parameter).key for parameter in parameters_in(model)]
@@ -148,7 +149,7 @@ class Evaluations(Follower):
         self._results.follow(call, self._hidden)
         if self._test is not None:
             self._test.after(call)
-        if self._running is not None and is_loss(call.operation.name) and call.outputs[0].numel() == 1:
+        if self._running is not None and measures_error(call.operation.name) and call.outputs[0].numel() == 1:
             self._running.scored_at = call.origin.where.site  # the model was given its labels
 
     def _after_pass(self, model: nn.Module, call: ModelCall) -> None:

@@ -23,7 +23,7 @@ from gradtrace_cli.capture.probes.lasting.steps import rate_of
 from gradtrace_cli.capture.records import TensorRecord, tensors_in
 from gradtrace_cli.capture.session import Session
 from gradtrace_cli.loop.distributed import COLLECTIVES
-from gradtrace_cli.loop.events import CountedCall, ModelCall, OptimizerStep
+from gradtrace_cli.loop.events import NOTHING, Around, CountedCall, ModelCall, OptimizerStep
 from gradtrace_cli.model.copies import HeldParameter, Moment, RankReport
 from gradtrace_cli.model.history import MISSING
 from gradtrace_cli.model.trace import Location
@@ -73,13 +73,12 @@ class RankCopies(Follower):
             if known.ddp() is wrapper:
                 known.suspended_at = self.here().site.location
 
-    @contextmanager
-    def around_model(self, call: ModelCall) -> Iterator[None]:
+    def around_model(self, call: ModelCall) -> Around:
         if torch.is_grad_enabled() and self.session.listening:
             self._is_in_forward = True
             for wrapper in self._wrappers:
                 self.safely(self._see_pass, wrapper, call.model)
-        yield
+        return NOTHING
 
     def tensors_exchanged(self, name: str, arguments: list[Any]) -> None:
         if not self._report.splits_model:

@@ -77,7 +77,8 @@ class Results:
                 self._trails[base] = {**self._trails.get(base, {}), **merged}
 
 
-def is_loss(name: str) -> bool:
+def measures_error(name: str) -> bool:
+    """Fewer than all losses: a divergence is also taken between two models, which scores neither."""
     return bool(_LOSSES.fullmatch(name))
 
 
@@ -86,7 +87,7 @@ def _stage_after(name: str, stage: Stage, operand: Tensor, targets: list[Tensor]
         return Stage.ERROR if _MEASURES.fullmatch(name) else Stage.PREDICTION
     if stage is not Stage.PREDICTION:
         return stage
-    if targets and (is_loss(name) or _COMPARES.fullmatch(name)):
+    if targets and (measures_error(name) or _COMPARES.fullmatch(name)):
         return Stage.ERROR
     if _SUBTRACTS.fullmatch(name) and any(target.shape == operand.shape for target in targets):
         return Stage.DIFFERENCE

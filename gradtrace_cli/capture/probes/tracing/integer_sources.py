@@ -32,9 +32,13 @@ class IntegerSources(Probe):
         self._sources = WeakIdKeyDictionary()  # by integer tensor
         self._behind = WeakIdKeyDictionary()  # by tensor without history: the sources that it was made from
         self._used: set[_Source] = set()  # in this forward pass
+        self._has_met_integers = False
 
     def after_operation(self, call: OperationCall) -> None:
-        sources = {source for tensor in call.inputs if not tensor.requires_grad for source in self._of(tensor)}
+        sources: set[_Source] = set()
+        for tensor in call.inputs:
+            if not tensor.requires_grad and (self._has_met_integers or not tensor.is_floating_point()):
+                sources.update(self._of(tensor))
         if not sources:
             return
         for output in call.outputs:
@@ -70,5 +74,6 @@ class IntegerSources(Probe):
         behind = self._behind.get(tensor, ())
         found = [source for source in behind if source.is_followed and source.tensor() is not None]
         if not (tensor.is_floating_point() or tensor.is_complex()):
+            self._has_met_integers = True
             found.append(self._sources.setdefault(tensor, _Source(weakref.ref(tensor))))
         return found

@@ -16,6 +16,7 @@ from gradtrace_cli.capture.session import Probe, Session
 from gradtrace_cli.loop.events import OptimizerStep
 from gradtrace_cli.model.evidence import OptimizerFacts
 from gradtrace_cli.source.positions import CodePosition
+from gradtrace_cli.torch_compat.tensors import ModeLifted
 
 
 @dataclass
@@ -58,7 +59,8 @@ class Optimizers(Probe):
         self.forward.add_optimizer(step.optimizer, stepping.where)
         if session.on_own_thread:
             stepping.pause.enter_context(session.paused())  # the step's own arithmetic is of no interest
-        session.subscribers.tell(Events.before_step, step.optimizer, stepping.where)
+        with ModeLifted(session.mode):
+            session.subscribers.tell(Events.before_step, step.optimizer, stepping.where)
 
     @contextmanager
     def around_closure(self, step: OptimizerStep) -> Iterator[None]:
@@ -71,7 +73,7 @@ class Optimizers(Probe):
 
     def step_ended(self, step: OptimizerStep) -> None:
         if (stepping := self._steps.pop(step, None)) is not None:  # or it began before the session did
-            with stepping.pause:
+            with stepping.pause, ModeLifted(self.session.mode):
                 self.session.subscribers.tell(Events.after_step, step.optimizer, stepping.where)
 
     def step_failed(self, step: OptimizerStep) -> None:
