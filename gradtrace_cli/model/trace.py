@@ -292,6 +292,10 @@ class Trace:
 
     @property
     def leaves(self) -> list[int]:
+        return list(self._leaves)
+
+    @cached_property
+    def _leaves(self) -> list[int]:
         makers = {index for index, node in enumerate(self.nodes) if node.grad_fn == LEAF_NODE}
         return [index for index, tensor in enumerate(self.tensors) if tensor.node in makers]
 
@@ -301,11 +305,12 @@ class Trace:
             self.uses.append([])
         if tensor.node is not None:
             self.__dict__.pop("outputs", None)
+            self.__dict__.pop("_leaves", None)
         return len(self.tensors) - 1
 
     def forget_index(self) -> None:
         """Call after adding nodes or edges."""
-        for name in ("uses", "inputs", "outputs", "expression_results"):
+        for name in ("uses", "inputs", "outputs", "expression_results", "_leaves"):
             self.__dict__.pop(name, None)
 
     def copy(self) -> Trace:

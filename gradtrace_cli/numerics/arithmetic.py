@@ -75,14 +75,33 @@ def _paired_chunks(first: Tensor, second: Tensor) -> Iterator[tuple[Tensor, Tens
     return zip(_chunks(first), _chunks(second), strict=True)
 
 
-def quick_norm(flat: Tensor) -> float | None:
-    """For the CPU. None if the values are too small, too large or not finite, which takes `careful_norm`."""
+def row_norms(flat: Tensor) -> Tensor:
+    """The norms of the stretches that `quick_norm` divides a tensor into. A short one at the end is left out."""
+    dtype = torch.float64 if flat.dtype is torch.float64 else torch.float32
+    norms: Tensor = torch.linalg.vector_norm(_as_rows(flat), dim=1, dtype=dtype)
+    return norms
+
+
+def in_rows(flat: Tensor, rows: Tensor) -> Tensor:
+    """The elements in some of those stretches, and in the short one."""
+    return torch.cat([_as_rows(flat)[rows].view(-1), flat[flat.numel() // _ROW * _ROW :]])
+
+
+def _as_rows(flat: Tensor) -> Tensor:
+    rest = flat.numel() % _ROW
+    return (flat[:-rest] if rest else flat).view(-1, _ROW)
+
+
+def quick_norm(flat: Tensor, rows: Tensor | None = None) -> float | None:
+    """For the CPU. None if the values are too small, too large or not finite, which takes `careful_norm`.
+
+    `rows` are its `row_norms`, if the caller has them.
+    """
     size = flat.numel()
     whole = size // _ROW * _ROW
-    dtype = torch.float64 if flat.dtype is torch.float64 else torch.float32
     norm = torch.linalg.vector_norm(flat[whole:], dtype=torch.float64).item() if whole < size else 0.0
     if whole:
-        rows = torch.linalg.vector_norm((flat if whole == size else flat[:whole]).view(-1, _ROW), dim=1, dtype=dtype)
+        rows = row_norms(flat) if rows is None else rows
         norm = math.hypot(norm, torch.linalg.vector_norm(rows, dtype=torch.float64).item())
     if LEAST_SAFE < norm < MOST_SAFE:
         return float(norm)

@@ -20,9 +20,11 @@ from gradtrace_cli.numerics.arithmetic import (
     careful_cosine,
     careful_norm,
     clean_cosine,
+    in_rows,
     inner_product,
     plainly_has_no_direction,
     quick_norm,
+    row_norms,
     scaled_by_peak,
     share_from_norms,
 )
@@ -34,6 +36,8 @@ from gradtrace_cli.torch_compat.accelerators import wait_for_streams
 
 SMALL = 1024
 _BATCH = 1024
+_HUGE = 1 << 22  # elements; such a gradient is read from memory each time, and not from a cache
+_MOST_FILLED = 1 / 8  # of its rows, for picking them out to be quicker than reading all
 
 
 class HasCosine(Protocol):
@@ -65,6 +69,7 @@ class Meter:
         self._staged: dict[Hashable, Stage[Grad]] = defaultdict(lambda: Stage(squares_and_counts))
         self._staged_pairs: dict[Hashable, Stage[HasCosine]] = defaultdict(lambda: Stage(products))
         self._devices: set[torch.device] = set()  # those that hooks have given work to
+        self._filled: dict[int, tuple[Grad, Tensor]] = {}  # by id, a gradient and its few rows that are not zero
         self._copies: list[tuple[Grad, Grad]] = []  # the second gets the numbers of the first
 
     def measure(self, gradient: Tensor, kind: object = None, copying: bool = True) -> tuple[Grad, Tensor]:
@@ -123,7 +128,7 @@ class Meter:
         known = share_from_norms(norms[0], norms[1], whole_norm) if is_pair and whole.is_cpu else None
         for (owner, part), norm in zip(pairs, norms, strict=True):
             if norm and whole_norm and part.is_cpu:
-                share = known or inner_product(part, whole) / whole_norm**2
+                share = known or self._product(owner, part, whole) / whole_norm**2
                 owner.cosine = clean_cosine(share * whole_norm / norm)
                 known = 1 - share if is_pair else None
             else:
@@ -151,7 +156,7 @@ class Meter:
         self._finish_large()
         for source, copy in self._copies:
             copy.norm, copy.nans, copy.infs = source.norm, source.nans, source.infs
-        for pending in (self._small, self._small_pairs, self._staged, self._staged_pairs, self._devices):
+        for pending in (self._small, self._small_pairs, self._staged, self._staged_pairs, self._devices, self._filled):
             pending.clear()
         self._copies = []
 
@@ -201,12 +206,28 @@ class Meter:
             self._reduced.add(sketch_of(plain_tensor(dense).reshape(-1)), partial(self._take_sketch, grad))
         self._devices.add(gradient.device)
         flat = flattened(gradient)
-        norm = quick_norm(flat) if flat.is_cpu else None
+        norm = self._norm_on_cpu(gradient, flat, grad) if flat.is_cpu else None
         if norm is not None:
             grad.norm = norm / self._scale
         elif flat.numel():
             self._measure_later(grad, flat)
         return grad
+
+    def _norm_on_cpu(self, gradient: Tensor, flat: Tensor, grad: Grad) -> float | None:
+        """It also notes where a huge gradient is not zero, if that is in few places, as an embedding's is."""
+        if flat.numel() < _HUGE or not _lies_in_order(gradient):
+            return quick_norm(flat)
+        rows = row_norms(flat)
+        filled = rows.nonzero().view(-1)
+        if len(filled) < _MOST_FILLED * len(rows):
+            self._filled[id(grad)] = (grad, filled)
+        return quick_norm(flat, rows)
+
+    def _product(self, owner: HasCosine, part: Tensor, whole: Tensor) -> float:
+        _, filled = self._filled.get(id(owner.grad), (None, None))
+        if filled is not None and _lies_in_order(part) and _lies_in_order(whole):
+            part, whole = (in_rows(flat, filled) for flat in flat_pair(part, whole))
+        return inner_product(part, whole)
 
     def _measure_later(self, grad: Grad, flat: Tensor) -> None:
         if can_stage(flat):
@@ -241,6 +262,10 @@ def measure(gradient: Tensor | None, scale: float = 1.0) -> Grad | None:
     grad = meter.measure(gradient.detach())[0]
     meter.finish()
     return grad
+
+
+def _lies_in_order(gradient: Tensor) -> bool:
+    return are_dense([gradient]) and not gradient.is_nested and gradient.is_contiguous()
 
 
 def _take_cosine(owner: HasCosine, cosine: Tensor) -> None:

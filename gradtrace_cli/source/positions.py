@@ -66,6 +66,12 @@ class Code:
         ).code_qualname(code)
         return name.replace("<locals>.", "")
 
+    @cached_property
+    def names(self) -> frozenset[str]:
+        """Of the variables and attributes that it mentions."""
+        code = self.code
+        return frozenset([*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_cellvars])
+
     def stored_between(self, start: int, end: int) -> tuple[tuple[int, str], ...]:
         """The variables that may have been assigned on the way from one instruction to another, each with the
         offset of its assignment. From -1, the arguments come first, at offset -1."""

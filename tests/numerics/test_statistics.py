@@ -53,3 +53,20 @@ def test_two_large_branches_keep_their_digits_at_any_angle(angle, ratio):
     found = sorted(branch.share for branch in t.fanin("w").junctions[0].branches)
     cancels = angle == 3.14 and ratio == 1  # float32 has rounded the sum itself
     assert found == pytest.approx(expected, rel=1e-2 if cancels else 2e-6, abs=0)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_huge_branch_that_is_mostly_zero_has_its_share(transposed):
+    """A tied embedding's is such a one, and only its filled rows are read again."""
+    generator = torch.Generator().manual_seed(0)
+    dense = torch.randn(4201, 1000, generator=generator)
+    few = torch.zeros(4201, 1000)
+    few[[0, 77, 4200]] = dense[[0, 77, 4200]] + torch.randn(3, 1000, generator=generator)
+    if transposed:
+        dense = dense.T.contiguous().T
+    w = torch.zeros(4201, 1000, requires_grad=True)
+    with gt.trace() as t:
+        torch.autograd.backward([w.view_as(w), w.view_as(w)], [few, dense])
+    total = (few + dense).double()
+    expected = [((branch * total).sum() / total.square().sum()).item() for branch in (few, dense)]
+    assert sorted(branch.share for branch in t.fanin("w").junctions[0].branches) == pytest.approx(expected, rel=1e-5)

@@ -235,7 +235,7 @@ class Recorder:
                 self._branches[tensor] = [branch]
             return
         branches.append(branch)
-        if len(branches) > _ALWAYS_HELD:
+        if len(branches) > (_BLOCK + 1 if gradient.numel() <= SMALL else _ALWAYS_HELD):
             self._limit(tensor, branches)
 
     def _limit(self, tensor: int, branches: list[_Branch]) -> None:

@@ -68,9 +68,8 @@ class RequestedNames(Promotions):
 
     def see_frame(self, frame: FrameType) -> None:
         """A function can reach a variable only if its code names it, which is quick to rule out."""
-        code = frame.f_code
-        names = (code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars)
-        if any(root in known for root in self._roots for known in names):
+        code = self.forward.positions.code_of(frame)
+        if not code.names.isdisjoint(self._roots):
             self.see_scope(Scope.of_frames([frame]))
 
     def see_scope(self, scope: Scope) -> None:
