@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from gradtrace_cli.capture.events import Events
 from gradtrace_cli.capture.probes.tracing.promotions import Promotions
 from gradtrace_cli.findings.checker import Checker, describe_coverage
-from gradtrace_cli.findings.kinds import parse_ignore
+from gradtrace_cli.findings.kinds import Ignore, parse_ignore
 from gradtrace_cli.findings.rules import KINDS
 from gradtrace_cli.findings.settings import project_ignores
 from gradtrace_cli.model.edits import parse_edit
 from gradtrace_cli.model.errors import GradtraceError
-from gradtrace_cli.model.trace import MOST_NODES, Trace
+from gradtrace_cli.model.trace import MOST_NODES, Finding, Trace
 from gradtrace_cli.names.spelling import Variable
 from gradtrace_cli.replay.held_graph import LiveInquiry
 from gradtrace_cli.report.findings import FindingsReport, describe_watch
@@ -108,11 +108,17 @@ class Recording:
     def check(self, ignore: Iterable[str] = ()) -> FindingsReport:
         """The findings of `gradtrace check`, for what ran in the block."""
         ignores = [parse_ignore(text) for text in ([ignore] if isinstance(ignore, str) else ignore)]
+        return self._report(self._checker.findings(), ignores)
+
+    def _project_ignores(self) -> list[Ignore]:
+        return project_ignores(self._folder, KINDS)
+
+    def _report(self, findings: list[Finding], ignores: Sequence[Ignore] = ()) -> FindingsReport:
         held, timeline = self._state.held, self._checker.timeline
         trace, watched = held.trace if held else Trace(), describe_watch(timeline.calls, timeline.steps)
         remarks, unchecked = list(self._state.remarks), self._checker.unchecked()
-        verdict = Verdict(trace, remarks, self._checker.findings(), watched, unchecked=unchecked)
-        verdict.silence([*ignores, *project_ignores(self._folder, KINDS)], self._checker.names)
+        verdict = Verdict(trace, remarks, findings, watched, unchecked=unchecked)
+        verdict.silence([*ignores, *self._project_ignores()], self._checker.names)
         return FindingsReport(verdict)
 
     def _inquiry(self) -> LiveInquiry:

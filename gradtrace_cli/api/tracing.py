@@ -148,9 +148,10 @@ class Traced(Recording):
 
     def why(self, of: Name) -> FindingsReport:
         with self._asking() as inquiry:
-            why, report = Why(_names(inquiry, of)[0]), self.check()
-            report.answer.judged = explain_recorded(why, inquiry, inquiry.trace.findings, self._checker.timeline)
-        report.answer.fine = None if report.findings else why.descent
+            why = Why(_names(inquiry, of)[0])
+            found = explain_recorded(why, inquiry, inquiry.trace.findings, self._checker.timeline)
+        report = self._report(found)
+        report.answer.fine = why.descent if all(finding.severity == "note" for finding in found) else None
         report.answer.comparisons = why.comparisons
         return report
 
@@ -171,7 +172,8 @@ class Traced(Recording):
         for_page = path is not None and format_of(Path(path)) == "html"
         with self._asking() as inquiry:
             focused, hidden = _names(inquiry, focus), _names(inquiry, hide)
-            picture = draw(inquiry, PictureOptions(_name(inquiry, source), depth, focused, hidden, full), for_page)
+            options = PictureOptions(_name(inquiry, source), depth, focused, hidden, full)
+            picture = draw(inquiry, options, for_page, self._project_ignores())
         if path is not None:
             picture.save(Path(path))
         return picture

@@ -16,7 +16,6 @@ from gradtrace_cli.cli.options import Shared, Style
 from gradtrace_cli.cli.request import Request
 from gradtrace_cli.findings.checker import Checker, recorded_unchecked
 from gradtrace_cli.findings.kinds import parse_ignore
-from gradtrace_cli.findings.rules import KINDS
 from gradtrace_cli.findings.timeline import USUAL_CALLS
 from gradtrace_cli.findings.why import Why, explain_recorded
 from gradtrace_cli.model.course import LateNonFinite
@@ -64,7 +63,7 @@ class Check:
         if style is not Style.full and (shared.formats.json or shared.formats.csv):
             raise GradtraceError(f"--format {style.value} cannot be combined with --json or --csv. Choose one.")
         self._style, self._request = style, Request(shared)
-        self._ignores += self._request.project_ignores(KINDS)
+        self._ignores += self._request.project_ignores()
 
     def run(self, calls: int | None, until_nonfinite: bool = False) -> Outcome:
         script = self._request.process.waiting_script

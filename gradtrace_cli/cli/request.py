@@ -13,6 +13,7 @@ from gradtrace_cli.cli.output import Output, ProgressBar
 from gradtrace_cli.cli.process import Process
 from gradtrace_cli.findings.checker import Checker
 from gradtrace_cli.findings.kinds import Ignore
+from gradtrace_cli.findings.rules import KINDS
 from gradtrace_cli.findings.settings import check_comments_in, project_ignores
 from gradtrace_cli.model.edits import parse_edit
 from gradtrace_cli.model.errors import GradtraceError, Outcome
@@ -142,7 +143,7 @@ class Request:
         if (kept := on_real_disk(keep_if_history, output.path)) is not None:
             self.process.say(f"note: {kept}")
 
-    def project_ignores(self, kinds: Collection[str]) -> list[Ignore]:
+    def project_ignores(self, kinds: Collection[str] = KINDS) -> list[Ignore]:
         """Those of the project that the target is in. A module's is the one in the working folder."""
         path = Path(self.target.where)
         if path.suffix.lower() == ".py":

@@ -20,9 +20,8 @@ class Rule:
     needs: ClassVar[tuple[type, ...]] = ()  # the kinds of evidence; the probes that give them are installed
     helped_by: ClassVar[tuple[type, ...]] = ()  # evidence that it can do without
     follows_training: ClassVar[bool] = False  # it must see the script's own backward calls run
-    spoils_what_lies_before: ClassVar[bool] = (
-        False  # so `why` gives it for the intermediates too, which it does not list
-    )
+    spoils_what_lies_before: ClassVar[bool] = False  # so `why` gives it for the intermediates too
+    late_fault: ClassVar[str | None] = None  # what it still looks for after the close look, in the user's words
 
     def at_backward(self, seen: Backward, timeline: Timeline) -> Iterable[Finding]:
         """What one backward call shows by itself."""

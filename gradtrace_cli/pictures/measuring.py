@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
+from gradtrace_cli.findings.ignoring import apply_ignores
+from gradtrace_cli.findings.kinds import Ignore
 from gradtrace_cli.model.corridor import Corridor, corridor, count_paths
 from gradtrace_cli.model.errors import GradtraceError, TargetError
 from gradtrace_cli.model.sharing import shareable_trace
+from gradtrace_cli.model.trace import Finding
 from gradtrace_cli.pictures.folding import filters
 from gradtrace_cli.pictures.folding.selection import PictureSelection, select
 from gradtrace_cli.pictures.options import PictureOptions
@@ -27,19 +31,25 @@ class Measured:
     remarks: list[str]  # about the picture
     path_count: int | None = None
     paths: list[tuple[PathRow, list[int]]] = field(default_factory=list)  # the largest, each with its edges
+    silenced: int = 0  # the findings that the user has accepted, which the selection lacks
 
     @property
     def highlighted(self) -> list[set[int]]:
         return [set(edges) for _, edges in self.paths[:_PATHS_HIGHLIGHTED]]
 
 
-def measure(inquiry: Inquiry, options: PictureOptions) -> Measured:
+def measure(inquiry: Inquiry, options: PictureOptions, ignores: Sequence[Ignore]) -> Measured:
+    kept, silenced = apply_ignores(inquiry.trace.findings, ignores, inquiry.trace.names)
+    return replace(_measure(inquiry, options, kept), silenced=len(silenced))
+
+
+def _measure(inquiry: Inquiry, options: PictureOptions, findings: list[Finding]) -> Measured:
     trace = inquiry.trace
     source = None if options.source is None else inquiry.source(options.source)
     for flag, globs in (("--focus", options.focus), ("--hide", options.hide)):
         filters.match(trace, globs, flag)  # a mistyped pattern should not wait for the backward passes
     inquiry.measure(all_cosines=True)
-    trace = shareable_trace(trace)
+    trace = shareable_trace(replace(trace, findings=findings))
     if source is None:
         return Measured(select(trace), inquiry.remarks, [])
     between = corridor(trace, [source], trace.roots)

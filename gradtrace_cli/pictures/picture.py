@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
+from gradtrace_cli.findings.kinds import Ignore
 from gradtrace_cli.model.files import on_real_disk, written_whole
 from gradtrace_cli.model.masking import masked_text
 from gradtrace_cli.pictures.dot import MOST_LABELLED_LINKS, Drawing
@@ -24,9 +26,9 @@ from gradtrace_cli.report.text import grad_text, percent, plural
 _PNG_DOTS_PER_INCH = 144
 
 
-def draw(inquiry: Inquiry, options: PictureOptions, for_page: bool = False) -> Picture:
+def draw(inquiry: Inquiry, options: PictureOptions, for_page: bool = False, ignores: Sequence[Ignore] = ()) -> Picture:
     """All that needs the live graph is done here. Nothing is laid out until a format is asked for."""
-    measured = measure(inquiry, options)
+    measured = measure(inquiry, options, ignores)
     causes = measure_causes(inquiry) if for_page else Causes()
     measured.run_remarks = list(map(masked_text, measured.run_remarks))
     measured.remarks = list(map(masked_text, measured.remarks))
@@ -111,6 +113,8 @@ class Picture:
         if "checked" in trace.about and not any(mark.is_fault for mark in selection.marks):
             was_stopped = trace.about.get("training") == "stopped"
             facts.append("no findings " + ("so far; `check` watches more steps" if was_stopped else "at this call"))
+        if self._measured.silenced:
+            facts.append(f"{self._measured.silenced:,} silenced")
         if self._options.hide:
             facts.append(f"hidden: {', '.join(self._options.hide)}")
         return [title, " · ".join(facts)]
@@ -123,6 +127,8 @@ class Picture:
     def _remarks_on(self, drawing: Drawing) -> list[str]:
         scene = drawing.scene
         remarks = [*self._measured.run_remarks, *self._measured.remarks]
+        if silenced := self._measured.silenced:
+            remarks.append(f"The picture leaves out {plural(silenced, 'silenced finding')}.")
         folded = [size for box in scene.boxes if box.group and (size := len(box.group.nodes) + len(box.views)) > 1]
         if folded:
             remarks.append(

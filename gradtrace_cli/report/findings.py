@@ -10,19 +10,18 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.text import Text
 
-from gradtrace_cli.findings.rules import KINDS_OF_LOSS
+from gradtrace_cli.findings.rules import KINDS_OF_LOSS, RULES
 from gradtrace_cli.findings.why import Comparisons
 from gradtrace_cli.model.trace import Finding, Location
 from gradtrace_cli.names.rolling import families, name_of_family
 from gradtrace_cli.queries.ancestry import Descent
 from gradtrace_cli.report.base import Report, plain
 from gradtrace_cli.report.table import Labelled
-from gradtrace_cli.report.text import grad_text, plural
+from gradtrace_cli.report.text import grad_text, plural, silenced_text
 from gradtrace_cli.report.verdict import Verdict
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold"}
 _ROOM_FOR_NAMES = 120
-_KINDS_TO_THE_END = ("nonfinite", "lost_update", "mode", "unsynced")  # after the close look
 
 
 def describe_watch(calls: int, steps: int) -> str:
@@ -59,8 +58,7 @@ class FindingsReport(Report[Verdict]):
     @property
     def summary(self) -> str:
         count = plural(len(self.findings), "finding") if self.findings else "No findings"
-        silenced = f", {len(self.answer.silenced):,} silenced" if self.answer.silenced else ""
-        return f"{count} in {self.answer.watched}{silenced}."
+        return f"{count} in {self.answer.watched}{silenced_text(len(self.answer.silenced))}."
 
     def blocks(self) -> Iterator[RenderableType]:
         for finding in self.findings:
@@ -76,10 +74,10 @@ class FindingsReport(Report[Verdict]):
         yield plain(self.summary, "bold" if self.findings else "bold green")
         seen = self.answer.seen
         if seen is not None and seen.close_calls < seen.calls:
-            kinds = ", ".join(kind for kind in _KINDS_TO_THE_END if kind in self.answer.checked)
+            later = [rule.late_fault for rule in RULES if rule.late_fault and rule.kind in self.answer.checked]
             yield plain(
-                f"After call {seen.close_calls:,}, only these were looked for: {kinds}. "
-                f"`{seen.option}` sees the same steps again, and looks for every kind in all of them.",
+                f"After backward call {seen.close_calls:,}, gradtrace looked only for: {', '.join(later)}. "
+                f"Add `{seen.option}` to check every call in full.",
                 "dim",
             )
         if not self.findings:

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from rich.console import RenderableType
 
-from gradtrace_cli.queries.printing import CsvOnly, Printed, Rows
+from gradtrace_cli.findings.ignoring import Sorted
+from gradtrace_cli.queries.printing import CsvOnly, Hidden, Printed, Rows
 from gradtrace_cli.queries.question import Answer
 from gradtrace_cli.report.base import Report, plain
-from gradtrace_cli.report.text import plural
+from gradtrace_cli.report.text import plural, silenced_text
 
 
 class RecordedFile(NamedTuple):
@@ -28,6 +29,7 @@ class Recorded(Answer):
     """The answer of `record`: the files that it wrote, one for each rank."""
 
     files: list[Path]
+    judged: Hidden[Sorted]  # the file itself has them all
 
     @property
     def node_count(self) -> Printed[int]:
@@ -35,7 +37,7 @@ class Recorded(Answer):
 
     @property
     def finding_count(self) -> int:
-        return sum(finding.severity != "note" for finding in self.trace.findings)
+        return sum(finding.severity != "note" for finding in self.judged.kept)
 
     @property
     def rows(self) -> CsvOnly[Rows[list[RecordedFile]]]:
@@ -50,4 +52,6 @@ class RecordedReport(Report[Recorded]):
         answer = self.answer
         whose = " on rank 0" if len(answer.files) > 1 else ""
         contents = f"{plural(answer.node_count, 'node')} and {plural(answer.finding_count, 'finding')}{whose}"
-        yield plain(f"Wrote {', '.join(map(str, answer.files))}: {contents}.")
+        yield plain(
+            f"Wrote {', '.join(map(str, answer.files))}: {contents}{silenced_text(len(answer.judged.silenced))}."
+        )

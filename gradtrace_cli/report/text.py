@@ -53,6 +53,11 @@ def short_count(count: int, digits: int = 9) -> str:
     return f"{count:,}" if count < 10**digits else f"{Decimal(count):.2e}".replace("e+", "e")
 
 
+def silenced_text(count: int) -> str:
+    """For the end of a sentence that counts findings."""
+    return f", {count:,} silenced" if count else ""
+
+
 def plural(count: int, noun: str, digits: int = 18) -> str:
     word = noun if count == 1 else _PLURALS.get(noun, f"{noun}s")
     return f"{short_count(count, digits)} {word}"

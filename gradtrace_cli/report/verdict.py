@@ -90,9 +90,7 @@ class Verdict(Answer):
     comparisons: Hidden[Comparisons | None] = None  # what `why` held that gradient against
     unchecked: Hidden[dict[str, str]] = field(default_factory=dict)  # by kind, the reason
     was_stopped: Hidden[bool] = False  # the script had more to do
-    silenced: Hidden[list[Finding]] = field(
-        default_factory=list
-    )  # the notes that were findings until they were ignored
+    silenced: Hidden[list[Finding]] = field(default_factory=list)  # the notes for what the user has accepted
     seen: UnlessNone[Seen | None] = None  # for a command that ran a script
 
     columns = ("kind", "severity", "file", "line", "tensors", "message", "fix")
@@ -119,8 +117,8 @@ class Verdict(Answer):
 
     def silence(self, ignores: Sequence[Ignore], names: Names) -> None:
         """By these, and by the comments on the blamed lines."""
-        before, self.judged = self.judged, apply_ignores(self.judged, ignores, names)
-        self.silenced = [note for note in self.notes if note not in before]
+        kept, self.silenced = apply_ignores(self.judged, ignores, names)
+        self.judged = [*kept, *self.silenced]
 
     @property
     def checked(self) -> Printed[list[str]]:

@@ -1,5 +1,6 @@
 """Silencing by comment and by pyproject.toml, and the formats for editors and for GitHub."""
 
+import io
 import runpy
 from pathlib import Path
 
@@ -123,3 +124,51 @@ def test_watch_keeps_the_projects_list(gradtrace, write):
     write('[tool.gradtrace]\nignore = ["nonfinite", "cut"]', "pyproject.toml")
     result = gradtrace("watch train.py --json")
     assert (result.code, [alert["kind"] for alert in result.json["ignored"]]) == (0, ["nonfinite"])
+
+
+SILENCERS = [("  # gradtrace: ignore[cut]", ""), ("", '[tool.gradtrace]\nignore = ["cut"]')]
+
+
+@pytest.mark.parametrize(("comment", "settings"), SILENCERS)
+@pytest.mark.slow
+def test_every_command_that_shows_findings_obeys(gradtrace, render, faulty, write, monkeypatch, comment, settings):
+    faulty(end=TRAINS)
+    assert "the gradient stops here" in render("train.py").text
+    faulty(comment)
+    write(settings, "pyproject.toml")
+    assert gradtrace("record train.py -o run.gtrace").out.endswith("0 findings, 1 silenced.\n")
+    for target in ("train.py", "run.gtrace"):
+        seen = render(target)
+        assert "1 silenced" in seen.text and "1 silenced finding" in seen.notes
+        assert "the gradient stops here" not in seen.text
+        result = gradtrace(f"why {target} --of first.weight --json")
+        assert (result.code, result.json["silenced"]) == (0, 1)
+    monkeypatch.setattr("sys.stdin", io.StringIO("check\nwhy --of first.weight\nrender\n"))
+    assert gradtrace("shell train.py").out.count("1 silenced") == 3
+
+
+@pytest.mark.parametrize(("comment", "settings"), SILENCERS)
+def test_a_trace_obeys_in_each_of_its_answers(faulty, write, comment, settings):
+    write(settings, "pyproject.toml")
+    end = "import gradtrace_cli as gt\nwith gt.trace(first, second, optimizer) as t:\n    step().backward()\n"
+    trace = runpy.run_path(str(faulty(comment, end=end)))["t"]
+    assert trace.findings == []
+    for report in (trace.check(), trace.why("first.weight")):
+        assert (report.findings, report.to_dict()["silenced"]) == ([], 1)
+    drawn = trace.render().dot()
+    assert "1 silenced" in drawn and "the gradient stops here" not in drawn
+
+
+def test_a_note_can_be_silenced_too(gradtrace, faulty):
+    faulty(end="first.requires_grad_(False)\n" + TRAINS)
+    assert "note[frozen]" in gradtrace("check train.py --format concise").out
+    out = gradtrace("check train.py --format concise --ignore frozen").out
+    assert "note[frozen]" not in out and "1 silenced" in out
+
+
+def test_a_picture_of_a_history_keeps_the_projects_list(gradtrace, write):
+    write(SCRIPT.format(comment="") + TRAINS.replace("step().backward()", "(step() / 0).backward()"))
+    assert gradtrace("watch train.py -o run.gtrace").code == 1
+    write('[tool.gradtrace]\nignore = ["nonfinite"]', "pyproject.toml")
+    assert gradtrace("render run.gtrace -o run.html").code == 0
+    assert "(1 ignored)" in Path("run.html").read_text("utf-8")

@@ -8,6 +8,7 @@ import re
 import pytest
 import torch
 from plain_run import plain_run
+from two_sides import DROPOUT, FUSED, MICRO_BATCHES, RELU, SCRIPT, changed
 
 from gradtrace_cli.numerics.gauge import Gauge
 
@@ -152,3 +153,37 @@ def test_the_gauge_measures_any_magnitude(size):
     norms = gauge.norms([torch.full((4, 25), size, device=DEVICE)])
     gauge.fetch()
     assert norms == pytest.approx([10 * size], rel=1e-5, abs=0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "verdict", "line"),
+    [
+        ((), "identical", None),
+        ((*FUSED, MICRO_BATCHES), "rounding", None),
+        (
+            (("    optimizer.zero_grad()", f"    optimizer.zero_grad(); torch.rand(3, device='{DEVICE}')"),),
+            "identical",
+            None,
+        ),
+        ((MICRO_BATCHES, RELU), "different", "F.relu"),
+    ],
+    ids=["same", "refactored", "one_more_draw", "faulty"],
+)
+@pytest.mark.parametrize(
+    "placed",
+    [
+        [("Net()", f"Net().to('{DEVICE}')"), ("(8, 6))", f"(8, 6)).to('{DEVICE}')")],
+        [("model = ", f"with torch.device('{DEVICE}'): model = "), ("(8, 6))", f"(8, 6), device='{DEVICE}')")],
+    ],
+    ids=["moved", "made_there"],
+)
+def test_diff_gives_both_sides_the_same_dropout(placed, changes, verdict, line, write, gradtrace):
+    a = changed(SCRIPT, DROPOUT, *placed)
+    b = changed(a, *changes)
+    write(a, "a.py")
+    write(b, "b.py")
+    answer = gradtrace("diff a.py b.py --steps 2 --json").json
+    assert answer.get("verdict") == verdict, answer
+    assert not [row for row in answer["not_compared"] if "dropout" in row["what"]]
+    if line is not None:
+        assert line in b.splitlines()[answer["first"]["line"] - 1]

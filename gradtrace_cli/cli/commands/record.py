@@ -19,6 +19,7 @@ def record(
 ) -> Outcome:
     """Save a trace that can be read later, without torch."""
     from gradtrace_cli.cli.request import OutputFile, Request
+    from gradtrace_cli.findings.ignoring import apply_ignores
     from gradtrace_cli.model.files import on_real_disk
     from gradtrace_cli.model.formats.trace_file import save_trace
     from gradtrace_cli.model.replacing import FileKind
@@ -38,10 +39,12 @@ def record(
             trace.about["run_key"] = key
         request.make_way_for(OutputFile(own, replaces))
         save_trace(replace(trace, remarks=inquiry.remarks), own)
-        return request.show(RecordedReport(Recorded(trace, inquiry.remarks, files)))
+        judged = apply_ignores(trace.findings, ignores, trace.names)
+        return request.show(RecordedReport(Recorded(trace, inquiry.remarks, files, judged)))
 
     if path.suffix != ".gtrace":
         raise GradtraceError(f"-o {path} must end in .gtrace.")
     replaces = None if force else FileKind.TRACE
     request = Request(shared, OutputFile(path, replaces))
+    ignores = request.project_ignores()
     return request.ask(answer, sources or (), judged=True)

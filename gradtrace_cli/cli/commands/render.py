@@ -37,7 +37,7 @@ def render(
     from gradtrace_cli.queries.inquiry import Inquiry
 
     def answer(inquiry: Inquiry) -> int:
-        picture, process = draw(inquiry, options, for_page), request.process
+        picture, process = draw(inquiry, options, for_page, ignores), request.process
         if process.rank:
             return 0
         try:
@@ -59,12 +59,15 @@ def render(
     request = Request(shared, OutputFile(path) if path else None)
     if request.is_saved and is_history(Path(request.target.where)):
         return _render_history(request, path, options)
+    ignores = request.project_ignores()
     return request.ask(answer, [source] if source else (), judged=True, detailed=for_page)
 
 
 def _render_history(request: "Request", path: Path | None, options: "PictureOptions") -> int:
+    from gradtrace_cli.findings.alerts.ignoring import with_ignores
     from gradtrace_cli.model.errors import GradtraceError
     from gradtrace_cli.model.formats.history_file import load_history
+    from gradtrace_cli.model.history import ALERT_KINDS
     from gradtrace_cli.pictures.history.picture import HistoryPicture
 
     where = request.target.where
@@ -73,7 +76,10 @@ def _render_history(request: "Request", path: Path | None, options: "PictureOpti
     if options.source or request.options.flags:
         flag = "--from" if options.source else request.options.flags[0]
         raise GradtraceError(f"{flag} needs a graph, and {where} is the history of a run.")
-    picture = HistoryPicture(load_history(Path(where)), options.focus, options.hide, options.depth, options.full)
+    history = load_history(Path(where))
+    ignores = request.project_ignores(ALERT_KINDS)
+    history.summary.alerts = with_ignores(history.summary.alerts, ignores, history.parameters)
+    picture = HistoryPicture(history, options.focus, options.hide, options.depth, options.full)
     picture.save(path)
     for remark in picture.remarks:
         request.process.note(remark)

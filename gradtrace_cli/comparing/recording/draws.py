@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from gradtrace_cli.comparing.recording.origins import Call
-from gradtrace_cli.comparing.recording.random_calls import DROPOUT, RandomCall, generator_for
+from gradtrace_cli.comparing.recording.random_calls import DROPOUT, Generator, RandomCall, generator_for
 from gradtrace_cli.comparing.records import Draw, Recording
 from gradtrace_cli.torch_compat.observing import unobserved
 
@@ -104,7 +104,7 @@ class Draws:
             return None  # it draws what the leader drew by itself
         return Share(pieces, start) if start + size <= _size_of(pieces) else None
 
-    def _shared(self, random: RandomCall, draw: Draw, share: Share, generator: torch.Generator) -> Any:
+    def _shared(self, random: RandomCall, draw: Draw, share: Share, generator: Generator) -> Any:
         size, start = math.prod(draw.shape), share.start
         needed: list[Draw] = []
         for piece in share.pieces:
@@ -140,16 +140,16 @@ def _size_of(draws: Sequence[Draw]) -> int:
     return sum(math.prod(draw.shape) for draw in draws)
 
 
-def _drawn_again(random: RandomCall, draw: Draw, generator: torch.Generator) -> Tensor:
+def _drawn_again(random: RandomCall, draw: Draw, generator: Generator) -> Tensor:
     _set_state(generator, draw.state)
     return random.sample(draw.shape, getattr(torch, draw.dtype)).reshape(-1)
 
 
-def _state_of(generator: torch.Generator) -> bytes:
+def _state_of(generator: Generator) -> bytes:
     with unobserved():
         return generator.get_state().numpy().tobytes()
 
 
-def _set_state(generator: torch.Generator, state: bytes) -> None:
+def _set_state(generator: Generator, state: bytes) -> None:
     with unobserved():
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))

@@ -14,6 +14,7 @@ from gradtrace_cli.comparing.recording.prints import dtype_name
 from gradtrace_cli.model import operations
 from gradtrace_cli.model.trace import Shape
 from gradtrace_cli.targets.random_draws import is_random
+from gradtrace_cli.torch_compat.accelerators import module_of
 
 DROPOUT = "dropout"
 _ATTENTION = "scaled_dot_product_attention"
@@ -40,16 +41,39 @@ def dropout_rate(call: Call, is_drawing: bool) -> float | None:
     return float(call.argument(*_RATES.get(name, (1, "p")))) if is_drawing else 0.0
 
 
-def generator_for(call: Call) -> torch.Generator | None:
-    """None on a device whose generator is not known."""
+class DeviceGenerator:
+    """The default generator of a device such as MPS, which torch offers only through the device's module."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._module = device, module_of(device.type)
+
+    def get_state(self) -> Tensor:
+        state: Tensor = self._module.get_rng_state(self.device)
+        return state
+
+    def set_state(self, state: Tensor) -> None:
+        self._module.set_rng_state(state, self.device)
+
+    def initial_seed(self) -> int:
+        """MPS does not tell its own, and `torch.manual_seed` gives it the CPU's."""
+        return int(getattr(self._module, "initial_seed", torch.initial_seed)())
+
+
+Generator = torch.Generator | DeviceGenerator
+
+
+def generator_for(call: Call) -> Generator | None:
+    """None on a device that has none, such as meta."""
     given = call.kwargs.get("generator")
     if isinstance(given, torch.Generator):
         return given
     device = _device_of(call)
+    if device.type == "cpu":
+        return torch.default_generator
     if device.type == "cuda":
         torch.cuda.init()
         return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
-    return torch.default_generator if device.type == "cpu" else None
+    return DeviceGenerator(device) if hasattr(module_of(device.type), "get_rng_state") else None
 
 
 def _device_of(call: Call) -> torch.device:

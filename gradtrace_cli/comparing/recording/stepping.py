@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradtrace_cli.capture.forward import parameters_of
 from gradtrace_cli.comparing.recording.plainer import switch_off_tf32
 from gradtrace_cli.comparing.recording.roles import Getter
 from gradtrace_cli.comparing.recording.state import RunState
@@ -137,7 +138,7 @@ class Stepping(LoopSubscriber):
     def around_new_group(self, optimizer: Optimizer, group: dict[str, Any]) -> Iterator[None]:
         yield
         self._made_at.setdefault(id(optimizer), self._state.place().position.site)
-        self._state.weights.optimized.update((id(tensor), tensor) for tensor in _parameters_of(optimizer))
+        self._state.weights.optimized.update((id(tensor), tensor) for tensor in parameters_of(optimizer))
 
     def around_clearing(self, owner: Optimizer | nn.Module) -> AbstractContextManager[object]:
         if self._step.backward_sites and not self._made_at and self._state.is_at_home:
@@ -249,8 +250,8 @@ class Stepping(LoopSubscriber):
         """The optimizer's own operations, which come next, are not recorded."""
         state, step = self._state, self._step
         with self._own_work():
-            held = {id(tensor) for tensor in _parameters_of(optimizer) if tensor.grad is not None}
-            for tensor in _parameters_of(optimizer):
+            held = {id(tensor) for tensor in parameters_of(optimizer) if tensor.grad is not None}
+            for tensor in parameters_of(optimizer):
                 if id(tensor) in held:
                     state.weights.find(tensor)
             self._settle()
@@ -291,10 +292,6 @@ class Stepping(LoopSubscriber):
             state.recording.buffer_names[key] = name
             found[key] = state.printer.of_parameter(buffer)
         return found
-
-
-def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
 def _shown(value: object) -> str:

@@ -27,6 +27,7 @@ class LostUpdate(Rule):
     """The rule for a weight that gets a gradient and does not move."""
 
     kind = "lost_update"
+    late_fault = "weights that stop changing"
     needs = (WeightUpdate, UpdateOutcome, LeafState)
     helped_by = (MeasuredStep,)
 

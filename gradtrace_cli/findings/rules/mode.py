@@ -20,6 +20,7 @@ class MixedModes(Rule):
     """The rule for a model that trains as if it were evaluated, or is evaluated as if it trained or had not."""
 
     kind = "mode"
+    late_fault = "the wrong train or eval mode"
     needs = (EvalSpell, Evaluation, CopyUpdated, Resampled)
 
     def __init__(self) -> None:

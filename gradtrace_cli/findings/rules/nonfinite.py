@@ -40,6 +40,7 @@ class NonFiniteValue(Rule):
     """The rule for the first operation to make a NaN or inf."""
 
     kind = "nonfinite"
+    late_fault = "NaN or inf"
     needs = (ForwardValues, BackwardReturn, ModuleSites)
     helped_by = (LateNonFinite,)
 

@@ -40,6 +40,7 @@ class Unsynced(Rule):
     """The rule for ranks whose copies of a parameter differ."""
 
     kind = "unsynced"
+    late_fault = "ranks that drift apart"
     helped_by = (RankReport,)
 
     def __init__(self) -> None:

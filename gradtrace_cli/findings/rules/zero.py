@@ -41,6 +41,7 @@ class Zero(Rule):
     """The rule for an operation that gets a gradient and passes on only zeros."""
 
     kind = "zero"
+    late_fault = "gradients that all become zero"
     needs = (LeafState, ModuleSites, ForwardValues, BackwardReturn, GradEvent)
     helped_by = (IdleUnits, ZeroTrial, MeasuredStep)
 
