@@ -80,7 +80,7 @@ def paths(
         trace = graph.trace
         if not trace.roots:
             raise GradtraceError(
-                "loss has no history: it does not require grad. `gradtrace check` names the line that cut it."
+                "loss does not require grad, so it has no graph. `gradtrace check` names the line that lost it."
             )
         if loss.numel() > 1:
             trace.remarks.append("loss is not a scalar, so gradients are those of its sum.")

@@ -32,11 +32,13 @@ if TYPE_CHECKING:
     from gradtrace_cli.run.state import RunState
 
 _ONE_CALL = (
-    "The shell judges only the calls at which it is asked. Faults that show over several steps, or between backward "
+    "The shell checks only the backward call at which the script is waiting. "
+    "Faults that show over several steps, or between backward "
     f"and the step, need a run of their own: add --steps {USUAL_CALLS}."
 )
 _DID_NOT_RECUR = (
-    "It did not recur when the script was run again. The script may draw numbers that no seed governs, or use kernels "
+    "It did not recur when the script was run again. The script may use random numbers that no seed controls, "
+    "or use kernels "
     "whose results vary."
 )
 _DID_NOT_GET_THERE = "The script was run again to name the operation, and died or ran out of time before that step."
@@ -72,7 +74,7 @@ class Check:
         if script is None:
             return self._of_runs(calls, until_nonfinite)
         if calls or until_nonfinite:
-            raise NeedsOwnRunError("This watches the script train")
+            raise NeedsOwnRunError("This question needs the script to train")
         return self._of_waiting_script(script)
 
     def _of_runs(self, calls: int | None, until_nonfinite: bool) -> Outcome:
@@ -81,7 +83,10 @@ class Check:
         if not isinstance(outcome, Ending) or not isinstance(outcome.rerun, LateNonFinite):
             return outcome
         late = self._rerun = outcome.rerun
-        process.note(f"{late.symptom} at step {late.step:,}. The script is run again to there, to name the operation.")
+        process.note(
+            f"{late.symptom} at step {late.step:,}. The script is run again up to that step, "
+            "to find the operation that caused it."
+        )
         command, *rest = process.words
         process.words = [command, "--rerun", msgspec.json.encode(late).decode(), *rest]
         return self._of_training(calls, until_nonfinite)

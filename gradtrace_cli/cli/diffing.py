@@ -93,7 +93,7 @@ def _diff_files(shared: Shared, first: Path, second: Path, rtol: float | None) -
     if is_history(first) != is_history(second):
         history, trace = (first, second) if is_history(first) else (second, first)
         raise GradtraceError(
-            f"{history} is the history of a run, and {trace} is one backward call. Compare two of a kind."
+            f"{history} is the history of a run, and {trace} is one backward call. Compare two histories or two traces."
         )
     if is_history(first):
         a, b = load_history(first), load_history(second)
@@ -137,7 +137,9 @@ def _sides(requests: Sequence[Request], wishes: Wishes) -> tuple[Side, Side]:
     if unknown := [way for way in wishes.against or () if way not in PLAINER]:
         raise GradtraceError(f"--against takes one of {', '.join(PLAINER)}. It got '{unknown[0]}'.")
     if wishes.rev is not None and requests[0].options.write:
-        raise GradtraceError("--rev shows A other files than the real ones, which needs diverting. Use --write-to DIR.")
+        raise GradtraceError(
+            "--rev cannot be combined with --write, since A must see the files of that revision. Use --write-to DIR."
+        )
     sides = []
     each = zip("AB", requests, (wishes.a_args, wishes.b_args), (wishes.a_ranks, wishes.b_ranks), strict=True)
     for name, request, words, ranks in each:

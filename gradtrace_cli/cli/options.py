@@ -35,13 +35,27 @@ def option(flag: str, metavar: str | None, text: str, **settings: Any) -> Any:
 
 
 Ignore = Annotated[
-    list[str] | None, option("--ignore", "KIND[:NAME]", "Accept findings of a kind, or only for some tensors (a glob).")
+    list[str] | None,
+    option("--ignore", "KIND[:NAME]", "Silence findings of this kind, or only those for a tensor, module or pattern."),
 ]
-Format = Annotated[Style, option("--format", None, "concise is a line each, for editors; github is annotations.")]
+Format = Annotated[
+    Style,
+    option(
+        "--format",
+        None,
+        "concise prints one line for each finding, for editors. github prints annotations for a pull request.",
+    ),
+]
 Force = Annotated[bool, option("--force", None, "Let the output replace a file of another kind.")]
 Steps = Annotated[
     int | None,
-    option("--steps", "N", "Look closely at exactly N backward calls. Default: 10, or enough for three steps.", min=1),
+    option(
+        "--steps",
+        "N",
+        "Check exactly N backward calls in full, and then stop. By default the first 10 are, "
+        "or enough for three optimizer steps.",
+        min=1,
+    ),
 ]
 
 
@@ -62,12 +76,16 @@ class Running:
         str | None,
         typer.Argument(
             metavar="[TARGET] [-- SCRIPT ARGUMENTS]",
-            help="train.py, train.ipynb, model.py:Net, model.pt, model.pt2 or run.gtrace. Default: the last used here.",
+            help="What to run: train.py, train.ipynb, model.py:Net, model.pt, model.pt2 or run.gtrace. Default: "
+            "the one last used in this folder.",
             show_default=False,
         ),
     ] = None
     to: Annotated[
-        list[str] | None, option("--to", "NAME", "The later tensor. Default: the root of the backward call.")
+        list[str] | None,
+        option(
+            "--to", "NAME", "The loss, or another tensor to differentiate. Default: the one that backward is called on."
+        ),
     ] = None
     module: Annotated[str | None, option("-m --module", "MODULE", "Run a module, as python -m does.")] = None
     step: Annotated[int, option("--step", "N", "Stop at the Nth backward call.", min=1)] = 1
@@ -76,14 +94,19 @@ class Running:
         option(
             "--edit",
             "EDIT",
-            '"A via B: ACTION" changes one branch: zero, scale K, reverse, clip K, clipnorm K or nan_to_num.',
+            '"A via B: ACTION" changes the gradient that reaches A from B. The actions are zero, scale K, '
+            "reverse, clip K, clipnorm K and nan_to_num.",
         ),
     ] = None
-    device: Annotated[str | None, option("--device", "DEVICE", "cpu, cuda, cuda:N, mps, xpu or auto.")] = None
+    device: Annotated[
+        str | None, option("--device", "DEVICE", "Run on this device: cpu, cuda, cuda:N, mps, xpu or auto.")
+    ] = None
     seed: Annotated[
         str | None,
         option(
-            "--seed", "N", "Set before the target runs; N,N gives each rank one. Default: 0, or in watch a new one."
+            "--seed",
+            "N",
+            "Seed Python, NumPy and torch first. N,N gives each rank its own. Default: 0, or a new seed in watch.",
         ),
     ] = None
     train: Annotated[bool | None, option("--train/--eval", None, "Put the model in this mode.", show_default=False)] = (
@@ -91,20 +114,34 @@ class Running:
     )
     inputs: Annotated[
         list[str] | None,
-        option("--input", "SPEC", "A bare model's input: x=2x3x32x32, ids=1x128:int64:50257 or x=batch.npy."),
+        option(
+            "--input",
+            "SPEC",
+            "The input for a model that has no script: x=2x3x32x32, ids=1x128:int64:50257 or x=batch.npy.",
+        ),
     ] = None
-    weights: Annotated[str | None, option("--weights", "FILE", "A state dict for a bare model.")] = None
-    reduce: Annotated[Reduce | None, option("--reduce", None, "How to make a scalar of what is not one.")] = None
+    weights: Annotated[str | None, option("--weights", "FILE", "A state dict for a model that has no script.")] = None
+    reduce: Annotated[
+        Reduce | None, option("--reduce", None, "How to turn an output that is not a scalar into a loss.")
+    ] = None
     unpickle: Annotated[bool, option("--unpickle", None, "Allow a pickled module, which can run any code.")] = False
     max_nodes: Annotated[int | None, option("--max-nodes", "N", "Refuse larger graphs. Default: 2000000.", min=1)] = (
         None
     )
     write_to: Annotated[
-        list[str] | None, option("--write-to", "DIR", "Let the script write in this folder, and divert the rest.")
+        list[str] | None,
+        option(
+            "--write-to", "DIR", "Let the script really write in this folder. Its other writes go to a scratch folder."
+        ),
     ] = None
-    write: Annotated[bool, option("--write", None, "Let the script write anywhere. Nothing is diverted.")] = False
+    write: Annotated[bool, option("--write", None, "Let the script really write anywhere, as under python.")] = False
     allow_programs: Annotated[
-        bool, option("--allow-programs", None, "Let the script start programs where the system cannot guard them.")
+        bool,
+        option(
+            "--allow-programs",
+            None,
+            "Let the script start other programs, on a system that cannot stop them from writing.",
+        ),
     ] = False
 
 

@@ -109,7 +109,9 @@ def _show_kept(request: Request, globs: Sequence[str], path: Path | None, board:
 def _variable(name: str) -> Variable:
     variable = parse_name(name).variable
     if variable is None:
-        raise GradtraceError(f"For watch, --to names a variable that holds the loss, and '{name}' is none.")
+        raise GradtraceError(
+            f"For watch, --to names a variable that holds the loss, and '{name}' is not a variable's name."
+        )
     return variable
 
 

@@ -29,7 +29,7 @@ def answer_of(found: Conclusion, reference: Side, rtol: float | None) -> LiveDif
     gaps = list(_gaps(trial))
     verdict, reason = found.verdict, found.reason
     if verdict in ("identical", "rounding") and gaps:
-        verdict, reason = "undecided", f"all that was compared agrees, but not {gaps[0].what}."
+        verdict, reason = "undecided", f"everything that was compared agrees, but {gaps[0].what} could not be compared."
     ours, theirs = lone_weights(trial.a.first, trial.b.ranks)
     has_floor = verdict == "rounding" and rtol is None
     return LiveDiff(
@@ -117,7 +117,7 @@ def _gaps(trial: Trial) -> Iterator[NotCompared]:
     lost = [check for check in trial.checks if check.is_lost]
     if lost and not all(check.has_same_bits for check in trial.checks):
         yield NotCompared(
-            f"{plural(len(lost), 'tensor')} from step {lost[0].key.step + 1} on", "neither side's are finite"
+            f"{plural(len(lost), 'tensor')} from step {lost[0].key.step + 1} on", "they are NaN or inf on both sides"
         )
     has_backward = [bool(run.step(0).backward_sites) for run in (a, b)]
     if has_backward[0] != has_backward[1]:
@@ -184,7 +184,7 @@ def _remarks(found: Conclusion, reference: Side) -> Remarks:
             "so B was given those of A."
         )
     if any(recording.was_given_draws for recording in trial.b.ranks):
-        remarks.add("The sides draw their dropout or other random numbers differently, so B was given the draws of A.")
+        remarks.add("A and B draw different random numbers, as for dropout, so B was given those of A.")
     if any(check.is_lost for check in trial.checks):
         remarks.add("Both sides have numbers that are not finite. `gradtrace check` finds where they begin.")
     for side in "AB":
@@ -193,7 +193,7 @@ def _remarks(found: Conclusion, reference: Side) -> Remarks:
         ]
         if lost and trial.floors.is_half:
             names = listed(list(dict.fromkeys(str(_name_of(trial, check)) for check in lost)))
-            remarks.add(f"In {side}, rounding swallows the whole update of {names}. `gradtrace check` says more.")
+            remarks.add(f"In {side}, the whole update of {names} is lost to rounding. `gradtrace check` says more.")
     for remark in found.remarks:
         remarks.add(remark)
     return remarks

@@ -27,9 +27,10 @@ _BEYOND_DOUBT = 300.0  # floors. Only a kink, or rounding that no weight has a p
 _BLUNT = 0.01  # if a change of this size could be missed, the sides are also compared in higher precision
 _KINK_JITTER = 16  # epsilons. One way or the other, that moves across every kink that rounding could.
 _UNDECIDED = {
-    "dropout": "the sides draw their dropout differently, and B could not be given the draws of A.",
-    "draws": "the sides draw their random numbers in different ways, so B could not be given the draws of A.",
-    "pairing": "some weights could not be paired, and the runs part where those are used. Pair them with --map A=B.",
+    "dropout": "A and B make their dropout masks in different ways, and B could not be given A's.",
+    "draws": "A and B draw their random numbers in different ways, and B could not be given A's.",
+    "pairing": "some weights could not be paired, and the runs first differ where those are used. "
+    "Pair them with --map A=B.",
 }
 
 
@@ -66,7 +67,9 @@ class Procedure:
                 self._runs.discard(run)
         purpose = "with a constant in place of each dropout"
         found = self._from_start(replace(self._first, purpose=purpose, has_steady_dropout=True))
-        reason = "the sides draw them in ways that cannot be matched, so each dropout scaled by 1 - rate / 2 instead"
+        reason = (
+            "A and B make them in ways that cannot be matched, so each dropout was replaced by a factor of 1 - p / 2"
+        )
         found.not_compared.append(NotCompared("the masks of dropout", reason))
         return found
 
@@ -76,7 +79,9 @@ class Procedure:
         b = self._follow(following)
         found = self._judge(a, b)
         if found.verdict == "different" and b.first.has_other_pairing:
-            other = self._follow(replace(following, pairs_by_values=False, purpose="with its weights paired by use"))
+            other = self._follow(
+                replace(following, pairs_by_values=False, purpose="with its weights paired by where they are used")
+            )
             if (second := self._judge(a, other)).verdict in ("identical", "rounding"):
                 return second
         if found.parting is not None and found.verdict == "different":
@@ -124,7 +129,9 @@ class Procedure:
         if starts := [link for link in starts if self._rtol is None or link.change > self._rtol]:
             return Conclusion("different", trial, parting_at_start(trial, starts))
         if any(link.start == "rearranged" for link in b.first.links):
-            reason = "a fused weight has the numbers of its parts in an order that gradtrace does not know."
+            reason = (
+                "a fused weight holds the same values as the separate ones, in an order that gradtrace does not know."
+            )
             return Conclusion("undecided", trial, reason=reason)
         if all(check.has_same_bits for check in trial.checks) and b.first.links:
             return Conclusion("identical", trial)
@@ -154,7 +161,7 @@ class Procedure:
         for run, size in sizes:
             seed = len(floors.jittered) - (size < 0)
             try:
-                purpose = "with jittered weights, to measure rounding"
+                purpose = "with tiny changes to its weights, to measure rounding"
                 floors.measure(run, self._again(run, purpose, jitter=Jitter(size * floors.epsilon, seed)))
             except GradtraceError:  # a script may check its weights
                 continue
@@ -189,7 +196,9 @@ class Procedure:
             reason = "rounding in half precision is as large as the gradients, and the sides do not run in float32."
             return Conclusion("undecided", found.trial, reason=reason)
         elif found.verdict == "different" and agrees:
-            found.remarks.append("With both sides in float32 they agree, so the difference needs the lower precision.")
+            found.remarks.append(
+                "With both sides in float32 they agree, so the difference arises only in half precision."
+            )
             if has_jumps(trial) and _most_floors(found.trial) < 4 * MARGIN:
                 reason = "the sides agree in float32, and in half precision differ by a little more than rounding."
                 return replace(found, verdict="undecided", reason=reason)
@@ -206,12 +215,16 @@ class Procedure:
             return found if is_blunt else self._with_more_jitter(found)
         finer = self._as_it_stands(Trial(*runs, trial.floors.in_float64()))
         if finer.verdict != "rounding":
-            finer.remarks.append("The difference remains with both sides in float64, and these numbers are from there.")
+            finer.remarks.append(
+                "The difference remains with both sides in float64, and these numbers are from those runs."
+            )
             return finer
         if not is_blunt:
             finer.remarks.append(
-                f"In float32 the sides differ by up to {_most_floors(trial):,.0f} floors. With both in float64 "
-                "they agree, so that was rounding, as when it flips a ReLU or a route. The numbers are from float64."
+                f"In float32 the sides differ by up to {_most_floors(trial):,.0f} times the usual rounding. "
+                "With both in float64 "
+                "they agree, so that was rounding, as when it flips a ReLU or a router's choice. "
+                "The numbers are from float64."
             )
         return finer
 
@@ -227,7 +240,7 @@ class Procedure:
             and found.parting
             and found.parting.change < _BLUNT
         ):
-            reason = "neither side runs with jittered weights, so rounding could not be measured."
+            reason = "neither script runs once its weights are changed slightly, so rounding could not be measured."
             return replace(found, verdict="undecided", reason=reason)
         return found
 

@@ -45,7 +45,7 @@ class LaterInputsChanged(Experiment):
     def run(self) -> Iterator[FutureTrial]:
         trials = [self._trial(time, changes) for time, changes in self._tests]
         if not trials:
-            raise CannotRun("the targets are not the inputs that follow")
+            raise CannotRun("the targets are not the model's own later inputs")
         # An encoder may rightly see the whole target, as in a copy task, as long as the decoder's input does not leak.
         yield trials[-1] if all(trial.leak for trial in trials) else FutureTrial(None)
 

@@ -63,7 +63,9 @@ class OneSampleChanged(Experiment):
             raise CannotRun("changing a sample did not change its prediction")
         else:
             met_at = first.met_at
-            raise CannotRun(f"the rows meet in {met_at.name} at {met_at.where.site.location}, which looks meant")
+            raise CannotRun(
+                f"the samples are combined by {met_at.name} at {met_at.where.site.location}, which looks deliberate"
+            )
 
     def _before_reshaping(self, slot: Slot, tensor: Tensor) -> tuple[Slot, Tensor]:
         """If the input was reshaped where a transpose was meant, the samples are those of the tensor before that.

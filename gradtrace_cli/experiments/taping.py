@@ -71,7 +71,7 @@ class Taping(Experimenter):
             self._selections.add(call)
         if not outputs:  # as with a collective, which writes to its operand without saying so
             if is_opaque(call) and any(map(self._writer.has_made, call.inputs)):
-                self._writer.obstacle = f"{call.operation.name} may change a tensor in a way that cannot be replayed"
+                self._writer.obstacle = f"{call.operation.name} may change a tensor in a way that cannot be repeated"
             return
         before, self._random_state = self._random_state, None
         drawn = before and before.if_drawn_from(call.kwargs)

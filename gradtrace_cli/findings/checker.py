@@ -129,7 +129,7 @@ class Checker:
         if not self.timeline.calls:
             return "no backward call was seen"
         if not self.missing.isdisjoint(rule.needs):
-            return "gt.trace runs no experiments; assert_gradients_ok and the command do"
+            return "gt.trace does not rerun the forward pass; assert_gradients_ok and `gradtrace check` do"
         obstacles = [*self._obstacles[rule.kind], *(reason for kind in rule.needs for reason in self._obstacles[kind])]
         return "; ".join(dict.fromkeys(obstacles)) or rule.unchecked(self.timeline)
 
@@ -166,7 +166,7 @@ class Checker:
 def _as_doubt(finding: Finding) -> Finding:
     if finding.severity == "note":
         return finding
-    doubt = "The script was stopped too early to be sure; `gradtrace check` watches it for longer."
+    doubt = "The script was stopped too early to be sure. `gradtrace check` runs it for longer."
     return replace(finding, severity="note", message=f"{finding.message} {doubt}")
 
 

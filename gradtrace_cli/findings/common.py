@@ -13,9 +13,24 @@ from gradtrace_cli.names.naming import every_name
 from gradtrace_cli.queries.common.describe import label_of, names_of_roots
 
 _SEVERITIES = ("error", "warning", "note")
-NO_WHOLE_BACKWARD = "no backward call went through the whole graph"  # as autograd.grad does not
+NO_WHOLE_BACKWARD = "no plain backward() call ran to its end"
+
+_SPOKEN = {
+    "getitem": "indexing",
+    "add": "addition",
+    "sub": "subtraction",
+    "mul": "multiplication",
+    **dict.fromkeys(("div", "truediv"), "division"),
+    **dict.fromkeys(("mm", "addmm", "bmm"), "matrix product"),
+    "multi_head_attention_forward": "MultiheadAttention",
+}
 
 Related = list[tuple[str, Location]]
+
+
+def spoken(op: str) -> str:
+    """An operation as the user knows it, who may have written an operator or a layer and never seen its name."""
+    return _SPOKEN.get(op, op)
 
 
 def related(*lines: tuple[str, Location | None], besides: Location | None = None) -> Related:
@@ -58,7 +73,7 @@ def is_assignable(trace: Trace, tensor: int, name: str) -> bool:
 def detach_between_steps(trace: Trace, tensor: int, name: str) -> str:
     if is_assignable(trace, tensor, name):
         return f"Detach it between steps: `{name} = {name}.detach()`"
-    return "Detach what this line keeps before the next step uses it, or make it anew at each step"
+    return "Detach the tensor that this line keeps before the next step uses it, or recompute it at each step"
 
 
 def likeliest_carrier(trace: Trace, carried: list[Carried]) -> Carried:
@@ -70,7 +85,7 @@ def lacking_history(seen: Backward) -> Iterator[tuple[int, tuple[str, Location |
     trace = seen.trace
     for root in trace.roots:
         if trace.tensors[root].node is None:
-            yield root, (f"so {names_of_roots(trace)} has no history here", trace.site.location)
+            yield root, (f"so {names_of_roots(trace)} does not require grad here", trace.site.location)
     for misuse in seen.all(Misuse):
         if seen.raised("no_history") and misuse.operation != "grad":
             yield misuse.tensor, (f"so {misuse.operation} raises here", misuse.site.location)

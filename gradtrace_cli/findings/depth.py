@@ -16,11 +16,11 @@ _HELPS = 100  # how many times flatter a fix must make the slope
 def describe_slope(trace: Trace, slope: Slope, grows: bool) -> list[str]:
     far, near = slope.layers[0], slope.layers[-1]
     factor = slope.factor if grows else 1 / slope.factor
-    unit = "use of it" if far.leaf == slope.layers[1].leaf else "layer"
+    unit = "repetition" if far.leaf == slope.layers[1].leaf else "layer"
     return [
-        f"It starts at {trace.name_of(near.leaf)}, whose output has a gradient of norm {near.norm:.2g}. Each {unit} "
-        f"multiplies that by {factor:.2g} on average, and after {slope.count} it is {far.norm:.2g}, at "
-        f"{trace.name_of(far.leaf)}."
+        f"The gradient has norm {near.norm:.2g} at the output of the layer with {trace.name_of(near.leaf)}, and "
+        f"{far.norm:.2g} at that of {trace.name_of(far.leaf)}, {slope.count} {unit}s earlier. "
+        f"Each {unit} multiplies it by {factor:.2g} on average."
     ]
 
 
@@ -42,13 +42,18 @@ def after_trial(finding: Finding, trial: DepthTrial | None) -> Finding:
     """Advice that a replay has shown not to help is taken back."""
     if trial is None:
         return finding
-    change = f"ReLU in place of {trial.activation}" if trial.activation else "the weights scaled to Kaiming's size"
+    change = (
+        f"ReLU in place of {trial.activation}"
+        if trial.activation
+        else "the weights rescaled as in Kaiming initialisation"
+    )
     after, before = (total if trial.grows else 1 / total for total in (trial.total_after, trial.total_before))
-    result = f"In a replay with {change}, the way back multiplies the gradient by {after:.2g}, and not by {before:.2g}."
+    result = f"In a rerun with {change}, these layers multiply the gradient by {after:.2g} instead of {before:.2g}."
     if trial.total_after * _HELPS <= trial.total_before:
         return replace(finding, confirmed=result)
     fix = (
-        "Look for a factor that each layer applies. Add normalisation, or residual connections that are scaled to fit."
+        "Look for a constant that each layer multiplies by. Otherwise add normalisation, "
+        "or scaled residual connections."
     )
-    evidence = f"In a replay, {change} did not help: the factor was still {after:.2g}."
+    evidence = f"A rerun with {change} did not help: these layers still multiplied the gradient by {after:.2g}."
     return replace(finding, fix=fix, evidence=[*finding.evidence, evidence])

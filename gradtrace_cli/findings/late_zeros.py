@@ -28,7 +28,8 @@ def after_steps(finding: Finding, timeline: Timeline, key: int | None = None) ->
         return finding
     return replace(
         finding,
-        message=f"This optimizer's steps have driven a {min(ops)} to where it passes no gradient.",
+        message=f"Training with this optimizer has pushed the inputs of a {min(ops)} into the range where its "
+        "gradient is zero.",
         location=owners[0].site.location,
         evidence=[finding.message, *finding.evidence],
         related=related((f"the {min(ops)}", finding.location), *finding.related, besides=owners[0].site.location),
@@ -74,5 +75,8 @@ class Silences:
                     latest.site.location,
                     [timeline.name_of(key) for key in latest.keys],
                     f"Run check again with --steps {since.call + 10} to name the operation that passes no gradient.",
-                    [f"That lasted for {count:,} steps, to the end. The loss is {latest.loss[0]:.3g}."],
+                    [
+                        f"The gradients were zero in each of the last {count:,} steps. "
+                        f"The loss was {first_loss:.3g} at first, and is now {latest.loss[0]:.3g}."
+                    ],
                 )

@@ -16,6 +16,6 @@ def leak_finding(trace: Trace, kind: str, leak: Leak, message: str, evidence: st
     lines += related(library_line(leak.site))
     severity = "error"
     if leak.looks_meant is not None:
-        severity, message = "note", f"{message} That may be meant: {leak.looks_meant}."
+        severity, message = "note", f"{message} That may be deliberate: {leak.looks_meant}."
     finding = Finding(kind, severity, message, location, parameters_behind(trace, trace.roots), fix, [evidence], lines)
     return at_nodes(finding, trace, nodes_at(trace, leak.site)[:1])  # the leak begins in the first block

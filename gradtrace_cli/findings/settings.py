@@ -16,7 +16,7 @@ from gradtrace_cli.model.errors import GradtraceError
 from gradtrace_cli.model.trace import Location
 
 _KEYS = ("ignore",)
-_COMMENT = re.compile(r"#\s*gradtrace\s*:\s*ignore\b\s*(?:\[([^\]]*)\]?)?", re.IGNORECASE)
+_COMMENT = re.compile(r"(?i)#\s*gradtrace\s*:\s*ignore\b(?:\s*\[(?P<kinds>[^\]]*)\]?|(?P<slip>\(|\s*=))?")
 
 
 def project_ignores(start: Path, kinds: Collection[str]) -> list[Ignore]:
@@ -52,20 +52,19 @@ def _ignore_list(table: Any, path: Path) -> list[str]:
 
 def kinds_silenced_at(location: Location | None) -> Collection[str]:
     """Those that a comment on a line names. With no list, it silences every kind."""
-    comment = _COMMENT.search(location.text) if location else None
-    if comment is None:
-        return ()
-    if comment[1] is None:
-        return EVERY_KIND
-    return [known_kind(word, EVERY_KIND, str(location)) for word in re.findall(r"[^\s,;'\"]+", comment[1])]
+    kinds: list[str] = []
+    for comment in _COMMENT.finditer(location.text if location else ""):
+        if comment["slip"]:  # it would pass for a comment with no list, and silence more than was meant
+            raise GradtraceError(f"{location}: the kinds go in square brackets, as in `# gradtrace: ignore[cut]`.")
+        words = EVERY_KIND if comment["kinds"] is None else re.findall(r"[^\s,;'\"]+", comment["kinds"])
+        kinds += [known_kind(word, EVERY_KIND, str(location)) for word in words]
+    return kinds
 
 
 def check_comments_in(script: Path) -> None:
     """So that a misspelt kind is an error before the script has run, and not after."""
-    with (
-        suppress(OSError, SyntaxError, UnicodeError, tokenize.TokenError),
-        script.open("rb") as file,
-    ):  # Python will say
+    # If the script cannot be read, Python will say why when it runs.
+    with suppress(OSError, SyntaxError, UnicodeError, tokenize.TokenError), script.open("rb") as file:
         for token in tokenize.tokenize(file.readline):
             if token.type == tokenize.COMMENT:
                 kinds_silenced_at(Location(str(script), token.start[0], text=token.string))

@@ -93,7 +93,7 @@ class LeafHistory:
     def reported(self, miss: Miss, is_fault: bool = True) -> Finding:
         finding = about(miss.finding, self.name or "(unnamed)", severity=None if is_fault else "note")
         if self.good_steps:
-            finding.evidence = [*finding.evidence, f"This began after step {self.good_steps}."]
+            finding.evidence = [*finding.evidence, f"The gradient arrived normally up to step {self.good_steps}."]
         return finding
 
 

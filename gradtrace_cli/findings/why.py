@@ -134,14 +134,14 @@ class Why:
 
     def _too_small(self, size: float, notes: list[Finding]) -> Finding:
         evidence = [
-            f"Element for element, the gradient of {self.name} is {size:.1g} times the median of its neighbours'."
+            f"The RMS of the gradient of {self.name} is only {size:.1g} times that of a typical gradient near the loss."
         ]
         for note in notes:
             if note.kind == "vanishing":
                 return replace(note, severity="warning", evidence=[*note.evidence, *evidence])
-        message = f"The gradient of {self.name} arrives, and is vanishingly small."
-        fix = f"`gradtrace paths --from {shlex.quote(self.name)}` shows its route, and "
-        fix += "`gradtrace grads` where it shrinks."
+        message = f"The gradient of {self.name} is not zero, but it is far smaller than the others."
+        fix = f"Run `gradtrace paths --from {shlex.quote(self.name)}` to see which operations it passes, and "
+        fix += "`gradtrace grads` to see at which of them it shrinks."
         return Finding("vanishing", "warning", message, self._made_at, [self.name], fix, evidence)
 
 

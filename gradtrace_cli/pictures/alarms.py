@@ -26,7 +26,7 @@ _WORDS = {
     "loss_misuse": "the loss is misused here",
     "vanishing": "the gradient vanishes",
     "exploding": "the gradient explodes",
-    "label_shift": "the targets are out of step",
+    "label_shift": "the labels are shifted wrongly",
     "padding": "padding counts here",
     "accumulation": "weighs samples by their micro-batch",
     "batches": "the batches misrepresent the data",

@@ -203,7 +203,7 @@ class Captions:
             caption.lines[-1] = (f"and {len(names) - _MOST_LISTED + 1:,} more", "ink")
         ink = "faint" if self._faulted.isdisjoint(box.tensors) else "alarm"
         if box.tensors[0] in trace.roots:
-            caption.lines.append(("has no history, so no gradient starts", ink))
+            caption.lines.append(("does not require grad, so no gradient starts", ink))
         elif any(link.source is box for link in self._scene.links):
             caption.lines.append(("no gradient arrives", ink))
         else:

@@ -59,7 +59,14 @@ class AncestryQuestion(Question[Ancestry]):
     Exits with 0 for yes and 1 for no.
     """
 
-    names: Annotated[list[str], Flag("--from", "NAME", "The earlier tensor. Repeat it to find double counting.")]
+    names: Annotated[
+        list[str],
+        Flag(
+            "--from",
+            "NAME",
+            "The earlier tensor. Give several to learn whether adding their gradients counts a path twice.",
+        ),
+    ]
     save: Save = None
     needs_graph = False
     one_pass = True

@@ -19,7 +19,7 @@ from gradtrace_cli.queries.inquiry import Inquiry
 from gradtrace_cli.queries.printing import CsvOnly, Flat, Hidden, Joined, Rows
 from gradtrace_cli.queries.question import Answer, Flag, Question, Save
 
-_TOP = Flag("--top", "N", "Only the N most interesting junctions. The table shows 4 kinds.", least=1)
+_TOP = Flag("--top", "N", "Show only the N most notable tensors at which gradients are summed. Default: 4.", least=1)
 
 
 @dataclass

@@ -119,10 +119,12 @@ def compare_histories(a: History, b: History, rtol: float | None, live: str) -> 
     names, rounding = _names_in_a(a, b), _Rounding(a, rtol)
     first, last_alike, compared, is_exact = None, 0, 0, True
     differences: list[Difference] = []
-    left_out = [NotCompared("the direction of gradients and updates", f"a history holds norms. `{live}` compares it")]
+    left_out = [
+        NotCompared("the direction of gradients and updates", f"a history holds only norms. `{live}` compares it")
+    ]
     for ours, theirs in pairs:
         if rtol is None and rounding.tolerance("grad_norm") > _APART:
-            reason = f"by then the runs had drifted {rounding.largest:.1%} apart, step by step as rounding does"
+            reason = f"by then the runs had drifted {rounding.largest:.1%} apart, gradually, as rounding makes them do"
             left_out.insert(0, NotCompared(f"the steps after {last_alike:,}", reason))
             break
         every, compared = list(_differences(a, ours, b, theirs, names)), compared + 1

@@ -180,4 +180,6 @@ class Inquiry:
         return found
 
     def needs_graph(self, what: str) -> GradtraceError:
-        return GradtraceError(f"{what} needs the live graph, and this trace keeps only numbers. {self._how_to_run}")
+        return GradtraceError(
+            f"{what} needs a run of the script, since a saved trace cannot run backward again. {self._how_to_run}"
+        )

@@ -83,7 +83,9 @@ class PathsQuestion(Question[Paths]):
     by: Annotated[By, Flag("--by", None, "A row for each path, direct use, or number of modules crossed.")] = "path"
     top: Annotated[int, Flag("--top", "K", "Rows for this many of the largest paths; 0 for only the sums.", 0)] = 10
     via: Annotated[list[str] | None, Flag("--via", "NAME", "Only paths through this tensor, module or line.")] = None
-    avoid: Annotated[list[str] | None, Flag("--avoid", "NAME", "Only paths that go around it.")] = None
+    avoid: Annotated[
+        list[str] | None, Flag("--avoid", "NAME", "Only paths that avoid this tensor, module or line.")
+    ] = None
     count: Annotated[list[str] | None, Flag("--count", "GLOB", "The modules that --by length counts.")] = None
     save: Save = None
     needs_graph = False

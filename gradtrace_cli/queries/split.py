@@ -23,12 +23,18 @@ class SplitQuestion(Question[TermSplit | SampleSplit]):
 
     by: Annotated[Cause, Flag("--by", None, "A row for each term of the loss, or for each sample.")] = "term"
     of: Annotated[list[str] | None, Flag("--of", "GLOB", "Only these parameters or modules, or a tensor.")] = None
-    term: Annotated[list[str] | None, Flag("--term", "NAME", "A term, in place of those that are found.")] = None
+    term: Annotated[
+        list[str] | None, Flag("--term", "NAME", "Name a term of the loss yourself. It can be repeated.")
+    ] = None
     depth: Annotated[int | None, Flag("--depth", "N", "Only modules with at most N parts in their path.", 1)] = None
     at: Annotated[list[str] | None, Flag("--at", "NAME", "Split by sample here. Default: the model's output.")] = None
-    axis: Annotated[list[int] | None, Flag("--axis", "K", "Along this axis, such as 1 for tokens. It repeats.")] = None
+    axis: Annotated[
+        list[int] | None, Flag("--axis", "K", "Split along this axis, such as 1 for tokens. It can be repeated.")
+    ] = None
     top: Annotated[int | None, Flag("--top", "N", f"Rows for the N largest samples. Default: {DEFAULT_TOP}.", 1)] = None
-    norms: Annotated[bool, Flag("--norms", None, "Add those samples' own gradients, at a backward pass each.")] = False
+    norms: Annotated[
+        bool, Flag("--norms", None, "Add each listed sample's own gradient, which takes one backward pass each.")
+    ] = False
     detailed = True
 
     def __post_init__(self) -> None:

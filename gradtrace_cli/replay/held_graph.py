@@ -275,7 +275,9 @@ class LiveInquiry(Inquiry):
     def saved_storages(self) -> list[SavedStorage]:
         held = self._held
         if held.unusable is not None or not held.snapshot.storages.followed:
-            raise GradtraceError(held.unusable or "This run did not follow what was saved. `gradtrace memory` does.")
+            raise GradtraceError(
+                held.unusable or "This run did not record what was saved for backward. `gradtrace memory` does."
+            )
         return SavedMemory(held.snapshot, self.remarks).find()
 
     def _measure_anew(self, recorder: Recorder) -> None:

@@ -24,7 +24,9 @@ _UNSEEN_HOOKS = (
     "{:,} operations saved their tensors through hooks that were set outside the trace, or on one node. "
     "Those are not counted."
 )
-_SELECTIVE = "What a selective checkpoint's policy keeps is shown as recomputed, although it takes memory."
+_SELECTIVE = (
+    "The tensors that a selective checkpoint's policy keeps are shown as recomputed, although they take memory."
+)
 
 
 @dataclass

@@ -247,7 +247,7 @@ class Shares:
         count = 0
         with self._passes.edits_applied():
             for done, node in enumerate(blocked):
-                self._passes.progress("Following the flow, one pass for each branch", done, len(blocked))
+                self._passes.progress("Computing the shares, with one pass for each branch", done, len(blocked))
                 count += self._resolve_uses(node)
         names = self.obstacles
         if count and not self._factors.linear:

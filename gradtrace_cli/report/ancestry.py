@@ -54,7 +54,11 @@ class AncestryReport(Report[Ancestry]):
         grad = source.grad
         advice = f"`{shlex.join(['gradtrace', 'why', '--of', source.name])}` names the line."
         if source.is_indexed:
-            advice = "The paths join whole tensors, and not their elements." if grad and grad.finite else ""
+            advice = (
+                "The paths are those of the whole tensor, and not of the elements that the index picks."
+                if grad and grad.finite
+                else ""
+            )
         if grad is None:
             yield plain(f"But no gradient arrives. {advice}", "yellow")
         elif grad.norm == 0:

@@ -51,7 +51,7 @@ class DiffReport(Report[Diff]):
             return
         module = f"in {first.module}" if first.module and first.module != first.label else None
         where = ", ".join(str(part) for part in (first.op, module, first.location) if part)
-        yield plain(f"Going backward, the runs first part at {first.label} ({where}).", "bold")
+        yield plain(f"In the backward pass, the runs first differ at {first.label} ({where}).", "bold")
         if answer.leaves:
             table = Table("leaf", "only in", "in the other run")
             for leaf in self.shown(answer.leaves):

@@ -94,18 +94,18 @@ class FindingsReport(Report[Verdict]):
             by_reason[reason].append(kind)
         parts = [f"{', '.join(kinds)} ({reason})" for reason, kinds in by_reason.items()]
         if self.answer.was_stopped:
-            parts.append("the rest of the script (--steps N watches longer)")
+            parts.append("the rest of the script (--steps N runs it for longer)")
         if parts:
             yield plain(f"Not checked: {'; '.join(parts)}.", "dim")
 
     def _sound_gradient(self, descent: Descent, compared: Comparisons) -> Iterator[RenderableType]:
         verdict = "is fine" if compared.is_complete else "arrives"
         yield plain(f"The gradient of {descent.name} {verdict}: {grad_text(descent.grad)}.", "bold green")
-        yield plain(f"It comes by {plural(descent.path_count, 'path')}. The shortest: {descent.route}")
+        yield plain(f"It arrives by {plural(descent.path_count, 'path')}. The shortest is {descent.route}")
         if compared.size is not None:
-            yield plain(f"Its elements are {compared.size:.2g} times as large as those of a typical gradient near it.")
+            yield plain(f"Its RMS is {compared.size:.2g} times that of a typical gradient near the loss.")
         if compared.update is not None:
-            yield plain(f"A step changes it by up to {compared.update:.2g} of its size.")
+            yield plain(f"An optimizer step changes the tensor by up to {compared.update:.2g} times its norm.")
         elif compared.is_leaf:
             yield plain("No optimizer step was seen for it, so its update was not checked.", "dim")
 

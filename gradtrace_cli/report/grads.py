@@ -35,7 +35,7 @@ class GradsReport(Report[Grads]):
         else:
             yield from listing_blocks(answer.listing, self.limit, "tensor", {"made at": _made_at})
         if not answer.chosen and answer.groups is None and any(row.grad is None for row in answer.tensors):
-            yield plain("For a gradient of none, --of NAME finds it or says why there is none.", "dim")
+            yield plain("Where the gradient is `none`, --of NAME computes it or says why there is none.", "dim")
         in_full = answer.chosen and len(answer.tensors) <= _MOST_TENSORS_IN_FULL and answer.axis is None
         for row in answer.tensors:
             values = row.grad.values if row.grad else None

@@ -55,7 +55,9 @@ class HistoryDiffReport(Report[HistoryDiff]):
         answer, step = self.answer, first.step
         is_exact = answer.last_alike == step - 1
         when = f"at step {step:,}" if is_exact else f"after step {answer.last_alike:,} and by step {step:,}"
-        yield plain(f"The runs first part {when}{f', most in {first.parameter}' if first.parameter else ''}.", "bold")
+        yield plain(
+            f"The runs first differ {when}{f', most of all in {first.parameter}' if first.parameter else ''}.", "bold"
+        )
         if is_exact:
             yield plain(_MEANINGS[first.series])
         table = Table("series", "parameter", ">A", ">B", ">change")

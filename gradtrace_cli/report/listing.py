@@ -166,7 +166,7 @@ def _footnotes(listing: Listing[E], lines: Sequence[_Line[E]], noun: str, is_rol
     elif is_rolled:
         yield "Repeated layers share a row; --all lists each one."
     if any(line.factor for line in lines):
-        yield "An outlier has a row of its own, with its factor over the median of its kind."
+        yield "An outlier has its own row, with its ratio to the median of similar layers."
     if listing.with_stats and any(entry.weight_norm == 0 for line in lines for entry in line.members):
         yield "The ratio is ‖gradient‖ / ‖weight‖. A weight that is all zero has none."
 

@@ -56,7 +56,7 @@ class LiveDiffReport(Report[LiveDiff]):
         kinds = list(dict.fromkeys(f"{row.what}es" if row.what == "loss" else f"{row.what}s" for row in answer.results))
         what = " and ".join(filter(None, [", ".join(kinds[:-1]), *kinds[-1:]]))
         if answer.verdict == "identical":
-            yield plain(f"Identical: the {what} of {steps} agree to the bit.", "bold green")
+            yield plain(f"Identical: the {what} of {steps} agree bit for bit.", "bold green")
         elif answer.verdict == "rounding" and answer.rtol is not None:
             yield plain(f"Rounding: the {what} of {steps} agree within --rtol {answer.rtol:g}.", "bold green")
         elif answer.verdict == "rounding":
@@ -66,16 +66,18 @@ class LiveDiffReport(Report[LiveDiff]):
             yield plain(f"Undecided: {answer.reason}", "bold yellow")
         elif first is not None:
             when = "" if first.phase == "weights" and first.optimizer_step == 1 else f" of step {first.optimizer_step}"
-            yield plain(f"Different: the runs first part in {_PHASES[first.phase]}{when}{_at(first.step)}.", "bold red")
+            yield plain(
+                f"Different: the runs first differ in {_PHASES[first.phase]}{when}{_at(first.step)}.", "bold red"
+            )
 
     def _sensitivity(self) -> Iterator[RenderableType]:
         seen, finer = self.answer.smallest_seen, self.answer.smallest_seen_in_float32
         what = "output" if any(row.what == "output" for row in self.answer.results) else "gradient"
         if seen is not None and finer is not None:
-            coarse = f"only one of {size_text(seen)} or more" if seen < 1 else "hardly any"
+            coarse = f"would have to be {size_text(seen)} or more to show" if seen < 1 else "would hardly show"
             yield plain(
-                f"A change of {size_text(finer)} in any {what} would have been seen, with both sides in float32. Of "
-                f"a change that comes only with half precision, {coarse} would have been seen."
+                f"A change of {size_text(finer)} in any {what} would have been seen, with both sides in float32. "
+                f"A fault that exists only in half precision {coarse}."
             )
         elif seen is not None:
             yield plain(f"A change of {size_text(seen)} in any {what} would have been seen.")
@@ -98,11 +100,11 @@ class LiveDiffReport(Report[LiveDiff]):
         said = f"{first.measured} differs by {'at least ' * first.is_lower_bound}{size_text(first.change)}"
         if self.answer.rtol is not None:
             return f"{said}, with --rtol {self.answer.rtol:g}."
-        return f"{said}, where rounding moves it by {size_text(first.floor)}."
+        return f"{said}, and rounding explains only {size_text(first.floor)}."
 
     def _results(self) -> Iterator[RenderableType]:
         answer = self.answer
-        table = Table(">step", "compared", ">differ", "most in", ">change", ">floor")
+        table = Table(">step", "compared", ">differ", "largest in", ">change", ">rounding")
         for row in self.shown(answer.results):
             floor = "" if row.floor is None or answer.rtol is not None else size_text(row.floor)
             compared = row.what if row.what == "loss" else plural(row.tensors, row.what)

@@ -16,9 +16,9 @@ from gradtrace_cli.report.text import percent, plural
 
 _ROOM_FOR_NAMES = 24
 _SPARED = {
-    State.RECOMPUTED: "Checkpoints spare {}, which backward computes again.",
+    State.RECOMPUTED: "Checkpointing avoids keeping {}, which backward computes again.",
     State.OFFLOADED: "Hooks have moved {} off the device.",
-    State.PACKED: "Hooks spare {} by keeping a smaller form.",
+    State.PACKED: "Saved-tensor hooks avoid {} by keeping a smaller form.",
 }
 
 
@@ -64,7 +64,7 @@ class MemoryReport(Report[Memory]):
         held = plural(sum(bool(saved.storage.bytes) for row in answer.rows for saved in row.members), "tensor")
         total = decimal(answer.total_bytes)
         yield plain(
-            f"Saved for backward from {names_of_roots(self.trace)}: {total} in {held}, parameters aside", "bold"
+            f"Saved for backward from {names_of_roots(self.trace)}: {total} in {held}, without parameters", "bold"
         )
         if answer.rows:
             yield from ("", *self._table())

@@ -116,9 +116,12 @@ class PathsReport(Report[Paths]):
     def _advice(self) -> Iterator[str]:
         answer = self.answer
         if answer.adjustment is not None:
-            yield "The adjustment is what a hook, an edit or a custom backward changed, and no one path owns."
+            yield (
+                "The adjustment is a change made by a hook, an edit or a custom backward, "
+                "which belongs to no single path."
+            )
         if any(".{" in row.label or "#{" in row.label for row in answer.rows):
-            yield "Rows name only what other paths go around; {1-3} stands for each of 1 to 3."
+            yield "Rows name only the steps that tell the paths apart; {1-3} stands for each of 1 to 3."
         if not answer.exhaustive:
             yield "The numbers are exact. The ranking is a search, and may miss a larger path."
         if answer.remainder is None or not answer.rows:

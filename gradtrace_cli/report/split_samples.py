@@ -63,7 +63,11 @@ class SamplesReport(Report[SampleSplit]):
             return plain("The gradient is zero.", "yellow")
         bad = [part.label for part in self.answer.parts if not part.finite]
         if not bad:
-            return plain("The gradient is not finite, but every part of it that arrives there still is.", "red")
+            return plain(
+                "The gradient is not finite, but it still is at the tensor that was split, "
+                "so no one sample can be blamed.",
+                "red",
+            )
         which = "all" if len(bad) == len(self.answer.parts) else some_of(bad, self.limit or len(bad))
         return plain(
             f"The gradient that arrives there is not finite for {plural(len(bad), self._noun)}: {which}.", "red"
@@ -98,7 +102,10 @@ class SamplesReport(Report[SampleSplit]):
         facts = [f"An even share would be {percent(_summed(parts) / len(parts))}."]
         if against:
             verb = "pulls" if len(against) == 1 else "pull"
-            facts.append(f"{len(against):,} {verb} against the step, with {percent(_summed(against))}.")
+            facts.append(
+                f"{plural(len(against), self._noun)} {verb} against the total, "
+                f"with a share of {percent(_summed(against))}."
+            )
         if silent:
             facts.append(f"{silent:,} {'has' if silent == 1 else 'have'} no share at all.")
         yield plain(" ".join(facts))
@@ -110,8 +117,11 @@ class SamplesReport(Report[SampleSplit]):
     def _hints(self) -> Iterator[str]:
         answer = self.answer
         if len({place.positions for place in answer.places}) < len(answer.places):
-            yield f"A {self._noun} is the same index of each tensor of its size; --at NAME takes just one."
+            yield f"Several tensors have this axis, and a {self._noun} is the same index in each. --at NAME picks one."
         if answer.rest is not None:
-            yield f"The rest passes through no {self._noun}: it is that of a weight decay, say, or of later layers."
+            yield (
+                f"The rest of the gradient belongs to no {self._noun}. It may come from a weight penalty, "
+                "or from later layers."
+            )
         if len(answer.parts) > len(self.shown(answer.parts)):
             yield "--top N and --all show more."

@@ -125,12 +125,15 @@ class TermsReport(Report[TermSplit]):
                 yield plain(f"The gradient of {_title(part)} is not finite. `gradtrace check` names the line.", "red")
         for cut in answer.constants:
             where = f" at {cut.location}" if cut.location else ""
-            yield plain(f"A value that was cut by {cut.how}{where} is added too. It gives no gradient.", "yellow")
+            yield plain(
+                f"The loss also adds a value that left the graph by {cut.how}{where}, which gives no gradient.",
+                "yellow",
+            )
         for drowned in self.shown(answer.drowned):
             where = _inside(drowned.module) if drowned.module else "where both act"
             times = f"{drowned.ratio:,.0f}" if drowned.ratio < 1e6 else number(drowned.ratio)
             weak, strong = titles[drowned.term], titles[drowned.by]
-            yield plain(f"{weak} is drowned {where}: {strong} pulls {times} times as hard.", "yellow")
+            yield plain(f"{weak} is drowned out {where}: the gradient of {strong} is {times} times as large.", "yellow")
         if (conflict := answer.conflict) is not None:
             pair = " and ".join(titles[term] for term in conflict.terms)
             where = f" most {_inside(conflict.module)}" if conflict.module else ""

@@ -69,7 +69,7 @@ def verdict_of(state: RunState) -> Verdict:
 def why_not_rerun(state: RunState) -> str | None:
     """Why the script cannot be run a second time, if so."""
     if state.options.write or state.options.write_to:
-        return "it writes for real"
+        return "--write or --write-to lets it change your files"
     if state.standard_input is not None and state.standard_input.was_read:
         return "it has read its standard input"
     if state.ranks.count > 1:
@@ -139,5 +139,5 @@ def _together(by_rank: dict[int, list[Finding]], count: int) -> list[Finding]:
     for finding in together:
         having = [str(rank) for rank in by_rank if (finding.kind, finding.location) in causes[rank]]
         if len(having) < count:
-            finding.evidence = [*finding.evidence, f"Only on rank {', '.join(having)}."]
+            finding.evidence = [*finding.evidence, f"This happens only on rank {', '.join(having)}."]
     return together

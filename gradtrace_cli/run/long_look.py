@@ -94,7 +94,9 @@ class LongLook(Probe):
 
     def graph_capture_began(self) -> None:
         if self.agreement is not None:
-            self._state.remarks.add("The script was stopped where it captures a CUDA graph, which cannot be seen into.")
+            self._state.remarks.add(
+                "The script was stopped where it captures a CUDA graph, since gradtrace cannot see inside one."
+            )
             self._stop()
 
     @property

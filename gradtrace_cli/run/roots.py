@@ -36,7 +36,9 @@ def graph_at_end(paused: PausedProgram, options: RunOptions) -> Graph:
     """For a script that has ended with no backward call. Raises UnknownNameError if the root names nothing."""
     to = options.to or ["loss"]
     graph = hold_graph(paused, to, options)
-    graph.held.trace.remarks.append(f"The script ended without a backward call, so the root is {', '.join(to)}.")
+    graph.held.trace.remarks.append(
+        f"The script ended without a backward call, so the gradients are those of {', '.join(to)}."
+    )
     return graph
 
 

@@ -72,8 +72,8 @@ class WatchedRun(msgspec.Struct):
             return None
         seeds = ",".join(map(str, self.seeds))
         reason = self.files.why_gone() or (
-            f"it had --seed {seeds}. With the same seed, the script may resume from a checkpoint, or draw numbers that "
-            "no seed governs"
+            f"it had --seed {seeds}. With the same seed, the script may resume from a checkpoint, or use random "
+            "numbers that no seed controls"
         )
         return (
             f"Warning: this is not the step that `watch` saw. The loss of call {call:,} was "

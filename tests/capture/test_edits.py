@@ -103,7 +103,7 @@ def test_clipping_an_edge_that_several_paths_share_is_the_adjustment(write, grad
 @pytest.mark.parametrize(
     ("edit", "said"),
     [
-        ("a via b: zero", "matches no edge"),
+        ("a via b: zero", "has nothing to change"),
         ("x via nope: zero", "Nothing is called 'nope'"),
         ("x via a", "not of the form"),
         ("x via a: double", "no action 'double'"),

@@ -30,6 +30,7 @@ def faulty(write):
         "  #gradtrace:ignore[ zero , CUT ]",
         "  # noqa  # GradTrace: Ignore [future-leak, cut]  since it is meant",
         "  # gradtrace: ignore",
+        "  # gradtrace: ignore[zero]  # gradtrace: ignore[cut]",
     ],
 )
 def test_a_comment_silences_its_line(gradtrace, faulty, comment):
@@ -76,6 +77,7 @@ def test_the_nearest_table_above_the_script_counts(gradtrace, faulty, write, set
         ("[tool.gradtrace]\nignore = 3", "", "takes a list"),
         ("[tool.gradtrace\n", "", "Cannot read"),
         ("", "  # gradtrace: ignore[cutt]", "train.py:4: there is no kind 'cutt'. Did you mean cut?"),
+        ("", "  # gradtrace: ignore(zero)", "train.py:4: the kinds go in square brackets"),
     ],
 )
 def test_a_slip_is_an_error_before_the_script_runs(gradtrace, faulty, write, settings, comment, said):
@@ -97,7 +99,8 @@ def test_concise_is_one_line_for_each_finding(gradtrace, faulty):
     faulty()
     result = gradtrace("check train.py --format concise")
     first, summary = result.out.splitlines()
-    assert first == "train.py:4: error[cut] .detach() cuts the value off from its history."
+    said = ".detach() takes this tensor out of the autograd graph, so no gradient flows back through it."
+    assert first == f"train.py:4: error[cut] {said}"
     assert (result.code, summary) == (1, "1 finding in 3 backward calls and 3 optimizer steps.")
     assert gradtrace("check train.py --format CONCISE --ignore cut").out.endswith("steps, 1 silenced.\n")
 
@@ -108,7 +111,7 @@ def test_github_annotations_keep_the_users_text_as_text(gradtrace, faulty, folde
     result = gradtrace("check", "a,b::c 100%\n::stop-commands::x/train.py", "--format", "github")
     annotation, _ = result.out.splitlines()
     file = "work/a%2Cb%3A%3Ac 100%25%0A%3A%3Astop-commands%3A%3Ax/train.py"
-    assert annotation.startswith(f"::error file={file},line=4,title=gradtrace (cut)::.detach() cuts")
+    assert annotation.startswith(f"::error file={file},line=4,title=gradtrace (cut)::.detach() takes")
     assert "%0AFix: " in annotation
 
 

@@ -75,14 +75,14 @@ def test_rtol_takes_the_place_of_the_floors(gradtrace, write):
     loose, tight = (gradtrace(f"diff train.py --b-args 1.001 --rtol {rtol} --json") for rtol in (0.01, 1e-4))
     assert (loose.code, loose.json["verdict"], loose.json["rtol"]) == (0, "rounding", 0.01)
     assert (tight.code, tight.json["first"]["line"]) == (1, 9)
-    assert "jittered" not in loose.err + tight.err
+    assert "to measure rounding" not in loose.err + tight.err
 
 
 def test_the_table_leads_with_the_verdict_and_the_place(gradtrace, write):
     write(SMALL)
     result = gradtrace("diff train.py --b-args 1.03")
     assert result.out.splitlines()[:4] == [
-        "Different: the runs first part in the forward pass of step 1, at out (mul).",
+        "Different: the runs first differ in the forward pass of step 1, at out (mul).",
         "",
         "B  train.py:9",
         "     out = model(x) * scale",

@@ -35,7 +35,7 @@ for _ in range(3):
         (F.cross_entropy(net(a), b) / 3).backward()  # <- # fix: (F.cross_entropy(net(a), b) * len(a) / 16).backward()
     optimizer.step()
 """,
-        f"one of 2 terms weighed {1 / 6:.3g}, and one of 7 weighed {1 / 21:.3g}",
+        f"of 2 samples or tokens gave each a weight of {1 / 6:.3g}, and one of 7 gave each {1 / 21:.3g}",
     ),
     "a masked mean by hand, under a scaler": (
         """
@@ -48,7 +48,7 @@ for _ in range(3):
     scaler.step(optimizer)
     scaler.update()
 """,
-        "one of 2 terms weighed 0.5, and one of 8 weighed 0.125",
+        "of 2 samples or tokens gave each a weight of 0.5, and one of 8 gave each 0.125",
     ),
 }
 EVEN = {
@@ -133,7 +133,8 @@ a, b = next(iter(DataLoader(TensorDataset(rows, kinds), 8, shuffle=True)))
 for _ in range(5):
     learn(F.cross_entropy(net(a), b))
 """,
-    "a sampler that groups": "epoch(DataLoader(TensorDataset(rows, kinds), batch_sampler=torch.arange(288).view(-1, 8).tolist()))",
+    "a sampler that groups": "epoch(DataLoader(TensorDataset(rows, kinds), batch_sampler=torch.arange(288).view(-1, "
+    "8).tolist()))",
     "a rare class": "epoch(DataLoader(TensorDataset(rows, (torch.arange(288) > 285).long()), 8))",
     "the first score as the right one": """
 for a, _ in DataLoader(TensorDataset(rows, kinds), 8):
@@ -189,5 +190,7 @@ train(lambda: F.cross_entropy(net(x[:rows]), labels[:rows], reduction="sum") / {
     )
     verdict = json.loads(done.stdout)
     assert [found["kind"] for found in verdict["findings"]] == kinds
-    assert all("one of 4 terms weighed 0.25" in found["evidence"][0] for found in verdict["findings"])
+    assert all(
+        "of 4 samples or tokens gave each a weight of 0.25" in found["evidence"][0] for found in verdict["findings"]
+    )
     assert {"accumulation", "sample_leak"} <= set(verdict["checked"])

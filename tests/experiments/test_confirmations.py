@@ -184,7 +184,7 @@ def test_a_kind_is_listed_as_checked_only_if_its_test_ran(verdicts, name):
 
 
 @pytest.mark.parametrize(
-    ("start", "rate", "advice"), [(1, 5, "Lower the learning rate"), (300, 1e-3, "weights before it")]
+    ("start", "rate", "advice"), [(1, 5, "Lower the learning rate"), (300, 1e-3, "with smaller weights")]
 )
 def test_a_saturated_layer_is_put_down_to_the_steps_only_if_it_was_sound_at_first(verdicts, start, rate, advice):
     body = f"""
@@ -200,6 +200,9 @@ def test_a_saturated_layer_is_put_down_to_the_steps_only_if_it_was_sound_at_firs
 
 
 def test_a_wrong_form_is_measured_by_itself_beside_a_larger_term(verdicts):
-    body = "train(lambda: F.cross_entropy(enc(x).softmax(1), labels) + {} * head(enc(x)).square().sum(), enc, head, lr=1e-9)"
+    body = (
+        "train(lambda: F.cross_entropy(enc(x).softmax(1), labels) + {} * head(enc(x)).square().sum(), enc, "
+        "head, lr=1e-9)"
+    )
     alone, beside = (verdicts.of(script(body.format(weight)))["findings"][0]["confirmed"] for weight in (1e-9, 1e4))
     assert alone == beside and "degrees" in alone

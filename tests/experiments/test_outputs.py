@@ -6,7 +6,8 @@ import pytest
 from scenarios import script
 
 UNREACHABLE = {
-    "a sigmoid": "train(lambda: F.mse_loss(head(enc(x)).sigmoid(), y), enc, head)  # <- # fix: train(lambda: F.mse_loss(head(enc(x)), y), enc, head)",
+    "a sigmoid": "train(lambda: F.mse_loss(head(enc(x)).sigmoid(), y), enc, head)  # <- # fix: train(lambda: "
+    "F.mse_loss(head(enc(x)), y), enc, head)",
     "a ReLU in a Sequential, with a loss by hand": """
 net = nn.Sequential(enc, nn.Tanh(), nn.Linear(8, 4), nn.ReLU())  # <- # fix: net = nn.Sequential(enc, nn.Tanh(), nn.Linear(8, 4))
 train(lambda: ((net(x) - x) ** 2).mean(), net)
@@ -17,15 +18,20 @@ def step():
     return F.l1_loss(2 * action.squeeze(1), 5 * y[:, 0])  # fix: return F.l1_loss(20 * action.squeeze(1), 5 * y[:, 0])
 train(step, enc, head, lr=0.001)
 """,
-    "a softmax": "train(lambda: F.mse_loss(enc(x).softmax(1)[:, :4], x), enc)  # <- # fix: train(lambda: F.mse_loss(enc(x)[:, :4], x), enc)",
+    "a softmax": "train(lambda: F.mse_loss(enc(x).softmax(1)[:, :4], x), enc)  # <- # fix: train(lambda: "
+    "F.mse_loss(enc(x)[:, "
+    ":4], x), enc)",
     "a ReLU before a loss with logits": """
 def step():
     logits = enc(x).relu()  # <- # fix: logits = enc(x)
     return F.binary_cross_entropy_with_logits(logits, (x.repeat(1, 2) > 0).float())
 train(step, enc)
 """,
-    "labels of -1 and 1": "train(lambda: F.binary_cross_entropy_with_logits(head(enc(x)), y.sign()), enc, head)  # <- # fix: train(lambda: F.binary_cross_entropy_with_logits(head(enc(x)), (y > 0).float()), enc, head)",
-    "bounded logits": "train(lambda: F.cross_entropy(enc(x).tanh(), labels), enc)  # <- # fix: train(lambda: F.cross_entropy(10 * enc(x).tanh(), labels), enc)",
+    "labels of -1 and 1": "train(lambda: F.binary_cross_entropy_with_logits(head(enc(x)), y.sign()), enc, "
+    "head)  # <- # fix: "
+    "train(lambda: F.binary_cross_entropy_with_logits(head(enc(x)), (y > 0).float()), enc, head)",
+    "bounded logits": "train(lambda: F.cross_entropy(enc(x).tanh(), labels), enc)  # <- # fix: train(lambda: "
+    "F.cross_entropy(10 * enc(x).tanh(), labels), enc)",
     "a code that is repeated for a decoder without memory": """
 series, where, decode = torch.randn(16, 5, 1), torch.randn(5, 8), nn.Sequential(nn.Linear(8, 8), nn.Dropout(), head)
 def step():
@@ -130,10 +136,13 @@ def test_targets_within_reach_are_checked_and_silent(verdicts, name):
 
 
 def test_the_range_and_the_least_error_are_right(verdicts):
-    body = "train(lambda: F.mse_loss(3 * head(enc(x)).sigmoid() - 1, torch.tensor([[-3.0], [1.0]]).repeat(8, 1)), enc, head)"
+    body = (
+        "train(lambda: F.mse_loss(3 * head(enc(x)).sigmoid() - 1, torch.tensor([[-3.0], [1.0]]).repeat(8, "
+        "1)), enc, head)"
+    )
     (found,) = verdicts.of(script(body))["findings"]
     assert "between -1 and 2, and 50% of the targets" in found["message"]
-    assert "is 50% of" in found["evidence"][1]  # half the targets miss by 2, and their variance is 4
+    assert "leaves 50% of" in found["evidence"][1]  # half the targets miss by 2, and their variance is 4
 
 
 @pytest.mark.parametrize("name", NO_PROGRESS)

@@ -204,7 +204,7 @@ checkpoint(lambda w: torch.dropout(w, 0.5, True).sin(), w, use_reentrant=False, 
         gradients += torch.autograd.grad(out.sum(), w)
     expected = (gradients[0] - gradients[1]).norm() / max(gradient.norm() for gradient in gradients)
     (found,) = verdicts.of(source)["findings"]
-    assert int(re.search(r"is (\d+)% off", found["confirmed"])[1]) == round(100 * expected.item())
+    assert int(re.search(r"differs from that one by (\d+)%", found["confirmed"])[1]) == round(100 * expected.item())
 
 
 def test_what_neither_experiment_can_run_is_not_called_checked(verdicts):

@@ -97,7 +97,7 @@ def test_the_view_puzzle_gets_a_plain_answer(gradtrace, write):
         result = gradtrace(f"{command} train.py")
         text = " ".join(result.out.split())
         assert result.code == 1 and "Traceback" not in result.err
-        assert "reports requires_grad=True, but has no history" in text and "| with torch.no_grad():" in text
+        assert "reports requires_grad=True, but has no grad_fn" in text and "| with torch.no_grad():" in text
 
 
 @pytest.mark.parametrize(

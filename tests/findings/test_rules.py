@@ -140,7 +140,7 @@ def test_under_a_scaler_a_nan_is_an_overflow_unless_it_is_at_a_pole(scale, value
     assert (finding.severity, finding.tensors) == (severity, ["weight"])
 
 
-@pytest.mark.parametrize(("by_gradient", "advice"), [(True, "Update it in place"), (False, "make it a leaf last")])
+@pytest.mark.parametrize(("by_gradient", "advice"), [(True, "Update it in place"), (False, "then make the leaf")])
 def test_the_fix_for_a_non_leaf_depends_on_whether_an_update_made_it(by_gradient, advice):
     graph, _, _, loss = head_only()
     [finding] = judge(NotLeaf, graph.backward(Misuse("grad", loss, line(12), by_gradient)))
@@ -154,7 +154,7 @@ def test_an_overwrite_names_the_writer_and_the_saver():
 
 
 @pytest.mark.parametrize(
-    ("name", "advice"), [("state", "`state = state.detach()`"), (None, "Detach what this line keeps")]
+    ("name", "advice"), [("state", "`state = state.detach()`"), (None, "Detach the tensor that this line keeps")]
 )
 def test_the_fix_for_a_freed_graph_names_only_what_can_be_assigned(name, advice):
     graph = Graph()

@@ -39,7 +39,9 @@ def test_check_blames_a_right_line_and_nothing_else(gradtrace, file):
 
 
 def test_a_fault_in_a_later_phase_needs_more_steps_and_the_clean_result_says_so(gradtrace):
-    assert "After call 10, only these" in " ".join(gradtrace("check", FOLDER / "vineyard_yield.py").out.split())
+    assert "After backward call 10, gradtrace looked only for: gradients that all become zero, NaN or inf," in " ".join(
+        gradtrace("check", FOLDER / "vineyard_yield.py").out.split()
+    )
     assert said(gradtrace("check", FOLDER / "vineyard_yield.py", "--steps", 20, "--json")) == [("stale_grad", 19)]
 
 
@@ -125,7 +127,7 @@ ACCUMULATING = """
 
 def test_check_waits_for_three_steps_unless_it_is_told_how_many_calls(gradtrace, write):
     write(script(ACCUMULATING))
-    assert "After call 49, only" in gradtrace("check train.py").out
+    assert "After backward call 49, gradtrace looked only" in gradtrace("check train.py").out
     result = gradtrace("check train.py --steps 5 --json")
     assert unchecked(result)["stale_grad"] == "no optimizer step was seen"
 

@@ -70,10 +70,10 @@ def test_what_needs_the_graph_prints_a_command_that_works(gradtrace, sample):
     gradtrace("record rnn.py -o run.gtrace -- --length 3")
     refused = gradtrace("paths run.gtrace --from read.bias --json")
     assert (refused.code, refused.json["error"]["kind"]) == (2, "usage")
-    assert "needs the live graph" in refused.err
+    assert "needs a run of the script" in refused.err
     assert gradtrace(refused.err.splitlines()[-1].strip().removeprefix("gradtrace ")).json["path_count"] == "3"
     for question in ("flow", "leaves --save g.safetensors", "leaves --to h#2", "leaves --edit 'h#2 via recur: zero'"):
-        assert "needs the live graph" in gradtrace(f"{question} run.gtrace").err
+        assert "needs a run of the script" in gradtrace(f"{question} run.gtrace").err
 
 
 def test_findings_are_kept(gradtrace, sample):

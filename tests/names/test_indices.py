@@ -153,7 +153,7 @@ def test_a_saved_trace_answers_for_the_gradients_that_it_keeps_whole(gradtrace, 
     refused = ["grads --of 'embedded[0]'", "grads --of embedded --along 1", "paths --by edge --from 'embedded[0]'"]
     for command in (*refused, "leaves --to logits", "leaves --to 'logits[1]'"):
         result = gradtrace(f"{command} run.gtrace")
-        assert (result.code, "needs the live graph" in result.err) == (2, True), command
+        assert (result.code, "needs a run of the script" in result.err) == (2, True), command
 
 
 def test_one_number_after_a_container_picks_a_layer_and_any_other_index_its_output(gradtrace, causal):

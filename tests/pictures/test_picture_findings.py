@@ -202,7 +202,7 @@ def test_a_recurrence_is_marked_for_its_fall_and_not_for_its_zero_first_state(sa
         "vanishing"
     ]
     seen = render("rnn.py -- --length 60")
-    reached = int(re.search(r"last (\d+) of 60", seen.text)[1])
+    reached = int(re.search(r"last\s(\d+)\sof\s60", seen.text)[1])
     assert marked(seen) == [f"h#{61 - reached}"]
     assert f"the gradient vanishes at recur#{60 - reached}" in seen.text
     assert "zero" not in seen.text
@@ -238,7 +238,7 @@ def test_a_vanishing_gradient_is_marked_where_it_falls_below_the_threshold_that_
     plain = run_plainly(write(source))
     norms = [grad.double().norm().item() for grad in torch.autograd.grad(plain["loss"], plain["outputs"])]
     seen = render("train.py")
-    threshold = float(re.search(r"(?:below|over)\s(\S+)\sof", seen.text)[1]) * norms[-1]
+    threshold = float(re.search(r"(?:below|more\sthan)\s(\S+)\s(?:times|of)", seen.text)[1]) * norms[-1]
     last_below = max(at for at, norm in enumerate(norms) if norm < threshold)
     assert 0 < last_below < len(norms) - 1
     assert marked(seen) == [f"h#{last_below + 2}"]  # h#1 is the input

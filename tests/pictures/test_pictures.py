@@ -129,7 +129,7 @@ def test_a_cut_is_drawn_between_what_it_starves_and_what_uses_it(sample, render)
     assert "encoder.weight" in seen.box("2 tensors")
     route = [("2 tensors", "features"), ("features", "cut by .detach()"), ("cut by .detach()", "head")]
     assert set(route) <= {line[:2] for line in seen.lines}
-    assert "cut by" in render("lost_gradient.py --from encoder.weight").notes
+    assert "cut off by" in render("lost_gradient.py --from encoder.weight").notes
 
 
 def test_a_root_with_no_history_shows_its_cut(write, render):
@@ -141,7 +141,7 @@ def test_a_root_with_no_history_shows_its_cut(write, render):
         loss.backward()
     """)
     seen = render("train.py")
-    assert "has no history" in seen.box("loss")
+    assert "does not require grad" in seen.box("loss")
     assert [earlier for earlier, later, *_ in seen.lines if later == "loss"] == ["cut by .item()"]
     assert "no gradient arrives" in seen.box("w")
 

@@ -63,7 +63,7 @@ def test_leaves_that_went_come_with_the_reason(diff):
         ("first.bias", "a"),
         ("first.weight", "a"),
     ]
-    assert "cut by .detach() (b.py:8)" in found["leaves"][0]["reason"]
+    assert "cut off by .detach() (b.py:8)" in found["leaves"][0]["reason"]
 
 
 def test_a_large_gradient_that_only_turns_is_seen(diff):

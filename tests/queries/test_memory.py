@@ -120,7 +120,7 @@ def test_a_checkpoint_shows_its_input_and_what_it_spares_and_is_not_run_again(gr
     expected = [("hidden", "checkpoint input", HIDDEN, 0), ("x", "held", X, 0), ("block.1", "recomputed", 0, INNER)]
     assert rows(answer, "name", "state", "bytes", "spared_bytes") == expected
     result = gradtrace("memory train.py")
-    assert (result.err.count("the block ran"), "Checkpoints spare 2.6 kB" in result.out) == (1, True)
+    assert (result.err.count("the block ran"), "Checkpointing avoids keeping 2.6 kB" in result.out) == (1, True)
 
 
 @pytest.mark.parametrize(

@@ -212,7 +212,7 @@ def test_a_drowned_term_is_judged_where_both_act(gradtrace, script):
     ratio = pytest.approx(float(large.norm() / small.norm()))
     expected = {"term": "small", "by": "fit", "ratio": ratio, "module": "trunk.0"}
     assert gradtrace("split train.py --json").json["drowned"] == [expected]
-    assert "small is drowned in trunk.0" in gradtrace("split train.py").out
+    assert "small is drowned out in trunk.0" in gradtrace("split train.py").out
 
 
 def test_the_module_of_most_conflict(gradtrace, script):
@@ -226,7 +226,7 @@ def test_the_module_of_most_conflict(gradtrace, script):
 
 def test_a_term_that_was_cut_and_one_that_is_not_finite_are_pointed_out(gradtrace, script):
     script(f"loss = {FIT} + {SIZE}.item()")
-    assert "cut by .item()" in gradtrace("split train.py").out
+    assert "left the graph by .item()" in gradtrace("split train.py").out
     script(f"fit = {FIT}\nbad = (0 * out).sqrt().mean()\nloss = fit + bad")
     assert [grad["norm"] == "nan" for grad in column(gradtrace("split train.py --json").json, "grad")] == [False, True]
     assert "The gradient of bad is not finite" in gradtrace("split train.py").out

@@ -80,7 +80,7 @@ def test_check_reports_once_what_only_one_rank_saw_although_ddp_would_hang(torch
     [finding] = json.loads(done.stdout)["findings"]
     assert done.returncode != 0
     assert (finding["kind"], finding["tensors"]) == ("unused", ["extra.weight", "extra.bias"])
-    assert "Only on rank 1." in finding["evidence"]
+    assert "This happens only on rank 1." in finding["evidence"]
 
 
 @needs_fsdp

@@ -116,7 +116,7 @@ def test_spawned_ranks_are_each_checked_and_one_of_them_talks(gradtrace_process,
     result = gradtrace_process("check train.py --json")
     (finding,) = result.json["findings"]
     assert (finding["kind"], finding["line"], result.code) == ("cut", line_of(path, "detach"), 1)
-    assert "Only on rank 1." in finding["evidence"]
+    assert "This happens only on rank 1." in finding["evidence"]
     assert not Path("after").exists()
 
 

@@ -89,7 +89,7 @@ DRIFTING = {
     "one rank writes": (
         {"after": "if step == 14 and rank: net[2].weight.data.mul_(0.5)"},
         STEP,
-        "other than the gradient.*2.weight part at step 15",
+        "other than the gradient.*2.weight begin to differ at step 15",
     ),
     "one rank loads": ({"wrap": "model = DDP(net); rank or nn.init.normal_(net[0].weight)"}, WRAP, "from the start"),
     "by hand, but not all": (

@@ -19,7 +19,8 @@ REENTRANT = {
     "inputs after it": ("head(again(block, h)).sum().backward(inputs=[head.weight])", None),
     "a gradient for what is inside": ("torch.autograd.grad(again(block, h).sum(), block.weight)", "not have been used"),
     "a closure that is used again": ("g = other(h)\n(again(lambda t: t * g, h) + g).sum().backward()", "second time"),
-    "a closure of two": ("g = other(x.repeat(1, 2))\nf = lambda t: t * g\nagain(f, again(f, h)).sum().backward()", "second time"),
+    "a closure of two": ("g = other(x.repeat(1, 2))\nf = lambda t: t * g\nagain(f, again(f, "
+"h)).sum().backward()", "second time"),
     "a closure that is used once": ("g = other(x.repeat(1, 2))\nagain(lambda t: t * g, h).sum().backward()", None),
     "a closure that saved nothing": ("g = other.bias + 1\n(again(lambda t: t * g, h) + g).sum().backward()", None),
     "a shared layer": ("again(block, again(block, block(h))).sum().backward()", None),
@@ -71,7 +72,8 @@ COMPILED = {
         None,
     ),
     "a penalty, with a graph break": (
-        f"@torch.compile(backend='aot_eager')\ndef fast(x):\n    g = enc(x).tanh()\n    print()\n    return head(g)\n{PENALTY}",
+        "@torch.compile(backend='aot_eager')\ndef fast(x):\n    g = enc(x).tanh()\n    print()\n    return "
+f"head(g)\n{PENALTY}",
         "double backward",
     ),
     "a penalty inside": (
@@ -80,11 +82,13 @@ COMPILED = {
     ),
     "a penalty, with no compiled backward": (f"{NET}fast = torch.compile(net, backend='eager')\n{PENALTY}", None),
     "a penalty on what is kept from the compiler": (
-        f"{NET}slow = torch.compiler.disable(lambda x: net(x))\nfast = torch.compile(lambda x: slow(x), backend='aot_eager')\n{PENALTY}",
+        f"{NET}slow = torch.compiler.disable(lambda x: net(x))\nfast = torch.compile(lambda x: slow(x), "
+f"backend='aot_eager')\n{PENALTY}",
         None,
     ),
     "a penalty on the original": (
-        f"{NET}fast = torch.compile(net, backend='aot_eager')\n(fast(x).sum() + slope(net(x), x).square().sum()).backward()",
+        f"{NET}fast = torch.compile(net, backend='aot_eager')\n(fast(x).sum() + slope(net(x), "
+"x).square().sum()).backward()",
         None,
     ),
     "a derivative that is only a target": (
@@ -112,7 +116,8 @@ torch.compile(Net(), backend='eager', fullgraph=True)(x).sum().backward()
         None,
     ),
     "one graph that branches on a value": (
-        "torch.compile(lambda t: enc(t) if t.sum() > 0 else -enc(t), backend='eager', fullgraph=True)(x).sum().backward()",
+        "torch.compile(lambda t: enc(t) if t.sum() > 0 else -enc(t), backend='eager', "
+"fullgraph=True)(x).sum().backward()",
         "Data-dependent",
     ),
 }  # fmt: skip
@@ -123,6 +128,6 @@ WITHOUT_HISTORY = {
     "put aside": (
         "kept = []\ndef both(t):\n    kept.append(other(t[None]))\n    return block(t)\n"
         "g = again(both, h)  # <-\nloss = head(g).sum() + kept[0].square().mean()",
-        "kept on the side",
+        "is stored elsewhere",
     ),
 }

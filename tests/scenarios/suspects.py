@@ -4,7 +4,7 @@
 CONFIRMED = {
     "a small term that pairs all samples": (
         "loss_misuse",
-        "turned by",
+        "degrees away",
         """
         def step():
             h = enc(x)
@@ -100,7 +100,7 @@ CONFIRMED = {
     ),
     "a part that is joined and then cut off": (
         "zero",
-        "This indexing drops all that depends on other.",
+        "This indexing discards every value that depends on other.",
         """
         other = nn.Linear(4, 8)
         def step():
@@ -139,7 +139,7 @@ CONFIRMED = {
     ),
     "first weights that are small": (
         "vanishing",
-        "Start the weights larger",
+        "Initialise the weights larger",
         """
         deep = nn.Sequential(*[nn.Linear(8, 8) for _ in range(8)])
         for layer in deep:
@@ -181,7 +181,7 @@ OTHER_ADVICE = {
         """,
     ),
     "a factor in each layer": (
-        "Look for a factor",
+        "Look for a constant",
         """
         deep = nn.ModuleList(nn.Linear(8, 8) for _ in range(8))
         for layer in deep:
@@ -200,7 +200,7 @@ OTHER_ADVICE = {
 CLEARED = {
     "a mean of two terms that were broadcast": (
         "loss_misuse",
-        "does not alter the gradient",
+        "the gradient is the same as without that",
         """
         def step():
             h = enc(x).square()
@@ -210,7 +210,7 @@ CLEARED = {
     ),
     "targets that are all the same": (
         "loss_misuse",
-        "does not alter the gradient",
+        "the gradient is the same as without that",
         "train(lambda: F.mse_loss(head(enc(x)), torch.ones(16)), enc, head)",
     ),
     "logits that are all positive": (

@@ -8,14 +8,17 @@ from gradtrace_cli.model.errors import Outcome
 def check(
     shared: Shared,
     steps: Steps = None,
-    until_nonfinite: Annotated[bool, option("--until-nonfinite", None, "Go on until the first NaN or inf.")] = False,
+    until_nonfinite: Annotated[
+        bool, option("--until-nonfinite", None, "Check every step in full, up to the first NaN or inf.")
+    ] = False,
     ignore: Ignore = None,
     style: Format = Style.full,
     rerun: Annotated[str | None, option("--rerun", "JSON", "What a first run came to.", hidden=True)] = None,
 ) -> Outcome:
-    """Watch a training script and name the lines that break it.
+    """Run a training script, and name the lines that keep it from learning.
 
-    The script trains for up to 500 steps or 30 seconds, with its writes diverted. Exits with 1 if there are findings.
+    The script trains for up to 500 steps or 30 seconds, and your files stay as they are. Exits with 1 if there are
+    findings. To silence one, put `# gradtrace: ignore[KIND]` on its line.
     """
     from gradtrace_cli.cli.checking import Check
 

@@ -9,7 +9,7 @@ from gradtrace_cli.model.errors import Outcome
 _NOT_OFFERED = ("target", "to", "step", "edit", "device", "train", "max_nodes")
 _AGAINST = (
     "A is the same script made plainer: eager, float32, float64, no-checkpoint, math (no fused attention, TF32 or "
-    "fused optimizer), cpu, or itself. It repeats."
+    "fused optimizer), cpu, or itself. It can be repeated."
 )
 
 
@@ -20,7 +20,8 @@ def diff(
         str | None, typer.Argument(metavar="A", help="The reference: a script, a model or a .gtrace file.")
     ] = None,
     second: Annotated[
-        str | None, typer.Argument(metavar="[B] [-- ARGUMENTS FOR BOTH]", help="What is held against it. Default: A.")
+        str | None,
+        typer.Argument(metavar="[B] [-- ARGUMENTS FOR BOTH]", help="What to compare with it. Default: A again."),
     ] = None,
     a_args: Annotated[str | None, option("--a-args", "WORDS", "The script's arguments on side A alone.")] = None,
     b_args: Annotated[str | None, option("--b-args", "WORDS", "The script's arguments on side B alone.")] = None,
@@ -30,15 +31,21 @@ def diff(
     against: Annotated[list[str] | None, option("--against", "HOW", _AGAINST)] = None,
     steps: Annotated[int | None, option("--steps", "N", "Optimizer steps to compare. Default: 3.", min=1)] = None,
     maps: Annotated[
-        list[str] | None, option("--map", "A=B", "Pair two modules that gradtrace cannot pair itself. It repeats.")
+        list[str] | None,
+        option("--map", "A=B", "Pair two modules that gradtrace cannot pair itself. It can be repeated."),
     ] = None,
     rtol: Annotated[
         float | None,
-        option("--rtol", "R", "The relative change to ignore. Default: what rounding is measured to be.", min=0),
+        option(
+            "--rtol",
+            "R",
+            "The relative change to ignore. Default: as much as rounding explains, which is measured.",
+            min=0,
+        ),
     ] = None,
     order: Annotated[str | None, typer.Option("--order-of-run", hidden=True)] = None,
 ) -> Outcome:
-    """Compare two runs, and name the line at which they part.
+    """Compare two runs, and name the first line at which they differ.
 
     They are two scripts, two sets of arguments, two git revisions, a script and a plainer version of itself, or two
     saved files. Exits with 1 if they differ, or if that cannot be decided.

@@ -13,11 +13,12 @@ def record(
         Path, option("-o --output", "FILE", "The .gtrace file. Under torchrun, each rank writes NAME.rankN.gtrace.")
     ],
     sources: Annotated[
-        list[str] | None, option("--from", "NAME", "An input to record the gradient of, though it needs none.")
+        list[str] | None,
+        option("--from", "NAME", "Also record the gradient of this input, which does not require grad."),
     ] = None,
     force: Force = False,
 ) -> Outcome:
-    """Save a trace that can be read later, without torch."""
+    """Save one backward call, to ask about later without torch."""
     from gradtrace_cli.cli.request import OutputFile, Request
     from gradtrace_cli.findings.ignoring import apply_ignores
     from gradtrace_cli.model.files import on_real_disk

@@ -21,11 +21,15 @@ def render(
     depth: Annotated[
         int | None, option("--depth", "N", "Open modules down to those with N parts in their path.", min=1)
     ] = None,
-    focus: Annotated[list[str] | None, option("--focus", "GLOB", "Open these modules and fold the rest.")] = None,
+    focus: Annotated[
+        list[str] | None, option("--focus", "GLOB", "Show the inside of these modules, and the others as one box each.")
+    ] = None,
     hide: Annotated[
         list[str] | None, option("--hide", "GLOB", "Leave out these modules, tensors or operations.")
     ] = None,
-    full: Annotated[bool, option("--full", None, "Fold nothing; with --depth, only unroll repeats.")] = False,
+    full: Annotated[
+        bool, option("--full", None, "Draw every operation. With --depth, draw every repeated layer.")
+    ] = False,
     seconds: Annotated[float, option("--layout-seconds", "S", "Give up on the layout after this long.")] = 60.0,
     megabytes: Annotated[int, option("--layout-memory", "MB", "Give the layout this much memory.", min=1)] = 2048,
 ) -> Outcome:

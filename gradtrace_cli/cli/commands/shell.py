@@ -8,7 +8,7 @@ from gradtrace_cli.model.errors import Outcome
 def shell(
     shared: Shared,
     sources: Annotated[
-        list[str] | None, option("--from", "NAME", "An input to ask about later, though it needs no gradient.")
+        list[str] | None, option("--from", "NAME", "An input to ask about later, which does not require grad.")
     ] = None,
 ) -> Outcome:
     """Run the script once, and ask one question after another.

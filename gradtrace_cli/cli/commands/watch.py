@@ -26,17 +26,20 @@ def watch(
     of: Annotated[list[str] | None, option("--of", "GLOB", "Show only these modules or parameters.")] = None,
     steps: Annotated[int | None, option("--steps", "N", "Stop the script after N optimizer steps.", min=1)] = None,
     until_alert: Annotated[bool, option("--until-alert", None, "Stop the script at the first alert.")] = False,
-    tensorboard: Annotated[Path | None, option("--tensorboard", "DIR", "Also write it for TensorBoard.")] = None,
+    tensorboard: Annotated[
+        Path | None, option("--tensorboard", "DIR", "Also write the history for TensorBoard.")
+    ] = None,
     track: Annotated[
         list[str] | None, option("--track", "NAME", "Also keep this scalar of the script's, such as reward.")
     ] = None,
     ignore: Annotated[
-        list[str] | None, option("--ignore", "KIND[:NAME]", "Accept alerts of a kind, or only for a module or a term.")
+        list[str] | None,
+        option("--ignore", "KIND[:NAME]", "Silence alerts of this kind, or only those for a module or a loss term."),
     ] = None,
 ) -> Outcome:
     """Follow a whole run, and say what went wrong first.
 
-    The script runs to its end, as it would alone, and what it writes is written. Exits with 1 if there are alerts.
+    The script runs to its end, as it would alone, and really writes its files. Exits with 1 if there are alerts.
     """
     from gradtrace_cli.cli.watching import follow
 

@@ -143,7 +143,9 @@ class Conversation:
         """Those who are used to a debugger type a variable's name."""
         name = text.strip()
         if Resolver(trace, Remarks()).knows(name):
-            return GradtraceError(f"{name} is a name, and no command. Try `grads --of {shlex.quote(name)}`.")
+            return GradtraceError(
+                f"{name} is a tensor's name, and not a command. Try `grads --of {shlex.quote(name)}`."
+            )
         near = difflib.get_close_matches(command, [*self._commands, *_OWN_COMMANDS])
         hint = f"Did you mean {', '.join(near)}?" if near else "`help` lists them."
         return GradtraceError(f"There is no command '{command}'. {hint}")

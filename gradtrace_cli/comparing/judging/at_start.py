@@ -26,11 +26,11 @@ def parting_at_start(trial: Trial, links: Sequence[Link]) -> Parting:
     lone = [weight for weight in lone_weights(trial.a.first, trial.b.ranks)[1] if weight.use is not None]
     if earlier is not None and any((weight.use or 0) < (b.use or 0) for weight in lone):
         return at_lone_weight(alignment, earlier)
-    evidence = [link.reason or "The sides draw other values."]
+    evidence = [link.reason or "A and B initialise it with different values."]
     if len(links) > 1:
         evidence.append(f"{len(links):,} weights differ in all.")
     spots = _where_it_began(alignment.a, link.a[0].index), _where_it_began(alignment.b, link.b[0].index)
-    return Parting("weights", b.step, *spots, link.change, epsilon_of(a.dtype, b.dtype), "It", evidence)
+    return Parting("weights", b.step, *spots, link.change, epsilon_of(a.dtype, b.dtype), "Its initial value", evidence)
 
 
 def _where_it_began(graph: Graph, index: int) -> Spot:

@@ -69,7 +69,7 @@ def between_values_and_weights(alignment: Alignment, gradients: list[Check], wor
             )
     ranks = len(a.run.ranks), len(b.run.ranks)
     if ranks != (1, 1):
-        said = f"The values get the right gradients, so look at how those of the {max(ranks)} ranks are combined."
+        said = f"The activations get the right gradients, so look at how those of the {max(ranks)} ranks are combined."
         return _at_weight(alignment, worst, _last_touch_or_call(a.step), _last_touch_or_call(b.step), said)
     return None
 

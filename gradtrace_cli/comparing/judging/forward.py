@@ -72,7 +72,7 @@ def forward_parting(alignment: Alignment, ours: int, theirs: int) -> Parting:
         later = b.values[gap.in_b]
         parting.change, parting.floor, parting.is_lower_bound = gap[:3]
         parting.measured = (
-            "It" if gap.in_b == theirs else f"The next value that both compute ({later.name or later.op})"
+            "This value" if gap.in_b == theirs else f"The next value that both compute ({later.name or later.op})"
         )
     return parting
 

@@ -27,7 +27,7 @@ _LEAST_SHARE = 0.1
 _CAUSES = {
     "hook": "{side} has a hook on it that changes the gradient.",
     "custom": "In {side} it comes from the backward of the custom Function {op}.",
-    "cut": "In {side} no gradient passes {op}, whose result has no history.",
+    "cut": "In {side} no gradient flows back through {op}, whose result does not require grad.",
     "compiled": "In {side} it comes from compiled code.",
 }
 

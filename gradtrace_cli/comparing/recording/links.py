@@ -93,7 +93,7 @@ def _is_same_law(a: Law, b: Law) -> bool:
 
 
 def _described(law: Law) -> str:
-    return f"from a {law.family} distribution with mean {law.mean:.4g} and deviation {law.deviation:.4g}"
+    return f"from a {law.family} distribution with mean {law.mean:.4g} and standard deviation {law.deviation:.4g}"
 
 
 def _other_sample(a: Tensor, b: Tensor) -> str:
@@ -109,7 +109,10 @@ def _other_sample(a: Tensor, b: Tensor) -> str:
     ranks = [torch.searchsorted(one.sort().values, both, right=True) for one in (a, b)]
     is_other_shape = float((ranks[0] - ranks[1]).abs().max()) > _DEVIATIONS * math.sqrt(count / 2) * 1.1
     if is_other_shape or _have_other_means(a, b) or _have_other_means(a.square(), b.square()):
-        return f"A's have mean {a.mean():.3g} and deviation {a.std():.3g}, and B's {b.mean():.3g} and {b.std():.3g}."
+        return (
+            f"A's have mean {a.mean():.3g} and standard deviation {a.std():.3g}, "
+            f"and B's {b.mean():.3g} and {b.std():.3g}."
+        )
     return ""
 
 

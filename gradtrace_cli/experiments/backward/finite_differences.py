@@ -168,7 +168,7 @@ def _trusted_slopes(
     if statistics.median(map(abs, slopes[0])) <= 1e-6 * statistics.median(map(abs, claimed)):
         return None
     if not steady:
-        raise CannotRun("its forward is too rough for finite differences")
+        raise CannotRun("its forward is not smooth enough for finite differences")
     return steady[0]
 
 

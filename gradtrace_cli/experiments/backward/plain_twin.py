@@ -95,7 +95,9 @@ class PlainTwin(RegionExperiment):
         if self._region.function is None:
             return "a hook inside changes the gradient" if self.real.is_hooked else None
         if plain is None or not plain.any() or _has_steps(self._tape, slot):
-            raise CannotRun(f"{self._region.function.__name__}: its forward has steps, which have no gradient")
+            raise CannotRun(
+                f"{self._region.function.__name__}: its forward has a step function, whose gradient is zero"
+            )
         if not self._is_derivative(slot, plain):
             raise CannotRun(f"{self._region.function.__name__}: plain autograd does not give its derivative")
         real, expected = self.real.samples[slot], copied_sample(plain)

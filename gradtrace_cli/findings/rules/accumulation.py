@@ -85,16 +85,17 @@ def _finding(marked: Finding, parts: list[Average], counts: list[float], how_oft
     return Finding(
         Accumulation.kind,
         "warning" if is_habit else "note",
-        f"Each {unit} takes its own mean here, so a sample or token weighs more where there are fewer of them.",
+        f"Each {unit} takes its own mean here, so the samples or tokens of a smaller one get more weight.",
         marked.location,
         marked.tensors,
-        f"Sum the losses, and divide by their number over {total}.",
+        f"Use reduction='sum', and divide by the number of samples or tokens in {total}.",
         [
-            f"In one step, one of {min(counts):,.4g} terms weighed {max(weights):.3g}, and one of {max(counts):,.4g} "
-            f"weighed {min(weights):.3g}: {max(weights) / min(weights):.3g} times less.",
+            f"In one step, a {unit} of {min(counts):,.4g} samples or tokens gave each a weight of {max(weights):.3g}, "
+            f"and one of {max(counts):,.4g} gave each {min(weights):.3g}, "
+            f"which is {max(weights) / min(weights):.3g} times less.",
             f"The weights were uneven in {how_often} steps.",
         ],
         related(library_line(parts[0].site)),
         marked.nodes,
-        f"The weights were measured in backward. In every {unit} they add up to the same, whatever its size.",
+        f"The weights were measured in backward. Every {unit} has the same total weight, whatever its size.",
     )

@@ -89,7 +89,7 @@ def _one_class(steps: list[list[Labels]]) -> Finding | None:
         "Pass shuffle=True." if first.loader else "Shuffle the samples at each epoch, as with torch.randperm.",
         [
             f"In {len(unlikely)} of {len(steps)} steps all labels were equal. The data has {len(classes)} classes.",
-            f"Shuffled, {rows} labels would be so by a chance of {max(chance, 1e-300):.0e}.",
+            f"In shuffled data, the chance of {rows} equal labels is {max(chance, 1e-300):.0e}.",
         ],
         related(("the loss is here", first.site.location), besides=location),
     )
@@ -146,7 +146,7 @@ def _why_repeated(batch: Batch, continues: bool) -> tuple[str, str]:
     if continues:
         return "This loader gives the same batch at every step.", "Make the data set's __getitem__ use its index."
     fix = "Make the iterator once, before the loop, or write `for batch in loader`."
-    return "This starts the loader anew at every step, and gets the same batch each time.", fix
+    return "This restarts the DataLoader at every step, and gets the same batch each time.", fix
 
 
 def _one_row(found: OneRow) -> Finding:
@@ -158,5 +158,5 @@ def _one_row(found: OneRow) -> Finding:
         [],
         "Keep the batch's axis, and index the one after it, as in output[:, -1].",
         [f"The first axis has the {found.rows} samples of the batch."],
-        confirmed="Replayed with every other row of the input replaced, the loss stayed the same.",
+        confirmed="In a rerun with all the other rows of the input replaced, the loss stayed the same.",
     )

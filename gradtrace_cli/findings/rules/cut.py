@@ -32,24 +32,27 @@ from gradtrace_cli.queries.common.describe import names_of_roots
 # For each kind of cut: what it does, and the fix.
 _WORDING = {
     "detach": (
-        "{how} cuts the value off from its history",
-        "Let this loss use the tensor without {how}.",
+        "{how} takes this tensor out of the autograd graph, so no gradient flows back through it",
+        "Compute this loss from the tensor itself, without {how}.",
     ),
-    "data": (".data gives the values without their history", "Use the tensor itself, without .data."),
+    "data": (
+        ".data takes this tensor out of the autograd graph, so no gradient flows back through it",
+        "Use the tensor itself, without .data.",
+    ),
     "number": (
-        "{how} turns a tensor into a number, which has no history",
+        "{how} takes the value out of the autograd graph, so no gradient flows back through it",
         "Keep it a tensor, and use torch's functions on it (torch.exp for math.exp, torch.stack for a list).",
     ),
     "numpy": (
-        "{how} takes the value out of PyTorch, and its history is lost",
+        "{how} takes the values out of PyTorch, so no gradient flows back through them",
         "Do this computation with torch's functions.",
     ),
     "rebuild": (
-        "{how} makes a new tensor from the values and drops their history",
+        "{how} makes a new tensor that is not connected to the graph, so no gradient flows back through it",
         "Use the computed tensor as it is. To put several together, use torch.stack or torch.cat.",
     ),
     "copy": (
-        "{how} copies the values without their history",
+        "{how} copies only the values, so no gradient flows back to where they came from",
         "Use the computed tensor directly. To run a module with computed weights, use torch.func.functional_call.",
     ),
     "discrete": (
@@ -61,28 +64,29 @@ _WORDING = {
         "Use .rsample() or gumbel_softmax, or train through log_prob as REINFORCE does.",
     ),
     "grad_mode": (
-        "{how} switches off the recording of history",
-        "Move the forward pass out from under it, or switch grad mode back on.",
+        "{how} stops autograd from recording these operations, so no gradient flows back through them",
+        "Run this part of the forward pass outside it, or under torch.enable_grad().",
     ),
     "checkpoint": (
-        "A reentrant checkpoint records no history when none of its inputs requires grad",
+        "A checkpoint with use_reentrant=True passes no gradient when none of its inputs requires grad",
         "Pass use_reentrant=False.",
     ),
     "checkpoint_list": (
-        "A reentrant checkpoint does not look inside a list or dict for inputs, and so records no history here",
+        "A checkpoint with use_reentrant=True does not look for inputs inside a list or dict, "
+        "so it passes no gradient here",
         "Pass each tensor as an argument of its own, or pass use_reentrant=False.",
     ),
     "checkpoint_result": (
-        "A reentrant checkpoint gives history only to the tensors that it returns alone or in a tuple, "
-        "and not to one that is in a list or dict, or is kept on the side",
+        "A checkpoint with use_reentrant=True passes gradients only for tensors that it returns alone or in a tuple, "
+        "and this one is in a list or dict, or is stored elsewhere",
         "Return that tensor in a tuple, or pass use_reentrant=False.",
     ),
     "truncated": (
-        "{how} drops the fractions and the history",
-        "Make the tensor that is written to with a float dtype.",
+        "{how} truncates the values, and no gradient flows back through them",
+        "Give the tensor that is written to a floating-point dtype.",
     ),
-    "derivative": ("{how} gives derivatives that have no history", "Pass create_graph=True."),
-    "no_create_graph": ("{how} gives gradients that have no history", "Pass create_graph=True."),
+    "derivative": ("{how} gives derivatives that cannot be differentiated again", "Pass create_graph=True."),
+    "no_create_graph": ("{how} gives gradients that cannot be differentiated again", "Pass create_graph=True."),
 }
 _LAYERS = operations.MATRIX_PRODUCTS | operations.RECURRENT_LAYERS
 
@@ -147,20 +151,20 @@ class CutHistory(Rule):
             return finding
         gain = f"{trial.leaf} gets a gradient of norm {trial.gain:.3g}"
         if trial.norm_before:
-            gain += f" on top of its present {trial.norm_before:.3g}"
-        return replace(finding, confirmed=f"In a replay that keeps the history here, {gain}.")
+            gain += f" in addition to the one that it has, of norm {trial.norm_before:.3g}"
+        return replace(finding, confirmed=f"In a rerun with the graph kept connected here, {gain}.")
 
 
 def _finding(trace: Trace, cut: Cut, others: Collection[Cut] = ()) -> Finding:
     what, fix = (text.format(how=cut.how) for text in _WORDING.get(cut.kind, _WORDING["rebuild"]))
     location, evidence = blamed_line(cut), []
     if is_bad_update(cut):
-        what = "This replaces a trainable tensor with a new one that has no history and does not require grad"
+        what = "This replaces a trainable tensor with a new one that does not require grad"
         fix = "Update it in place, as in `w -= lr * w.grad` under torch.no_grad()."
     if cut.view:
         evidence.append(
             "A view made while grad mode is off (a slice, expand, view or transpose) reports requires_grad=True, but "
-            "has no history. Whatever is computed from it reports False, though that operation is not at fault."
+            "has no grad_fn. Whatever is computed from it reports False, though that operation is not at fault."
         )
     lines = [library_line(cut.site), ("computed here", cut.op_site.location)]
     if cut.consumers:
@@ -168,15 +172,22 @@ def _finding(trace: Trace, cut: Cut, others: Collection[Cut] = ()) -> Finding:
     for index in trace.leaves:
         facts = trace.tensors[index].facts
         if facts and not facts.parameter and any(trace.cuts[at] is cut for at in facts.cuts):
-            evidence.append("Setting requires_grad=True afterwards silences the error, and brings no history back.")
+            evidence.append(
+                "Setting requires_grad=True afterwards silences the error, but does not reconnect the graph."
+            )
             lines.append(("a new leaf is made here", facts.site.location))
             break
     lines += [
-        (f"also cut by {other.how}", blamed_line(other))
+        (f"{other.how} stops the gradient too", blamed_line(other))
         for other in others
         if other is not cut and other.kind != "discrete"
     ][:2]
-    return Finding("cut", "error", f"{what}.", location, [], fix, evidence, related(*lines, besides=location))
+    return Finding("cut", "error", _sentence(what), location, [], fix, evidence, related(*lines, besides=location))
+
+
+def _sentence(text: str) -> str:
+    """One that begins with code, such as argmax(), keeps its small letter."""
+    return f"{text[0].upper()}{text[1:]}." if text.split()[0].isalpha() else f"{text}."
 
 
 def _makes_a_target(trace: Trace, cut: Cut) -> bool:
@@ -214,7 +225,7 @@ def _constant_terms(trace: Trace, learning: Collection[int]) -> Iterator[Finding
         if blamed is not None:
             finding = _with_names(trace, blamed, learning)
             if index not in trace.roots or index not in trace.leaves:
-                finding.message += f" So a term of {names_of_roots(trace)} is a constant, and trains nothing."
+                finding.message += f" That makes one term of {names_of_roots(trace)} a constant, which trains nothing."
             yield finding
 
 
@@ -235,7 +246,9 @@ def _partly_cut(trace: Trace, learning: Collection[int]) -> Iterator[Finding]:
         if cut.kind == "sample" and (not into_network or _is_scored(trace, cut, sources)):
             continue
         finding = _with_names(trace, cut, learning)
-        finding.message += f" The part of {names_of_roots(trace)} that depends on it trains nothing before it."
+        finding.message += (
+            f" The part of {names_of_roots(trace)} that depends on it does not train the layers before this line."
+        )
         yield replace(finding, severity="warning")
 
 

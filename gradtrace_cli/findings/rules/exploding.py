@@ -63,14 +63,17 @@ def _finding(seen: Backward, layers: list[Layer], at_start: bool) -> Finding | N
     if slope is None:
         return None
     location = weights_line(seen, slope)
-    fix = "Start these weights smaller, scale each residual branch down, or add normalisation. Clipping only hides it."
+    fix = (
+        "Initialise these weights smaller, scale each residual branch down, or add normalisation. "
+        "Clipping only hides it."
+    )
     if not at_start:
         location = optimizer_line(seen, slope)
-        fix = "It was not so at the first backward call. Lower the learning rate, or clip the gradient."
+        fix = "This came about in training. Lower the learning rate, or clip the gradient."
     finding = Finding(
         Exploding.kind,
         "error" if at_start else "warning",
-        f"The gradient explodes on its way back: it grows {slope.total:.1g} times.",
+        f"The gradient explodes: it grows by a factor of {slope.total:.1g} on its way back through these layers.",
         location,
         list(dict.fromkeys(trace.name_of(layer.leaf) for layer in slope.layers)),
         fix,

@@ -22,7 +22,7 @@ from gradtrace_cli.model.corridor import upstream
 from gradtrace_cli.model.evidence import Backward, Carried
 from gradtrace_cli.model.trace import Finding, Trace
 
-_RETAIN = "Add the losses and call backward once, or pass retain_graph=True here."
+_RETAIN = "Add the losses and call backward once, or pass retain_graph=True to the first backward call."
 
 
 class FreedGraph(Rule):
@@ -54,7 +54,7 @@ def _finding(trace: Trace, found: Carried, stepped: Collection[int]) -> Finding:
         fix = f"Compute {name} inside the loop, or detach it if nothing before it should learn."
     elif found.same_line:
         location = made
-        message = f"{name} carries the history of the previous step, which that step's backward has freed."
+        message = f"{name} is still attached to the previous step's graph, which that step's backward has freed."
         fix = f"{detach_between_steps(trace, found.tensor, name)}."
     elif found.tensor in trace.roots:
         location = this
@@ -62,7 +62,10 @@ def _finding(trace: Trace, found: Carried, stepped: Collection[int]) -> Finding:
         fix = "Remove one call, or pass retain_graph=True to the first."
     elif found.earlier_use is not None and stepped and behind.isdisjoint(stepped):
         location = line_with(found.earlier_use, name)
-        message = f"{name} goes into this loss with its history, so that loss's backward frees what the next one needs."
+        message = (
+            f"{name} goes into this loss without being detached, "
+            "so this loss's backward frees a graph that the next one needs."
+        )
         fix = f"Use {name}.detach() here." if is_assignable(trace, found.tensor, name) else "Detach it here."
     else:
         location = earlier

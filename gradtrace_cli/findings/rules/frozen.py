@@ -51,7 +51,7 @@ class Frozen(Rule):
             if not blamed:
                 name = label_of(trace, tensor)
                 message = f"Nothing that {name} was computed from requires grad."
-                fix = "Make the tensors to be learned with requires_grad=True, or as nn.Parameter."
+                fix = "Create the tensors that should learn with requires_grad=True, or as nn.Parameter."
                 yield Finding(self.kind, "error", message, consequence[1], [name], fix)
 
     def at_end(self, timeline: Timeline) -> Iterator[Finding]:
@@ -120,12 +120,12 @@ def _finding(state: LeafState) -> Finding:
         location, lines = state.unfreeze_attempt.location, related(("frozen here", location))
     elif state.freezing_default is not None:
         function, flag = state.freezing_default
-        message = f"{function} freezes its weight unless it is told not to."
-        fix = f"Pass {flag}=False, or {flag}=True if that is meant."
+        message = f"{function} sets requires_grad=False by default, so this weight does not learn."
+        fix = f"Pass {flag}=False to train it, or {flag}=True to show that it should stay frozen."
     elif facts.frozen_at is None:
-        message = "This tensor does not require grad, so it gets none."
-        fix = "Make it with requires_grad=True, or as an nn.Parameter."
+        message = "This tensor does not require grad, so it gets no gradient."
+        fix = "Create it with requires_grad=True, or as an nn.Parameter."
     else:
-        message = "requires_grad is switched off here."
+        message = "requires_grad is switched off here, so these tensors get no gradient."
         fix = "Leave it on, or switch it back on before the forward pass."
     return Finding(Frozen.kind, "error", message, location, [], fix, [], lines)

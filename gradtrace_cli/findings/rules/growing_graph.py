@@ -41,7 +41,11 @@ class GrowingGraph(Rule):
         self._follow_totals(seen)
         looped = [carried for carried in seen.all(Carried) if carried.same_line and not carried.made_once]
         if looped and seen.raised("overwritten"):
-            yield _carried(trace, looped, "That is why backward meets weights that have been stepped since.")
+            yield _carried(
+                trace,
+                looped,
+                "Backward failed because the optimizer has since changed the weights that those steps used.",
+            )
         if not seen.ran:
             return
         if not looped:
@@ -55,14 +59,14 @@ class GrowingGraph(Rule):
         fix = "Store .item() or .detach() instead, or do this under torch.no_grad()."
         for total in self._totals.values():
             if total.name in self._emptied:
-                bounded = "This keeps the graphs of several steps alive, until they are taken out again."
+                bounded = "This keeps the graphs of several steps alive, until they are removed from the container."
                 yield Finding(self.kind, "note", bounded, total.location, [total.name], fix)
                 continue
-            evidence = [f"{total.name} holds history from {total.calls} steps or more."]
+            evidence = [f"{total.name} holds the graphs of at least {total.calls} steps."]
             yield Finding(self.kind, "warning", message, total.location, [total.name], fix, evidence)
 
     def unchecked(self, timeline: Timeline) -> str | None:
-        return None if timeline.calls >= _CALLS_TO_SEE_GROWTH else f"it takes {_CALLS_TO_SEE_GROWTH} backward calls"
+        return None if timeline.calls >= _CALLS_TO_SEE_GROWTH else f"it needs {_CALLS_TO_SEE_GROWTH} backward calls"
 
     def _follow_totals(self, seen: Backward) -> None:
         trace, now = seen.trace, {total.name: total for total in seen.all(Accumulator)}
@@ -85,7 +89,7 @@ def _has_let_go(before: Accumulator, now: Accumulator | None) -> bool:
 def _carried(trace: Trace, carried: list[Carried], evidence: str) -> Finding:
     tensor = likeliest_carrier(trace, carried).tensor
     name = plain_names(trace, tensor)[0]
-    message = f"{name} carries its history into the next step, so each backward goes through all the earlier steps."
+    message = f"{name} is not detached between steps, so each backward goes through all the earlier steps."
     fix = f"{detach_between_steps(trace, tensor, name)}, and drop retain_graph=True."
     location = line_with(trace.site_of(tensor), name, assigned=True)
     lines = related(("the backward call", trace.site.location), besides=location)

@@ -30,7 +30,7 @@ class InPlace(Rule):
         for misuse in seen.all(Misuse):
             if seen.raised("leaf_overwritten") and misuse.operation != "grad":
                 name = label_of(seen.trace, misuse.tensor)
-                message = f"This writes in place to {name}, a leaf that requires grad, while history is being recorded."
+                message = f"This writes in place to {name}, a leaf that requires grad, outside torch.no_grad()."
                 fix = "Put the update under torch.no_grad(), or write to a clone."
                 yield Finding(self.kind, "error", message, misuse.site.location, [name], fix)
 
@@ -41,7 +41,7 @@ def _finding(trace: Trace, found: Overwrite) -> Finding:
     if found.how is not None:
         how = _SPELLED.get(found.how, found.how)
         message = (
-            f"This changes {next(iter(names), 'a tensor')} in place ({how}), and backward still needs its old value."
+            f"This changes {next(iter(names), 'a tensor')} in place ({how}), but backward still needs its old value."
         )
     fix = "Compute a new tensor instead (`y = y + x`, inplace=False), or .clone() it before writing."
     if found.by_optimizer:

@@ -32,11 +32,13 @@ class LabelShift(Rule):
 def _finding(shift: Shift) -> Finding:
     library = library_line(shift.loss)
     if shift.offset == 0:
-        message = "The model is causal, and each position is taught the token that it has just read."
+        message = (
+            "The labels are not shifted: each position of this causal model is trained to predict its own input token."
+        )
         fix = "Shift the targets by one: predict tokens[:, 1:] from tokens[:, :-1]."
         target = "the input at that same position"
     else:
-        message = f"Each position is taught the token {shift.offset} places ahead, and not the next one."
+        message = f"Each position is trained to predict the token {shift.offset} places ahead, instead of the next one."
         fix = "Shift the targets once, by one: the output at position t is compared with the input at t + 1."
         if library[1] is not None:
             fix = "Pass the inputs themselves as the labels. The library's loss shifts them."
@@ -46,10 +48,11 @@ def _finding(shift: Shift) -> Finding:
     finding.evidence = [f"At all {shift.positions:,} positions that can be compared, the target is {target}."]
     finding.related = related(("the loss is here", shift.loss.location), library, besides=location)
     finding.confirmed = (
-        f"The targets were read from the loss's gradient. With the token at position {shift.changed_position} "
+        "The loss's gradient shows which target each position has. "
+        f"In a rerun with the token at position {shift.changed_position} "
         "replaced, no earlier prediction changed, so the model is causal."
     )
     if shift.offset > 2 or not shift.has_memory:
         meant = "it may be a forecast" if shift.has_memory else "no position sees another, so it may not be a sequence"
-        finding.severity, finding.message = "note", f"{message} That may be meant: {meant}."
+        finding.severity, finding.message = "note", f"{message} That may be deliberate: {meant}."
     return finding

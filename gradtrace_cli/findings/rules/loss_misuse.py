@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from gradtrace_cli.findings.common import at_nodes, line_of_node, parameters_behind, related
+from gradtrace_cli.findings.common import at_nodes, line_of_node, parameters_behind, related, spoken
 from gradtrace_cli.findings.rule import Rule
 from gradtrace_cli.findings.timeline import Timeline
 from gradtrace_cli.model import operations
@@ -19,7 +19,7 @@ from gradtrace_cli.model.experiments import AllPairs, WrongForm
 from gradtrace_cli.model.trace import Finding, Site, Trace
 
 _FIXES = {
-    "logits": "Give it the values from before the {activation}. It applies that itself.",
+    "logits": "Pass the values from before the {activation}. {op} turns them into probabilities itself.",
     "log-probabilities": "Give it log_softmax of the logits.",
     "probabilities": "Give it softmax of the logits, or pass log_target=True with log_softmax.",
 }
@@ -52,7 +52,7 @@ class LossMisuse(Rule):
             finding, trial = _wrong_form(seen, form), self._forms.get(form.site)
             if trial is not None:
                 finding.confirmed = (
-                    f"Beside a replay that gives it {form.wants}, this term's gradient {_told(trial.change)}."
+                    f"Compared with a rerun that passes {form.wants}, this loss's gradient {_told(trial.change)}."
                 )
                 finding.severity = "note" if trial.change.is_same else finding.severity
             yield at_nodes(finding, seen.trace, [form.node if form.made_by is None else form.made_by])
@@ -80,11 +80,12 @@ def _all_pairs(trace: Trace, pairs: AllPairs) -> Finding:
     return Finding(
         LossMisuse.kind,
         "note" if pairs.spelled_out else "error",
-        f"This {pairs.op} pairs every sample with every other, and the loss averages over all the pairs.",
+        f"This {spoken(pairs.op)} broadcasts its operands, so it pairs every sample with every other, "
+        "and the loss averages over all the pairs.",
         pairs.site.location,
         parameters_behind(trace, trace.outputs[pairs.node]),
         "Give both the same shape, with .squeeze(-1) on the one or .unsqueeze(-1) on the other.",
-        [f"Shapes {first} and {second} broadcast to {pairs.result}: {terms:,} terms and not {count:,}."],
+        [f"Shapes {first} and {second} broadcast to {pairs.result}: {terms:,} terms instead of {count:,}."],
         related(("averaged here", trace.nodes[pairs.node].site.location), besides=pairs.site.location),
     )
 
@@ -94,12 +95,15 @@ def _after_trial(finding: Finding, pairs: AllPairs, trial: BroadcastTrial | None
         return finding
     when = " once the predictions are near their targets" if trial.is_at_other_values else ""
     finding.confirmed = (
-        f"Beside a replay with one term for each of the {math.prod(pairs.shapes[0]):,} samples, "
-        f"this term's gradient {_told(trial.change)}{when}."
+        f"Compared with a rerun that has one term for each of the {math.prod(pairs.shapes[0]):,} samples, "
+        f"this loss's gradient {_told(trial.change)}{when}."
     )
     if trial.change.is_same:
         finding.severity = "note"
-        finding.message = f"This {pairs.op} pairs every sample with every other, which does not alter the gradient."
+        finding.message = (
+            f"This {spoken(pairs.op)} broadcasts every sample against every other, "
+            "but the gradient is the same as without that."
+        )
     elif trial.change.is_parallel:
         finding.severity = "warning"
     return finding
@@ -108,22 +112,22 @@ def _after_trial(finding: Finding, pairs: AllPairs, trial: BroadcastTrial | None
 def _told(change: GradientChange) -> str:
     if change.is_same:
         return "is the same to within rounding"
-    direction = "has the same direction" if change.is_parallel else f"is turned by {change.angle:.3g} degrees"
+    direction = "has the same direction" if change.is_parallel else f"points {change.angle:.3g} degrees away"
     return f"is {change.ratio:.3g} times as large and {direction}"
 
 
 def _wrong_form(seen: Backward, form: WrongForm) -> Finding:
     trace, used = seen.trace, line_of_node(seen, form.node)
-    location, fix = used, _FIXES[form.wants].format(activation="activation")
+    location, fix = used, _FIXES[form.wants].format(activation="activation", op=form.op)
     if form.made_by is not None:
         location = line_of_node(seen, form.made_by)
-        fix = _FIXES[form.wants].format(activation=trace.nodes[form.made_by].op)
+        fix = _FIXES[form.wants].format(activation=trace.nodes[form.made_by].op, op=form.op)
     elif form.got == "probabilities" and form.operand == "input":  # no one activation made them, as in a mixture
         fix = "Give it their log, as in `(p + 1e-12).log()`."
     return Finding(
         LossMisuse.kind,
         "error" if operations.is_loss(form.op) else "warning",
-        f"{form.op} wants {form.wants} as its {form.operand}, and gets {form.got}.",
+        f"{form.op} expects {form.wants} as its {form.operand}, but gets {form.got}.",
         location,
         parameters_behind(trace, trace.outputs[form.node]),
         fix,

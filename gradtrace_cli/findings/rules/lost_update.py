@@ -82,7 +82,7 @@ class LostUpdate(Rule):
     def unchecked(self, timeline: Timeline) -> str | None:
         if max(timeline.stepped.values(), default=0) < _STEPS_TO_BE_SURE:
             return no_step_seen(timeline) or "only one optimizer step was seen"
-        return None if timeline.updates else "the parameters are sharded, or their gradients sparse or zero"
+        return None if timeline.updates else "the parameters are sharded, or their gradients are sparse or zero"
 
 
 def _overwritten(outcomes: Collection[UpdateOutcome]) -> Finding | None:
@@ -110,7 +110,7 @@ def _zero_rate(updates: Sequence[WeightUpdate], optimizer: OptimizerFacts, other
         location,
         [],
         fix,
-        [f"It was 0 in all {len(updates)} steps, with a gradient of RMS {updates[-1].grad_rms:.3g}."],
+        [f"It was 0 in all {len(updates)} steps, while the gradient's RMS was {updates[-1].grad_rms:.3g}."],
         related(("the optimizer", optimizer.site.location), besides=location),
     )
 
@@ -126,16 +126,17 @@ def _rounded_away(timeline: Timeline, key: int) -> Finding | None:
         return None
     # Another optimizer may round at random, or carry the remainder over.
     may_cure_itself = _is_warming_up(updates) or not last.is_stock
+    how_many = f"At most {moved:.1%} of the elements" if moved else "No element"
     least = _PRECISIONS[last.dtype] * last.weight_rms
     return Finding(
         LostUpdate.kind,
         "note" if may_cure_itself else "error",
-        f"These weights are {last.dtype}, which rounds their updates away.",
+        f"These weights are {last.dtype}, and their updates are too small for it, so they are rounded away.",
         (last.typed_at or timeline.leaves[key].facts.site).location,
         [],
         "Keep the weights in float32, and use torch.autocast for the arithmetic.",
         [
-            f"At most {moved:.0%} of {timeline.name_of(key)} moved in any of {len(updates)} steps. Weights of size "
+            f"{how_many} of {timeline.name_of(key)} changed in any of {len(updates)} steps. Weights of size "
             f"{last.weight_rms:.2g} need an update of about {least:.1g}, and the learning rate is {last.rate or 0:.2g}."
         ],
     )
@@ -150,7 +151,10 @@ def _too_small(updates: Sequence[WeightUpdate], optimizer: OptimizerFacts) -> Fi
         optimizer.site.location,
         [],
         "Raise the learning rate." if last.is_stock else "Update each parameter in place, or raise the learning rate.",
-        [f"Nothing moved in {len(updates)} steps. The rate is {last.rate or 0:.2g}, and RMS grad {last.grad_rms:.2g}."],
+        [
+            f"No weight changed in {len(updates)} steps. The learning rate is {last.rate or 0:.2g}, "
+            f"and the gradient's RMS is {last.grad_rms:.2g}."
+        ],
     )
 
 
@@ -164,10 +168,10 @@ def _stopped_for_no_reason(timeline: Timeline, stopped: dict[int, Motion]) -> Fi
         f"After step {then.step.number:,} this optimizer stops changing these weights, which still get a gradient.",
         now.step.site.location,
         [timeline.name_of(key) for key in stopped],
-        "Look in the optimizer's step for what it keeps from earlier steps, such as a list of parameters or a counter.",
+        "Check the state that the optimizer's step() keeps between calls, such as a list of parameters or a counter.",
         [
             f"At step {then.step.number:,}, a gradient of norm {then.grad:.3g} moved {timeline.name_of(key)} by "
-            f"{then.change:.3g}. At step {now.step.number:,}, one of {now.grad:.3g} moved it by 0."
+            f"{then.change:.3g}. At step {now.step.number:,}, one of norm {now.grad:.3g} did not move it."
         ],
         related(("the optimizer", timeline.optimizers[now.step.optimizer].site.location)),
         confirmed=f"The weights were compared before and after {motion.still_steps} later steps, and were the same.",
@@ -192,9 +196,10 @@ def _rate_ran_out(
         f"The learning rate falls to {now.rate:.2g}, and after step {last_moved:,} the weights no longer move.",
         (scheduled_at or optimizer.site).location,
         [timeline.name_of(key) for key in stopped],
-        "Check the schedule's total of steps, and whether it is meant to be stepped for each batch or each epoch.",
+        "Check the scheduler's total number of steps, and whether its step() belongs after each batch or each epoch.",
         [
-            f"The rate was {highest:.2g}. At step {now.step.number:,} the gradient of {timeline.name_of(key)} still "
+            f"The highest learning rate was {highest:.2g}. "
+            f"At step {now.step.number:,} the gradient of {timeline.name_of(key)} still "
             f"has a norm of {now.grad:.3g}."
         ],
         related(("the step", now.step.site.location)),

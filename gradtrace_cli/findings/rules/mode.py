@@ -67,7 +67,7 @@ def _trained_in_eval_mode(spells: list[EvalSpell], timeline: Timeline) -> Iterat
     assert first.evaluated_at is not None and first.trained_at is not None
     evidence = [f"{steps:,} optimizer steps trained it in eval mode, from step {first.after_step + 1:,} on."]
     if first.layers:
-        evidence.append(f"That mode changes its layers of these classes: {', '.join(first.layers)}.")
+        evidence.append(f"These of its layers behave differently in eval mode: {', '.join(first.layers)}.")
     deeds, location = " and ".join(first.lost), first.began_at.location
     yield Finding(
         MixedModes.kind,
@@ -75,9 +75,13 @@ def _trained_in_eval_mode(spells: list[EvalSpell], timeline: Timeline) -> Iterat
         f"This puts {first.kind} in eval mode for an evaluation, and training then goes on in that mode.",
         location,
         _names(first.keys, timeline),
-        "Call its train() after each evaluation.",
+        "Call .train() on it after each evaluation.",
         evidence,
-        related(("evaluated", first.evaluated_at.location), ("trained", first.trained_at.location), besides=location),
+        related(
+            ("evaluated here", first.evaluated_at.location),
+            ("trained here", first.trained_at.location),
+            besides=location,
+        ),
         confirmed=f"A training pass {deeds} in train mode, and one in eval mode did not." if deeds else None,
     )
 
@@ -108,9 +112,16 @@ def _in_train_mode(evaluation: Evaluation, effects: list[TrainingEffect], names:
         f"This evaluates {evaluation.kind} in train mode, so the evaluation {' and '.join(deeds)}.",
         location,
         names,
-        "Call its eval() before the evaluation, and its train() afterwards.",
-        ["Grad mode is off, and the result is held against targets. No loss that is trained on depends on it."],
-        related(("scored", evaluation.scored_at.location), (effects[0].op, effects[0].site.location), besides=location),
+        "Call .eval() on it before the evaluation, and .train() afterwards.",
+        [
+            "This forward pass is an evaluation: it runs without grad, its result is compared with targets, "
+            "and no training loss uses it."
+        ],
+        related(
+            ("compared with targets here", evaluation.scored_at.location),
+            (effects[0].op, effects[0].site.location),
+            besides=location,
+        ),
         confirmed=" ".join(dict.fromkeys(filter(None, map(_measured, effects)))) or None,
     )
 
@@ -172,9 +183,10 @@ def _never_updated(evaluations: list[Evaluation], timeline: Timeline) -> Iterato
         else "Update it in place from the model that is trained, or evaluate that model.",
         [f"It is in no optimizer, and the trained model had made {copy.steps:,} steps when it was evaluated."],
         related(
-            ("evaluated", last.site.frames[-1] if last.site.frames else None),
+            ("evaluated here", last.site.frames[-1] if last.site.frames else None),
             ("the optimizer of the trained model", optimizer.site.location if optimizer else None),
             besides=location,
         ),
-        confirmed=f"Samples of {copy.count:,} of its parameters equal the trained model's before the first step.",
+        confirmed=f"In {copy.count:,} of its parameters, "
+        "the sampled elements still have the values that the trained model began with.",
     )

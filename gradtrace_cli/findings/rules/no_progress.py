@@ -47,14 +47,16 @@ def _finding(found: Cancelling, norm: float) -> Finding:
     return Finding(
         NoProgress.kind,
         "error",
-        "This reference is computed from the weights that are being trained, so no update can change the loss.",
+        "The loss compares the model with a reference that uses the same weights, so no update can change it.",
         location,
         [],
-        "Compute it with a frozen copy, as in copy.deepcopy(model).requires_grad_(False), or with the adapter off.",
+        "Compute the reference with a frozen copy, as in copy.deepcopy(model).requires_grad_(False), "
+        "or with the adapter off.",
         [f"The term stays at {found.value:.4g}, while its gradient, of norm {norm:.2g}, goes on pushing the weights."],
         related(("the two are compared here", found.site.location), besides=location),
         confirmed=(
-            f"With every weight moved at random, both sides of the comparison changed by up to {found.moved:.2g}, "
+            "In a rerun with every weight changed at random, "
+            f"both sides of the comparison changed by up to {found.moved:.2g}, "
             "and the term did not change at all."
         ),
     )

@@ -26,13 +26,13 @@ _FIXES = {
     "acos asin atanh arccos arcsin logit": "Keep its input strictly inside the range: `x.clamp(-0.9999, 0.9999)`.",
     "softmax log_softmax scaled_dot_product_attention": "Make sure that no row is masked out entirely.",
     "linalg_eigh linalg_eig linalg_svd": (
-        "Its derivative divides by the differences between eigenvalues or singular values, and some are equal. Add a "
-        "small diagonal whose entries all differ, or use eigvalsh or svdvals if only the values are needed."
+        "Add a small diagonal whose entries all differ, since the derivative divides by the differences between "
+        "eigenvalues or singular values. If only those values are needed, use eigvalsh or svdvals."
     ),
     "mean": "Make sure that what is averaged is not empty.",
 }
 _FIX_BY_OP = {op: fix for ops, fix in _FIXES.items() for op in ops.split()}
-_OVERFLOW = "Scale the values down, lower the learning rate, or compute this step in a wider type."
+_OVERFLOW = "Scale the values down, lower the learning rate, or compute this in a wider dtype."
 _MASKED = "Masking the result does not help, because 0 × inf is NaN: make the input safe before the operation."
 
 
@@ -72,7 +72,9 @@ def nonfinite_finding(seen: Backward, tensors: Sequence[int]) -> Finding | None:
     if values.root is not None:
         finding = at_nodes(_forward(values.root), trace, [_first_to_hold(values, values.root)])
         finding.evidence.append(
-            f"It reaches {names_of_roots(trace)}." if trace.roots else "The script then raised an error about it."
+            f"That value reaches {names_of_roots(trace)}."
+            if trace.roots
+            else "The script then raised an error about it."
         )
         return about(finding, *(names or [label_of(trace, root) for root in trace.roots]))
     if not bad:
@@ -104,7 +106,9 @@ def _in_a_sum(seen: Backward, reached: set[int]) -> Finding:
     trace = seen.trace
     tensor = max(index for index in reached if is_bad(trace.tensors[index].grad))
     message = (
-        f"The gradient of {label_of(trace, tensor)} stops being finite as its branches are summed, or in a hook on it."
+        f"The gradient of {label_of(trace, tensor)} becomes NaN or inf when the gradients from its uses "
+        "are summed, "
+        "or in a hook on it."
     )
     severity = "note" if seen.scale != 1 else "error"
     finding = Finding("nonfinite", severity, message, trace.site_of(tensor).location, [], _OVERFLOW)
@@ -143,7 +147,7 @@ def _forward(origin: NonFinite) -> Finding:
             f"{origin.op}{_inside(origin.module)} makes {origin.value} in the forward pass ({count}, {origin.dtype})."
         )
     evidence = (
-        [f"At the first of them: {origin.op}({', '.join(origin.operands)}) = {origin.value}."]
+        [f"At the first such element, {origin.op}({', '.join(origin.operands)}) = {origin.value}."]
         if origin.operands
         else []
     )
@@ -165,7 +169,9 @@ def _backward(seen: Backward, index: int) -> Finding:
     if origin is not None and origin.source != "mask":
         finding = _forward(origin)
         if origin.source == "data":  # missing values are no fault in themselves
-            finding.message = f"This computes with {origin.value} from the data, and the mask comes only afterwards."
+            finding.message = (
+                f"This line computes with {origin.value} from the data, and masks the result only afterwards."
+            )
             finding.fix = "Select the valid elements first, or fill the others with torch.nan_to_num."
             finding.location = node.site.location
         finding.evidence.append(
@@ -186,8 +192,8 @@ def _backward(seen: Backward, index: int) -> Finding:
         )
         return Finding("nonfinite", "note", message, trace.site.location, [])
     evidence = [
-        "The loss and the gradient that comes in are finite"
-        + (f"; its {singular.operand} is {singular.value:.4g} there." if singular else ".")
+        f"The loss is finite, and so is the gradient at the output of {node.op}"
+        + (f". Its {singular.operand} is {singular.value:.4g} at such an element." if singular else ".")
     ]
     lines = related(
         ("called here", node.site.location),

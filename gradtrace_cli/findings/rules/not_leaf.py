@@ -15,8 +15,9 @@ from gradtrace_cli.model.evidence import Backward, LeafState, Misuse
 from gradtrace_cli.model.trace import Finding, Trace
 
 _FIX = (
-    "To train it, make it a leaf last, as in nn.Parameter(x.to(...)) or (x * 0.1).requires_grad_(). "
-    "Only to read .grad, call retain_grad()."
+    "To train it, do the operation first and then make the leaf, "
+    "as in nn.Parameter(x.to(...)) or (x * 0.1).requires_grad_(). "
+    "If you only want to read its .grad, call retain_grad()."
 )
 _SYMPTOMS = {"grad": "its .grad stays None", "optimizer": "an optimizer cannot take it"}
 
@@ -42,8 +43,8 @@ class NotLeaf(Rule):
                 facts = seen.trace.tensors[misuse.tensor].facts
                 if misuse.updated_by_gradient and facts is not None and facts.is_leaf:
                     finding.message = (
-                        f"This update puts a new tensor in the place of {finding.tensors[0]}. "
-                        "That is not the leaf that backward reached, so its .grad is None."
+                        f"This update replaces {finding.tensors[0]} with a new tensor. "
+                        "Backward gave its gradient to the old one, so the new one's .grad is None."
                     )
                 yield finding
 
@@ -77,5 +78,5 @@ def _named_result(trace: Trace, leaf: int) -> int | None:
 
 def _finding(trace: Trace, tensor: int, symptom: str) -> Finding:
     name = plain_names(trace, tensor)[0]
-    message = f"{name} is the result of an operation and not a leaf, so {symptom}."
+    message = f"{name} is the result of an operation and not a leaf tensor, so {symptom}."
     return Finding(NotLeaf.kind, "error", message, line_with(trace.site_of(tensor), name, assigned=True), [name], _FIX)

@@ -16,11 +16,11 @@ from gradtrace_cli.model.trace import Finding
 from gradtrace_cli.model.updates import GradEvent
 
 _IDLE = (
-    "This optimizer holds other parameters than those that the loss depends on.",
+    "This optimizer holds none of the parameters that the loss depends on.",
     "Build it from the model that is run, after that model is complete.",
 )
 _UNREGISTERED = (
-    "The module does not register these, so its parameters() leaves them out.",
+    "These tensors are not registered with their module, so model.parameters() leaves them out.",
     "Use nn.Parameter for a tensor, and nn.ModuleList, nn.ModuleDict or nn.ParameterList for a list or dict.",
 )
 _IN_FORWARD = ("These parameters are made inside forward, so no optimizer has them.", "Make them in __init__.")
@@ -77,7 +77,7 @@ def _left_out(coverage: Coverage, leaf: LeafHistory) -> Finding:
         (message, fix), location = _LEFT_OUT, built
         severity = "note" if _looks_deliberate(coverage, leaf) else "warning"
     lines = related(("the optimizer is built here", built), ("they are made here", made), besides=location)
-    evidence = ["They get gradients, and their values never change."]
+    evidence = ["They get gradients, but their values never change."]
     return Finding(NotOptimized.kind, severity, message, location, [leaf.name or ""], fix, evidence, lines)
 
 
@@ -103,5 +103,5 @@ def _never_stepped(timeline: Timeline) -> Iterator[Finding]:
         if names and (none_will_step or wasted):
             message = f"This optimizer's step() is never called in {timeline.all_calls} backward calls."
             fix = "Call optimizer.step() after backward."
-            evidence = [f"Its gradients were cleared unused {wipes} times."] if wipes else []
+            evidence = [f"Its gradients were cleared {wipes} times without being used."] if wipes else []
             yield Finding(NotOptimized.kind, "error", message, optimizer.site.location, names, fix, evidence)

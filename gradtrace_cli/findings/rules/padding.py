@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradtrace_cli.findings.common import library_line, related
+from gradtrace_cli.findings.common import library_line, related, spoken
 from gradtrace_cli.findings.rule import Rule
 from gradtrace_cli.findings.teaching import at_site
 from gradtrace_cli.findings.timeline import Timeline
@@ -42,23 +42,23 @@ def _finding(fault: PaddingFault) -> Finding:
     message, evidence, fix, role = _WORDS[fault.effect](fault)
     location = fault.site.location
     finding = Finding(Padding.kind, "warning", message, location, [], fix)
-    finding.evidence = [f"{fault.padded:,} of the batch's {fault.total:,} positions are padding, {fault.filler}."]
+    finding.evidence = [f"{fault.padded:,} of the batch's {fault.total:,} positions are padding ({fault.filler})."]
     finding.evidence += filter(None, [evidence])
     other = fault.other_line.location if fault.other_line else None
     finding.related = related((role, other), library_line(fault.site), besides=location)
     finding.confirmed = _confirmation(fault)
     if fault.looks_meant is not None:
-        finding.severity, finding.message = "note", f"{message} That may be meant: {fault.looks_meant}."
+        finding.severity, finding.message = "note", f"{message} That may be deliberate: {fault.looks_meant}."
     return finding
 
 
 def _confirmation(fault: PaddingFault) -> str:
     if fault.effect is PaddingEffect.HIDES_END:
-        return "Each position's target was read from the loss's gradient."
+        return "The loss's gradient shows which target each position is trained on."
     how = "real values in place of the padding, under the same masks"
     if fault.effect is PaddingEffect.POSITIONS:
         how = "each row's positions counted from its first real token"
-    return f"Replayed with {how}, the result changed by {100 * fault.change:.2g}%. It should not change at all."
+    return f"In a rerun with {how}, the result changed by {100 * fault.change:.2g}%. It should not change at all."
 
 
 def _taught(fault: PaddingFault) -> tuple[str, str, str, str]:
@@ -81,14 +81,14 @@ def _picked(fault: PaddingFault) -> tuple[str, str, str, str]:
 
 def _spreads(fault: PaddingFault) -> tuple[str, str, str, str]:
     fixes = (fix for word, fix in _SPREAD_FIXES.items() if word in fault.op)
-    message = f"This {fault.op} lets the padding change the results for the real positions."
+    message = f"This {spoken(fault.op)} lets the padding change the results for the real positions."
     return message, "", next(fixes, "Mask the padded positions before this."), "the layer is built here"
 
 
 def _positions(fault: PaddingFault) -> tuple[str, str, str, str]:
     return (
-        "Positions are counted from the start of the padding, so a row's result depends on how much of it there is.",
-        f"{fault.count:,} of {fault.out_of:,} rows are padded on the left, and all get the same positions.",
+        "The position ids count the padding too, so a row's result depends on how much padding it has.",
+        f"{fault.count:,} of {fault.out_of:,} rows are padded on the left, and all get the same position ids.",
         "Pass position_ids=(mask.cumsum(-1) - 1).clamp(min=0), or pad on the right.",
         "",
     )

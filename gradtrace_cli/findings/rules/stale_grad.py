@@ -48,7 +48,7 @@ class StaleGrad(Rule):
                 continue
             self._updates_by_hand = True
             if account and account.read_at and account.deposits and seen.trace.tensors[index].grad:
-                message = "This adds to gradients that the last update has used, since nothing has cleared them."
+                message = "The gradients are not cleared between updates, so this backward call adds to the old ones."
                 fix = "Clear them after the update: `w.grad = None`, or model.zero_grad()."
                 evidence = [f"A gradient of norm {account.norm:.3g} is left over."]
                 lines = related(("used here", account.read_at.location), besides=seen.trace.site.location)
@@ -89,11 +89,15 @@ class StaleGrad(Rule):
             return Finding(
                 self.kind,
                 "error" if is_fault else "note",
-                "This leaves gradients in the parameters of another optimizer, whose next step applies them.",
+                "This backward call leaves gradients in the parameters of another optimizer, "
+                "whose next step applies them.",
                 deposit.site.location,
                 [timeline.name_of(key) for key in shared],
                 "Call that optimizer's zero_grad() right before its own backward call.",
-                [f"The step's gradient, of norm {_norm(step, shared):.3g}, holds {len(deposits)} backward calls."],
+                [
+                    f"The step's gradient, of norm {_norm(step, shared):.3g}, "
+                    f"is the sum of {len(deposits)} backward calls."
+                ],
                 related(("its own backward call", own[0].site.location), ("the step", step.site.location)),
             )
         return None
@@ -128,10 +132,13 @@ def _used_twice(timeline: Timeline, step: LedgerStep) -> Finding | None:
     deposit = next((step.accounts[key].deposits[0] for key in keys if step.accounts[key].deposits), None)
     called = (deposit.site if deposit else step.site).location
     location, fix = called, _FIX
-    message = "This adds to gradients that the last step has used, since nothing has cleared them."
+    message = "The gradients are not cleared between steps, so this backward call adds to the old ones."
     cleared = deposit.cleared_before.location if deposit and deposit.cleared_before else None
     if cleared and called and cleared.function == called.function and called.line - cleared.line > 0:
-        location, message = cleared, "This clears other gradients, and leaves those that the last step has used."
+        location, message = (
+            cleared,
+            "This clears the gradients of other parameters, so those that are stepped keep their old ones.",
+        )
         fix = "Call zero_grad() on the optimizer that steps."
     return Finding(
         StaleGrad.kind,
@@ -140,6 +147,9 @@ def _used_twice(timeline: Timeline, step: LedgerStep) -> Finding | None:
         location,
         [timeline.name_of(key) for key in keys],
         fix,
-        [f"The step's gradient has norm {whole:.3g}, and what was left over in it {left_over:.3g}."],
+        [
+            f"The step used a gradient of norm {whole:.3g}. "
+            f"The part left over from earlier steps has norm {left_over:.3g}."
+        ],
         related(("added to here", called), ("the step", step.site.location), besides=location),
     )

@@ -23,7 +23,7 @@ _BETWEEN = "Clip after backward and before the step."
 _IDLE_CLIPS = {
     "no parameters": (
         "This clips nothing: it is given no parameters.",
-        "Pass model.parameters() anew at each call. A generator is empty once it has been used.",
+        "Call model.parameters() again each time. It gives a generator, which is empty after one use.",
     ),
     "empty": ("This clips nothing: there are no gradients at this point.", _BETWEEN),
     "used": ("This clips gradients that the step has already used, so it has no effect.", _BETWEEN),
@@ -88,7 +88,10 @@ def _clipping(timeline: Timeline) -> Iterator[Finding]:
             severity = "error"
             message, fix = _IDLE_CLIPS[clips[-1].state]
             if any(clip.was_added_to for clip in clips):
-                severity, message = "note", "This clips only a part: another backward call adds to the gradients."
+                severity, message = (
+                    "note",
+                    "This clips only a part of the step's gradient, since a later backward call adds to it.",
+                )
             yield _clip_finding(timeline, clips[-1], severity, message, fix)
 
 
@@ -134,9 +137,9 @@ def _discarded_calls(timeline: Timeline) -> Iterator[Finding]:
             "This clears the gradients of backward calls that no step has used.",
             cleared_at.location,
             [timeline.name_of(key) for key, account in step.accounts.items() if account.discarded],
-            "Clear once for each step: right after it, or before the first backward call that it gathers.",
-            [f"{len(kept)} of {len(kept) + len(deposits)} backward calls reach each step."],
-            related(("thrown away", discarded.site.location), ("the step", step.site.location)),
+            "Call zero_grad() once for each optimizer step: right after it, or before the first micro-batch.",
+            [f"Each step uses only {len(kept)} of {len(kept) + len(deposits)} backward calls."],
+            related(("this gradient is thrown away", discarded.site.location), ("the step", step.site.location)),
         )
 
 
@@ -176,7 +179,7 @@ def _scaling(timeline: Timeline, step: LedgerStep) -> Iterator[Finding]:
     if scaled:
         scale = max(account.scale for account in scaled.values())
         norm = math.hypot(*(account.norm for account in scaled.values()))
-        message = f"This steps on gradients that GradScaler has multiplied by {scale:g}."
+        message = f"This step uses gradients that GradScaler has multiplied by {scale:g}."
         fix = "Call scaler.step(optimizer) and then scaler.update()."
         evidence = [f"The step used a gradient of norm {norm:.3g}. Unscaled, it is {norm / scale:.3g}."]
         yield Finding(
@@ -184,7 +187,9 @@ def _scaling(timeline: Timeline, step: LedgerStep) -> Iterator[Finding]:
         )
     for key, account in step.accounts.items():
         if account.needless_unscale is not None:
-            message = "This backward call is not scaled, and yet GradScaler divides its gradients."
+            message = (
+                "This loss is not scaled before backward, but GradScaler still divides its gradients by the scale."
+            )
             fix = "Call scaler.scale(loss).backward()."
             evidence = [f"The step used a gradient of norm {account.norm:.3g} for {timeline.name_of(key)}."]
             lines = related(("divided here", account.needless_unscale.location))

@@ -62,14 +62,20 @@ def _out_of_range(seen: Backward, found: OutOfRange) -> Finding:
         message = f"This {found.op} keeps the output {reach}, and {found.outside:.0%} of the targets lie outside that."
         evidence = [f"The targets lie {_interval(*found.targets)}."]
         if found.op == found.loss_op:
-            message = f"{found.op} compares a probability with targets of which {found.outside:.0%} are none."
-            fix = "Give it targets between 0 and 1."
-    evidence.append(f"The least error that is left is {found.floor:.0%} of what the best constant output would get.")
+            message = (
+                f"{found.op} needs targets between 0 and 1, and {found.outside:.0%} of these lie outside that range."
+            )
+            fix = "Scale the targets into that range."
+    evidence.append(
+        f"Even the best possible output leaves {found.floor:.0%} of the loss that a constant prediction would have."
+    )
     severity = "warning" if found.floor > _FAULT else "note"
     finding = Finding(UnreachableTarget.kind, severity, message, location, [], fix, evidence)
     finding.related = related(("the loss is here", found.loss.location), besides=location)
     if found.op != found.loss_op:
-        finding.confirmed = f"The input of the {found.op} was swept from -10,000 to 10,000, and gave nothing else."
+        finding.confirmed = (
+            f"The input of the {found.op} was varied from -10,000 to 10,000, and the output never left that range."
+        )
     return finding
 
 
@@ -90,5 +96,6 @@ def _sameness(found: Sameness) -> Finding:
         "Give each position an input of its own: the previous target, or an embedding of the position.",
         [f"Along axis {found.axis} of shape {found.shape}, all {length} outputs are equal, and the targets are not."],
         related(("the loss is here", found.loss.location), besides=location),
-        confirmed="Replayed without dropout, and again with every weight moved at random, they stayed equal.",
+        confirmed="In a rerun without dropout, and again with every weight changed at random, "
+        "the outputs stayed equal.",
     )

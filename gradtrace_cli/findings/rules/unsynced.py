@@ -67,7 +67,7 @@ class Unsynced(Rule):
             self.kind,
             cause.severity,
             f"{cause.what}. The ranks' copies of {first.parameter.name} "
-            f"{f'part {when}' if first.began_alike else 'differ from the start'}.",
+            f"{f'begin to differ {when}' if first.began_alike else 'differ from the start'}.",
             cause.location or moment.step_at or first.parameter.optimizer_at,
             [one.parameter.name for one in apart],
             cause.fix,
@@ -79,11 +79,11 @@ class Unsynced(Rule):
 
     def unchecked(self, timeline: Timeline) -> str | None:
         if self._job is None:
-            return "it takes `check` on several ranks"
+            return "it needs `check` on several ranks"
         if len(self._job.ranks) < 2:
             return "no other rank reported"
         if not self._copies:
-            return "the ranks hold shards or models of their own, and no copies"
+            return "the ranks hold shards or separate models, and no copies of one parameter"
         return None if any(len(one.calls) > _CALLS_TO_BE_SURE for one in self._copies) else "too few calls were seen"
 
 
@@ -154,7 +154,7 @@ def _different_gradients(copies: Namesakes, is_any_averaged: bool) -> _Cause:
             "warning",
         )
     if held.group or copies.was_averaged:
-        fix = "Whatever changes `.grad` after it is averaged must be the same on all ranks, at every step."
+        fix = "Make every change to `.grad` after it is averaged, such as clipping, the same on all ranks."
         return _Cause("The ranks come to this step with different gradients", fix, None, evidence)
     is_sweep = not is_any_averaged and len(set(copies.values("rates", call))) > 1
     fix = "Wrap the model in DistributedDataParallel, or all-reduce every `.grad` in place before the step."

@@ -47,7 +47,7 @@ class Unused(Rule):
                 continue
             finding = leaf.reported(miss)
             if miss.idle and timeline.calls < CALLS_TO_BE_SURE:
-                message = f"{finding.message} Others of its list did run, so it may only be waiting its turn."
+                message = f"{finding.message} Other modules in the same container did run, so a later batch may use it."
                 finding = replace(finding, severity="note", message=message)
             yield finding
 
@@ -83,8 +83,11 @@ def _dropped_by_derivative(seen: Backward, tensor: int) -> Finding | None:
     derivative = next((taken for taken in seen.all(Derivative) if key in taken.behind), None)
     if derivative is None:
         return None
-    message = f"This only adds a constant to a value of which {names_of_roots(seen.trace)} uses just the derivative."
-    fix = "Join it to the input before an activation, or let the loss use the value too."
+    message = (
+        "This parameter only adds a constant to a value, "
+        f"and {names_of_roots(seen.trace)} uses just that value's derivative."
+    )
+    fix = "Combine it with the input before an activation, or let the loss use the value too."
     severity = "note" if len(found.shape or ()) <= 1 else "warning"
     made = seen.trace.site_of(tensor).location
     lines = related(("the derivative is taken here", derivative.site.location), besides=made)
@@ -97,13 +100,13 @@ def _finding(seen: Backward, tensor: int) -> Finding:
     owner = facts.module if facts and facts.parameter else None
     calls = [call for call in trace.calls if owner and call.module == owner]
     idle = _idle_module(trace, tensor)
-    location, message = made, f"This is never used on the way to {roots}."
+    location, message = made, f"This tensor is not used to compute {roots}, so it gets no gradient."
     fix = "Use it in the forward pass, or remove it."
     if calls and calls[-1].output is not None and trace.tensors[calls[-1].output].node is None:
         location, message = calls[-1].site.location, f"{owner} runs here, but {roots} does not depend on its result."
         fix = "Assign the result and use it, or add its term to the loss."
     elif idle is not None and trace.names.modules.get(idle) not in ("ParameterList", "ParameterDict"):
-        message = f"{idle} is never called on the way to {roots}."
+        message = f"{idle} is never called in the forward pass of {roots}, so it gets no gradient."
         if sites is not None and idle in sites.built_at and not _has_reached_parameter(trace, idle):
             location = sites.built_at[idle].location  # the instance, since other instances share its class's lines
     lines = [("made here", made)]

@@ -75,9 +75,12 @@ class Vanishing(Rule):
         if slope is None:
             return None
         starved = [layer.output for layer in best_uses(layers) if layer.norm * _STARVED < slope.layers[-1].norm]
-        message = f"The gradient vanishes on its way back: the first layers get {1 / slope.total:.1g} of it."
+        message = (
+            "The gradient vanishes with depth: "
+            f"at the first layers it is {1 / slope.total:.1g} times its size at the last."
+        )
         place = _starved_start(seen, slope, layers, _STARVED)[-1]
-        message += f" It falls below {1 / _STARVED:g} of its size at {trace.name_of(place.leaf)}."
+        message += f" It falls below {1 / _STARVED:g} times that size at {trace.name_of(place.leaf)}."
         finding = _finding(seen, slope, place, message, parameters_behind(trace, starved))
         far_key, near_key = _key_of(seen, slope.layers[0]), _key_of(seen, slope.layers[-1])
         first = self._first_norms[trace.site]
@@ -100,7 +103,10 @@ class Vanishing(Rule):
                 is_fault, evidence = case.total > _WITHOUT_STEPS, []
             else:
                 is_fault = case.total > _HOPELESS or ratio <= _LEFT_BEHIND * best
-                evidence = [f"A step changes that weight by {ratio:.1g} of its size, and another by {best:.1g}."]
+                evidence = [
+                    f"Relative to its norm, a step changes the earliest of these weights by {ratio:.1g}, "
+                    f"and the fastest-moving weight by {best:.1g}."
+                ]
             severity = "warning" if is_fault else "note"
             yield replace(case.finding, severity=severity, evidence=[*case.finding.evidence, *evidence])
 
@@ -121,8 +127,8 @@ def _made_by_training(seen: Backward, finding: Finding, slope: Slope, first_tota
     return replace(
         finding,
         location=optimizer_line(seen, slope),
-        fix="The steps have brought this about. Lower the learning rate, or the weight decay if there is one.",
-        evidence=[*finding.evidence, f"At the first backward call, the same layers got {1 / first_total:.1g} of it."],
+        fix="This came about in training. Lower the learning rate, or the weight decay if there is one.",
+        evidence=[*finding.evidence, f"At the first backward call, the same ratio was {1 / first_total:.1g}."],
         related=[],
     )
 
@@ -149,9 +155,11 @@ def _along_uses(seen: Backward, layers: list[Layer], leaf: int) -> _Case | None:
     reached = len(uses) - 1 - uses.index(place)
     first, last = (trace.tensors[use.output].node or 0 for use in (uses[0], uses[-1]))
     is_gated = any(trace.nodes[node].op == "mul" and len(trace.inputs[node]) == 2 for node in range(first, last))
-    reach = f"only the last {reached} of {length} steps get over {1 / _HOPELESS:g} of it"
+    reach = f"only the last {reached} of {length} time steps get more than {1 / _HOPELESS:g} of it"
     finding = _finding(seen, slope, place, f"The gradient vanishes across time: {reach}.", [trace.name_of(leaf)])
-    finding.fix = "Use an LSTM or GRU, start the recurrent weight orthogonal, or shorten the sequence."
+    finding.fix = (
+        "Use an LSTM or GRU, initialise the recurrent weight with nn.init.orthogonal_, or shorten the sequence."
+    )
     finding.severity = "note" if is_gated or reached > (1 - _FORGETS) * length else "warning"
     return _Case(finding, slope.total, None)
 
@@ -168,13 +176,13 @@ def _finding(seen: Backward, slope: Slope, place: Layer, message: str, names: li
     trace, weights = seen.trace, weights_line(seen, slope)
     activation = saturating_node(trace, slope)
     location = weights
-    fix = "Start the weights larger (nn.init.kaiming_normal_), or add normalisation or residual connections."
+    fix = "Initialise the weights larger (nn.init.kaiming_normal_), or add normalisation or residual connections."
     if activation is not None:
         location = line_of_node(seen, activation)
         fix = (
             f"Use ReLU or GELU in place of {trace.nodes[activation].op}, or add normalisation or residual connections."
         )
-    lines = related(("the weights start here", weights), besides=location)
+    lines = related(("the weights are initialised here", weights), besides=location)
     evidence = describe_slope(trace, slope, False)
     finding = Finding(Vanishing.kind, "warning", message, location, names, fix, evidence, lines)
     return at_nodes(finding, trace, [trace.tensors[place.output].node])

@@ -77,24 +77,24 @@ def _about_function(trace: Trace, node: int, trial: BackwardTrial | None, twin: 
 
 def _confirmation(parting: Parting) -> str:
     return (
-        f"The same calls were replayed under plain autograd, with the same random numbers. The gradient that the "
-        f"script got is {parting.error:.0%} off that one, where rounding moves it by {parting.floor:.0e}."
+        "The same forward pass was rerun under plain autograd, with the same random numbers. The script's gradient "
+        f"differs from that one by {parting.error:.0%}, and rounding explains only {parting.floor:.0e}."
     )
 
 
 def _checkpoint(parting: Parting) -> Finding:
-    message = "This checkpoint's second forward pass does not repeat the first, so its gradient is wrong."
+    message = "This checkpoint's recomputation does not repeat its first forward pass, so its gradient is wrong."
     if parting.looks_meant is not None:
-        message = f"The gradient through this checkpoint is not plain autograd's: {parting.looks_meant}."
+        message = f"The gradient through this checkpoint differs from that of plain autograd: {parting.looks_meant}."
         return Finding(WrongBackward.kind, "note", message, None, [])
-    evidence = [f"Going backward, the two gradients first part at {parting.op}."]
-    lines = [("they part here", parting.site.location)]
+    evidence = [f"In the backward pass, it first differs from plain autograd's at {parting.op}."]
+    lines = [("they first differ here", parting.site.location)]
     fix = (
         "Make the function depend only on its arguments and weights: nothing that it reads may change before backward."
     )
     if parting.draws is not None:
         evidence.append(f"It draws random numbers, in {parting.draws[0]}.")
-        lines.append(("it draws here", parting.draws[1].location))
+        lines.append(("the random numbers are drawn here", parting.draws[1].location))
         fix = f"{fix} Leave preserve_rng_state at True, and draw from the default generator, which that restores."
     confirmed = _confirmation(parting)
     return Finding(WrongBackward.kind, "error", message, None, [], fix, evidence, related(*lines), confirmed=confirmed)
@@ -104,13 +104,17 @@ def _parted_function(name: str, parting: Parting, is_right_alone: bool) -> Findi
     message = f"The backward of {name} does not give the gradient of the forward pass that ran."
     if parting.looks_meant is None and parting.draws is not None:
         evidence = f"Its forward draws random numbers, in {parting.draws[0]}."
-        fix = "Give backward the same draws: save them, or the generator's state, in ctx."
+        fix = "Give backward the same random numbers: save them, or the generator's state, in ctx."
     elif parting.looks_meant is None and is_right_alone and parting.error > _APPROXIMATE:
-        evidence = "It is right when backward follows its forward at once, so what it reads has changed since then."
+        evidence = (
+            "It is right when backward runs straight after forward, so something that it reads has changed in between."
+        )
         fix = "Keep what backward needs in ctx, through save_for_backward, where no other call can replace it."
     else:
         meant = parting.looks_meant or "it may be an approximation"
-        message = f"The backward of {name} is {parting.error:.0%} off plain autograd on its forward: {meant}."
+        message = (
+            f"The backward of {name} differs by {parting.error:.0%} from what autograd gives for its forward: {meant}."
+        )
         return Finding(WrongBackward.kind, "note", message, None, [])
     return Finding(WrongBackward.kind, "error", message, None, [], fix, [evidence], confirmed=_confirmation(parting))
 
@@ -120,13 +124,16 @@ def _mismatch(
 ) -> Finding:
     name, parting = trial.name, twin.parting if twin else None
     is_redrawn = parting is not None and parting.draws is not None and parting.looks_meant is None
-    method = "a surrogate for a forward that is flat" if is_surrogate else _method(trace, trial.node, found)
+    method = "a surrogate gradient for a step function" if is_surrogate else _method(trace, trial.node, found)
     if method is not None and not (is_redrawn and method == _AN_APPROXIMATION):
         message = f"The backward of {name} is not the derivative of its forward, and looks like {method}."
         return Finding(WrongBackward.kind, "note", message, found.location, [])
     message = f"The backward of {name} is not the derivative of its forward, for {found.argument}."
     evidence = f"It differs from finite differences by {found.error:.0%}."
-    fix = "Correct the formula, and check the order of the results. torch.autograd.gradcheck confirms it."
+    fix = (
+        "Correct the formula, and return the gradients in the order of forward's arguments. "
+        "Test it with torch.autograd.gradcheck."
+    )
     if found.ignores_incoming:
         evidence = f"{evidence} Its result stays the same when the incoming gradient is doubled."
         fix = "Multiply the result by the incoming gradient."
@@ -137,7 +144,11 @@ def _mismatch(
         return Finding(WrongBackward.kind, "note", message, found.location, [])
     elif is_redrawn:
         fix = f"{fix} Its forward draws random numbers, so backward must use the same ones."
-    confirmed = _confirmation(parting) if parting else "Its forward was run on copies, a little to either side."
+    confirmed = (
+        _confirmation(parting)
+        if parting
+        else "Its forward was rerun on slightly changed inputs, to take finite differences."
+    )
     return Finding(WrongBackward.kind, "error", message, found.location, [], fix, [evidence], confirmed=confirmed)
 
 
@@ -164,7 +175,7 @@ def _damage(trace: Trace, node: int, found: Damage) -> Finding | None:
     if found.argument is not None and found.also_saved_by is not None:
         other = trace.nodes[found.also_saved_by]
         message = f"The backward of {name} overwrites {found.argument}, which {other.op} has saved too."
-        evidence = [f"The backward of {other.op} runs afterwards, on the new values, and torch cannot tell."]
+        evidence = [f"The backward of {other.op} runs afterwards, on the new values, and torch raises no error."]
         lines = related((f"saved here, by {other.op}", other.site.location))
         return Finding(WrongBackward.kind, "error", message, found.location, [], fix, evidence, lines)
     sharer = _sharing_sum(trace, node) if found.argument is None else None

@@ -94,13 +94,17 @@ class Zero(Rule):
             finding = leaf.reported(miss)
             if miss.temporary and leaf.bad_steps <= _STEPS_FOR_A_ZERO_FACTOR_TO_MOVE:
                 message = (
-                    "The gradient is zero for now, because a trainable factor starts at zero. That factor does learn."
+                    "The gradient is zero for now, because it is multiplied by a parameter that starts at zero. "
+                    "That parameter does learn."
                 )
                 finding = Finding(self.kind, "note", message, finding.location, finding.tensors, nodes=finding.nodes)
             elif miss.idle and timeline.calls < CALLS_TO_BE_SURE:
                 finding.severity = "note"
             elif miss.zero_input and timeline.calls < CALLS_TO_BE_SURE and not timeline.ended:
-                message = "This layer's input is all zeros at this call, as a first state is. A later one may differ."
+                message = (
+                    "This layer's input is all zeros in this backward call, as an initial state is. "
+                    "Later inputs may differ."
+                )
                 finding = Finding(self.kind, "note", message, finding.location, finding.tensors, nodes=finding.nodes)
             elif leaf.good_steps and finding.severity != "note":
                 finding = after_steps(finding, timeline, leaf.facts.key)
@@ -113,7 +117,7 @@ class Zero(Rule):
 
     def unchecked(self, timeline: Timeline) -> str | None:
         if timeline.cut_short:
-            return "the run was cut short"
+            return "the run ended early"
         return None if self._saw_whole_backward else NO_WHOLE_BACKWARD
 
 
@@ -134,12 +138,14 @@ def _idle_layer(seen: Backward, units: IdleUnits, at_first: float) -> tuple[Find
         fix = "Check the bias and the scale of its input, lower the learning rate, or use leaky_relu or gelu."
     else:
         message = f"This {op} is saturated for {units.fraction:.0%} of its values."
-        evidence = f"Over the last {units.samples:,} samples, its slope there was under a hundredth of its largest."
-        fix = "Normalise its input, or start the weights before it smaller."
+        evidence = (
+            f"Over the last {units.samples:,} samples, its derivative at those values was under 1% of its maximum."
+        )
+        fix = "Normalise its input, or initialise the layer before it with smaller weights."
     was_awake = (1 - at_first) ** 2 > 1 - units.fraction and at_first < _NEARLY_ALL  # most of the fall came since
     if was_awake:
         evidence += f" At the first backward call it was {at_first:.0%}."
-        fix = "The steps have brought this about. Lower the learning rate, or normalise its input."
+        fix = "This came about in training. Lower the learning rate, or normalise its input."
     behind = upstream(trace, trace.outputs[units.node]).intersection(seen.leaves)
     # Trained networks are sparse, and a few batches do not wake every unit.
     severity = "note" if any(seen.leaves[leaf].loaded for leaf in behind) else "warning"
@@ -156,7 +162,9 @@ def _wiped_before_the_step(timeline: Timeline) -> Iterator[Finding]:
         for key, account in step.accounts.items():
             is_starved = key not in fed and key in timeline.leaves and timeline.leaves[key].live_calls
             if is_starved and _lost_its_own(account, kept):
-                message = "This wipes the gradients after backward and before the step."
+                message = (
+                    "This clears the gradients between backward and optimizer.step(), so the step has none to use."
+                )
                 fix = "Clear them before backward, or after the step."
                 location, lines = account.discarded[-1][1].location, related(("the step", step.site.location))
                 yield Finding(Zero.kind, "error", message, location, [timeline.name_of(key)], fix, [], lines)
@@ -180,7 +188,10 @@ def _miss(seen: Backward, origin: ZeroOrigin, trials: Mapping[tuple[str, Site], 
     if origin.edge < 0:
         return Miss(Zero.kind, at_a_tensor(trace, origin.tensor, trial))
     if is_empty(trace, origin):
-        message, fix = "This gets no samples: its input is empty.", "Check the routing, the mask or the index."
+        message, fix = (
+            "This operation's input is empty, so its gradient is zero.",
+            "Check the routing, the mask or the index.",
+        )
         finding = Finding(Zero.kind, "warning", message, node.site.location, [], fix)
         return Miss(Zero.kind, at_nodes(finding, trace, [origin.node]), takes_turns=True, idle=True)
     temporary = has_learning_zero_factor(seen, origin)

@@ -72,7 +72,11 @@ def _fanin(selection: PictureSelection, namer: Namer) -> Json:
     junctions = [tensor for tensor in range(len(trace.tensors)) if len(selection.uses(tensor)) > 1]
     junctions.sort(key=lambda tensor: -interest(trace, tensor))
     rows = [_junction(trace, tensor, namer) for tensor in junctions[:_MOST_JUNCTIONS]]
-    footer = "Cancelling is of the sum of the branches' norms." if rows else "No tensor is used twice."
+    footer = (
+        "Cancelling is how far the norm of the sum falls short of the sum of the norms."
+        if rows
+        else "No tensor is used twice."
+    )
     if left := len(junctions) - len(rows):
         footer += f" {left:,} more junctions; `gradtrace fanin --all` lists them."
     return {"columns": ["junction", "sum", "cancels"], "rows": rows, "footer": footer}

@@ -79,7 +79,7 @@ def explain_absence(trace: Trace, tensor: int) -> Absence:
     if cut is None and facts is not None and not facts.requires_grad and not facts.parameter:
         cut = likeliest(cuts_behind(trace, tensor))
     if cut is not None:
-        return Absence(f"cut by {cut.how}", "cut", blamed_line(cut), cut)
+        return Absence(f"cut off by {cut.how}", "cut", blamed_line(cut), cut)
     if facts is not None and not facts.requires_grad:
         frozen = facts.frozen_at.location if facts.frozen_at else location
         return Absence("frozen: requires_grad is False", "frozen", frozen)

@@ -24,7 +24,7 @@ def sample_tensors(inquiry: Inquiry, targets: Sequence[int]) -> dict[int, int]:
     data_sizes = _leading_sizes_of_data(trace).union(batch for _, batch in layouts)
     found = _last_with_batch(trace, targets, sizes, data_sizes) & downstream(trace, targets)
     if any(_shape(trace, tensor)[:2] in layouts and not axes[tensor] for tensor in found):
-        inquiry.remarks.add("A module has batch_first=False, so the batch may be axis 1. --axis chooses.")
+        inquiry.remarks.add("A module has batch_first=False, so the batch may be axis 1. Use --axis to choose.")
     return {tensor: axes[tensor] for tensor in sorted(found)}
 
 

@@ -21,7 +21,9 @@ def plan_edits(resolver: Resolver, edits: Sequence[Edit]) -> EditPlan:
         edges = dict.fromkeys(edge for via in resolver.regions(edit.via) for edge in _edges_into(trace, uses, via))
         if not edges:
             hint = _who_uses(trace, tensors[0], uses)
-            raise GradtraceError(f'--edit "{edit.text}" matches no edge: {edit.via} does not use {edit.tensor}. {hint}')
+            raise GradtraceError(
+                f'--edit "{edit.text}" has nothing to change: {edit.via} does not use {edit.tensor}. {hint}'
+            )
         for edge in edges:
             plan.setdefault(edge, []).append(edit)
     return plan

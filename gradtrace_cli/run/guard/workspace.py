@@ -78,7 +78,10 @@ class Workspace:
                 "not resume from there."
             )
         if journal.trackers:
-            remarks.append(f"Switched off, since this run is no experiment: {', '.join(sorted(journal.trackers))}.")
+            remarks.append(
+                "These were switched off, so that this run is not logged as an experiment: "
+                f"{', '.join(sorted(journal.trackers))}."
+            )
         if changed := [path for path in self._changed(view) if not any(is_within(path, kept) for kept in downloads)]:
             remarks.append(
                 f"The script's changes to {_listed(changed)} were diverted to a scratch folder and dropped. "

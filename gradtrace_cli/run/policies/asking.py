@@ -121,5 +121,5 @@ def hold_for_questions(paused: PausedProgram, graph: Graph, state: RunState) -> 
             raise examined.error
     if not paused.call.accumulate_grad and not state.options.to:
         held.trace.remarks.append(
-            f"The backward call is autograd.grad at {paused.where.site.location}. --step picks a later one."
+            f"The backward call is autograd.grad at {paused.where.site.location}. Use --step to pick a later one."
         )

@@ -116,5 +116,5 @@ def test_a_tracker_is_off(name, options, server, write, gradtrace_process):
     write(training(TRACKERS[name].replace("ADDRESS", repr(address))))
     result = gradtrace_process(f"leaves train.py --step 6 {options}")
     assert (result.code, requests) == (0, []), result.err
-    assert f"this run is no experiment: {name}." in result.err
+    assert f"not logged as an experiment: {name}." in result.err
     assert options or os.listdir() == ["train.py"]
