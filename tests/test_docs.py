@@ -12,7 +12,6 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-import numpy
 import pytest
 import torch
 from in_process import run
@@ -21,8 +20,12 @@ ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"(?ms)^```(console|diff)\n(.*?)^```")
 EXAMPLE = re.compile(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)")
-# A command that is shown without its output. One that starts with an option uses the target of the one before.
-RECIPE = re.compile(r"(?m)^(gradtrace [a-z]+ (?:\S+\.(?:py|pt)\b|-).*?)(?: +#.*)?$")
+# A command that is shown without its output: on a line of a block, or in backticks if it names a script.
+_START = r"(?:gradtrace [a-z]+|torchrun|python sample_models\S+) "
+RECIPE = re.compile(rf"(?ms)^```(?:sh)?\n(.*?)^```|^```\w+\n.*?^```|`({_START}[^`\n]*\.py\b[^`\n]*)`")
+# These start processes, or need a repository or a download, so only installed_manual.py runs them.
+ONLY_WHEN_INSTALLED = re.compile(r"torchrun|--[ab]-ranks|--rev|gpt2")
+MANUAL = [page for page in PAGES if page.name != "CHANGELOG.md" and page.parent.name != "dev"]
 LINK = re.compile(r'(?:\]\(|src=")(?!https?:)([^)#"]*)#?([^)"]*)')
 NUMBER = re.compile(r"-?\d[\d,]*\.?\d*(?:e-?\d+)?")
 
@@ -36,7 +39,6 @@ def pages_with(pattern):
 
 
 def printed_by(command, shown=""):
-    """Cut short as the page cuts it, with a last line of three dots."""
     program, *words = shlex.split(command)
     out, err, piped = io.StringIO(), io.StringIO(), ""
     if program == "printf":
@@ -44,12 +46,18 @@ def printed_by(command, shown=""):
     stdin = mock.patch("sys.stdin", io.StringIO(piped.replace("\\n", "\n")))
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), stdin:
         if program == "python":
-            runpy.run_path(words[0], run_name="__main__")
+            with mock.patch("sys.argv", words):
+                runpy.run_path(words[0], run_name="__main__")
         else:
             assert run(words) in (0, 1), err.getvalue()
+    return cut_like(shown, out.getvalue())
+
+
+def cut_like(shown, printed):
+    """Cut short as the page cuts it, with a last line of three dots."""
     if shown.endswith("\n...\n"):
-        return "".join(out.getvalue().splitlines(keepends=True)[: shown.count("\n") - 1]) + "...\n"
-    return out.getvalue()
+        return "".join(printed.splitlines(keepends=True)[: shown.count("\n") - 1]) + "...\n"
+    return printed
 
 
 def make_edit(diff):
@@ -70,10 +78,29 @@ def examples_in(page):
             yield from EXAMPLE.findall(block)
 
 
+def recipes_in(page):
+    """Without the lines that install or test the project itself, and the one that gives the syntax."""
+    for block, inline in RECIPE.findall(page.read_text("utf-8")):
+        for line in filter(None, (block or inline).splitlines()):
+            if not line.startswith(("pip ", "make ", "gradtrace COMMAND ")):
+                yield re.sub(" +#.*", "", line)
+
+
+def python_in(page):
+    return "\n".join(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text("utf-8")))
+
+
 def words_and_numbers(text):
     """Bars and rules follow from the numbers, and notes go to standard error."""
     text = re.sub(r"(?m)^note: .*$|[─█▒▏▎▍▌▋▊▉▁▂▃▄▅▆▇]", "", text)
     return NUMBER.sub("0", text).split(), [float(number.replace(",", "")) for number in NUMBER.findall(text)]
+
+
+def assert_as_shown(printed, shown, command):
+    (words, numbers), (expected_words, expected_numbers) = words_and_numbers(printed), words_and_numbers(shown)
+    assert words == expected_words, command
+    # Another processor may round the last digit the other way.
+    assert numbers == pytest.approx(expected_numbers, rel=0.01, abs=0.101), command
 
 
 @pytest.mark.parametrize("page", pages_with(BLOCK))
@@ -81,53 +108,21 @@ def words_and_numbers(text):
 def test_commands_print_what_the_page_shows(page):
     shutil.copytree(ROOT / "sample_models", "sample_models")
     for command, shown in examples_in(page):
-        words, numbers = words_and_numbers(printed_by(command, shown))
-        expected_words, expected_numbers = words_and_numbers(shown)
-        assert words == expected_words, command
-        # Another processor may round the last digit the other way.
-        assert numbers == pytest.approx(expected_numbers, rel=0.01, abs=0.101), command
+        assert_as_shown(printed_by(command, shown), shown, command)
 
 
 @pytest.mark.parametrize("page", pages_with("```python"))
 def test_python_examples_run_and_their_assertions_hold(page, write):
-    source = "\n".join(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text("utf-8")))
-    runpy.run_path(str(write(source, "example.py")))
+    runpy.run_path(str(write(python_in(page), "example.py")))
 
 
-USERS_MODEL = """
-import torch
-from torch import nn
-
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.blocks = nn.Sequential(nn.Conv2d(3, 2, 3), nn.Tanh())
-
-    def forward(self, x):
-        return self.blocks(x)
-"""
-USERS_LOOP = """
-model = Net()
-optimizer = torch.optim.SGD(model.parameters(), 0.1)
-for _ in range(3):
-    x = torch.randn(2, 3, 8, 8)
-    optimizer.zero_grad()
-    model(x).square().mean().backward()
-    optimizer.step()
-"""
-
-
-@pytest.mark.parametrize("page", pages_with(RECIPE))
+@pytest.mark.parametrize("page", [page for page in MANUAL if any(recipes_in(page))], ids=lambda page: page.name)
 @pytest.mark.slow
-def test_commands_on_a_users_own_files_run(page, write):
+def test_commands_that_are_shown_without_their_output_run(page):
     shutil.copytree(ROOT / "sample_models", "sample_models")
-    write(USERS_MODEL + USERS_LOOP, "train.py")
-    model = runpy.run_path(str(write(USERS_MODEL, "model.py")), run_name="model")["Net"]()
-    torch.save(model.state_dict(), "best.pt")
-    torch.jit.trace(model, torch.ones(2, 3, 8, 8)).save("model.pt")
-    numpy.save("batch.npy", numpy.ones((2, 3, 8, 8), "float32"))
-    for command in RECIPE.findall(page.read_text("utf-8")):
-        printed_by(command)
+    for command in recipes_in(page):
+        if not ONLY_WHEN_INSTALLED.search(command):
+            printed_by(command)
 
 
 @pytest.mark.parametrize("page", pages_with(LINK))
