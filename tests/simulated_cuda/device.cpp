@@ -43,6 +43,7 @@ static thread_local DeviceIndex current_device = 0;
 static std::atomic<long> kernels{0}, waits{0}, live_bytes{0}, peak_bytes{0};
 static std::atomic<long> seeds[kDevices], offsets[kDevices];  // of each device's generator
 static std::atomic<bool> waits_forbidden{false}, has_asserted{false};
+static std::atomic<void (*)()> wait_listener{nullptr};
 
 extern "C" {
 long simulated_kernels() { return kernels; }
@@ -55,6 +56,7 @@ long simulated_offset(int index) { return offsets[index]; }
 void simulated_set_generator(int index, long seed, long offset) { seeds[index] = seed, offsets[index] = offset; }
 void simulated_set_device(int index) { current_device = index; }
 void simulated_forbid_waits(int forbidden) { waits_forbidden = forbidden; }
+void simulated_on_wait(void (*listener)()) { wait_listener = listener; }
 }
 
 // ---- Counting
@@ -78,6 +80,7 @@ static void count_wait() {
   TORCH_CHECK(!has_asserted, kAssertMessage);
   TORCH_CHECK(!waits_forbidden, "called a synchronizing CUDA operation");
   waits++;
+  if (auto listener = wait_listener.load()) listener();
 }
 
 // ---- Devices and memory
@@ -304,6 +307,21 @@ static std::optional<Device> common_device(const std::string& name, ArrayRef<IVa
   return device;
 }
 
+// The CPU needs values from the device for the result of these, for its size, or to see whether they failed.
+static bool makes_the_cpu_wait(const std::string& name, ArrayRef<IValue> arguments) {
+  for (auto start : {"nonzero", "equal", "masked_select", "unique", "_unique", "bincount", "repeat_interleave",
+                     "_linalg_svd", "_linalg_eigh", "linalg_lstsq", "_linalg_check_errors"})
+    if (name.starts_with(std::string("aten::") + start)) return true;
+  if (name != "aten::index" && name != "aten::_index_put_impl_") return false;
+  // A mask is turned into positions, and positions on the CPU are copied over. One number is simply filled in.
+  bool is_fill = name != "aten::index" && arguments[1].toListRef().size() == 1 && arguments[2].toTensor().numel() == 1;
+  for (auto& index : arguments[1].toListRef()) {
+    if (!index.isTensor() || !index.toTensor().defined()) continue;
+    if (!is_on_device(index.toTensor()) || (index.toTensor().scalar_type() == kBool && !is_fill)) return true;
+  }
+  return false;
+}
+
 // While this lives, the CPU's kernels draw the device's numbers. As on a GPU, those follow from a seed and an
 // offset, and a generator of the CPU's is refused.
 struct DeviceDraws {
@@ -335,8 +353,7 @@ static void run_on_cpu(const OperatorHandle& op, torch::jit::Stack* stack) {
   auto& name = schema.name();
   auto device = common_device(name, torch::jit::last(*stack, schema.arguments().size()));
   count_kernel();
-  // The CPU needs the values for these: for the result, or for its size.
-  if (name == "aten::nonzero" || name == "aten::equal" || name == "aten::masked_select") count_wait();
+  if (makes_the_cpu_wait(name, torch::jit::last(*stack, schema.arguments().size()))) count_wait();
   std::optional<DeviceDraws> draws;
   if (!kernel_depth && op.hasTag(at::Tag::nondeterministic_seeded)) draws.emplace(schema, *stack, device);
   InsideKernel inside;
