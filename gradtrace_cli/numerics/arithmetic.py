@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -17,13 +17,27 @@ _DEVICE_CHUNK = 1 << 22
 MOST_CANCELLING = 16  # how many times a norm's error may grow in a difference
 LEAST_SAFE, MOST_SAFE = 1e-12, 1e15  # for a norm outside these, float32 squares underflow or overflow
 
+Pending = float | Tensor  # a number, which may still be on a device
+
+
+def read(numbers: Iterable[Pending]) -> list[float]:
+    """With one wait for each device."""
+    numbers = list(numbers)
+    values = iter(fetched([number.reshape(1) for number in numbers if isinstance(number, Tensor)]))
+    return [next(values)[0] if isinstance(number, Tensor) else number for number in numbers]
+
 
 def norm_of(gradient: Tensor) -> float:
+    return float(pending_norm(gradient))
+
+
+def pending_norm(gradient: Tensor) -> Pending:
+    """NaN if any element is not finite."""
     flat = flattened(gathered(gradient))
+    if not flat.numel():
+        return 0.0
     norm = quick_norm(flat) if flat.is_cpu else _quick_norm_on_device(flat)
-    if norm is not None:
-        return norm
-    return careful_norm(flat)[0].item() if flat.numel() else 0.0
+    return careful_norm(flat)[0] if norm is None else norm
 
 
 def rough_norms(tensors: Sequence[Tensor | None]) -> list[float]:
@@ -36,15 +50,27 @@ def rough_norms(tensors: Sequence[Tensor | None]) -> list[float]:
 
 
 def cosine_of(first: Tensor, second: Tensor) -> float | None:
+    return clean_cosine(float(pending_cosine(first, second)))
+
+
+def pending_cosine(first: Tensor, second: Tensor) -> Pending:
+    """Not finite if there is none."""
     first, second = flat_pair(first, second)
+    if not first.numel():
+        return math.nan
     cosine = _quick_cosine(first, second) if first.is_cpu else None
-    return cosine if cosine is not None or not first.numel() else clean_cosine(careful_cosine(first, second).item())
+    return careful_cosine(first, second) if cosine is None else cosine
 
 
 def inner_product(first: Tensor, second: Tensor) -> float:
+    return float(pending_product(first, second))
+
+
+def pending_product(first: Tensor, second: Tensor) -> Pending:
     pieces = _paired_chunks(*flat_pair(first, second))
     products = [_dot(a, b) for a, b in pieces]
-    return float(products[0] if len(products) == 1 else torch.stack(products).sum(dtype=torch.float64))
+    product = products[0] if len(products) == 1 else torch.stack(products).sum(dtype=torch.float64)
+    return float(product) if product.is_cpu else product
 
 
 def share_from_norms(part: float, rest: float, whole: float) -> float | None:
@@ -108,13 +134,13 @@ def quick_norm(flat: Tensor, rows: Tensor | None = None) -> float | None:
     return 0.0 if norm == 0 and not flat.any() else None
 
 
-def _quick_norm_on_device(flat: Tensor) -> float | None:
+def _quick_norm_on_device(flat: Tensor) -> Tensor | None:
     """In float64 the squares of a narrower type neither underflow nor overflow."""
-    if flat.dtype is torch.float64 or not flat.numel():
+    if flat.dtype is torch.float64:
         return None
     norms = [torch.linalg.vector_norm(chunk, dtype=torch.float64) for chunk in _chunks(flat)]
-    norm = math.hypot(*(norms[0].reshape(1) if len(norms) == 1 else torch.stack(norms)).tolist())
-    return norm if math.isfinite(norm) else None
+    norm: Tensor = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
+    return norm.nan_to_num(math.nan, math.nan)
 
 
 def plainly_has_no_direction(flat: Tensor) -> bool:

@@ -8,86 +8,30 @@ weight gradients. How lanes are merged at each tensor decides which table comes 
 from __future__ import annotations
 
 import functools
-import heapq
 import itertools
 import math
 import threading
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from enum import Enum, auto
 
 from torch import Tensor
 
 from gradtrace_cli.capture.gradients.editing import apply_edit
 from gradtrace_cli.capture.gradients.interrupts import interruptible
-from gradtrace_cli.capture.records import next_order
-from gradtrace_cli.numerics.arithmetic import norm_of
+from gradtrace_cli.numerics.arithmetic import Pending, norm_of, pending_norm, read
 from gradtrace_cli.queries.inquiry import SplitRequest
 from gradtrace_cli.replay.batching import batch_size, through_product
+from gradtrace_cli.replay.buckets import Bucket, Lane, LaneKind, norms_of, sizes_of, total_of
 from gradtrace_cli.replay.passes import Passes, is_zero, minus, plus, same_values
+from gradtrace_cli.replay.ranking import Ranking, fetch_orders
 from gradtrace_cli.replay.waypoints import Waypoints
 from gradtrace_cli.torch_compat.nodes import checkpoints_rereadable
 from gradtrace_cli.torch_compat.tensors import Gradients
-
-# The way on to the root: an edge, the tensor that its consumer made, and the rest.
-Onward = tuple[int, int, "Onward"] | None
 
 _MIXED = (
     "A hook or edit that is not linear changed several paths together. What it changed is in the total, but counts "
     "as selected only where all of those paths are."
 )
-
-
-class LaneKind(Enum):
-    """Which paths a lane stands for."""
-
-    PATH = auto()  # exactly one path
-    GROUP = auto()  # all the paths with one key, or those too small for the top
-    ADJUSTMENT = auto()  # what something non-linear changed
-    EXCLUDED = auto()  # the paths that the filter rejects; carried so that the sum can be checked
-
-
-@dataclass(slots=True)
-class Lane:
-    """One part of a gradient that is carried down the corridor by itself."""
-
-    kind: LaneKind
-    gradient: Tensor | None
-    count: int  # of paths
-    state: int | None = 0  # see Waypoints
-    key: int = 0  # of a group: its length, or its edge at the source, which is -1 until it gets there
-    route: Onward = None
-
-
-@dataclass
-class Bucket:
-    """The lanes that have reached one tensor."""
-
-    merged: dict[tuple[LaneKind, int | None, int], Lane] = field(default_factory=dict)
-    # Single paths by state. Measuring costs time, so a list is sorted into a heap (`ranked`) only once it is full.
-    paths: dict[int | None, list[tuple[float, int, Lane]]] = field(default_factory=lambda: defaultdict(list))
-    ranked: set[int | None] = field(default_factory=set)
-    engine_sum: Tensor | None = None  # what autograd brought here, before the tensor's hooks
-
-    def __iter__(self) -> Iterator[Lane]:
-        for heap in self.paths.values():
-            yield from (lane for _, _, lane in sorted(heap, key=lambda entry: entry[:2], reverse=True))
-        yield from self.merged.values()
-
-
-def total_of(lanes: list[Lane]) -> Tensor | None:
-    return functools.reduce(plus, (lane.gradient for lane in lanes), None)
-
-
-def summed_norms(lanes: list[Lane]) -> float:
-    """The scale against which an error in the lanes' total is judged."""
-    return sum(norm_of(lane.gradient) for lane in lanes if lane.gradient is not None)
-
-
-def _size_of(gradient: Tensor | None) -> float:
-    size = -1.0 if gradient is None else norm_of(gradient)
-    return math.inf if math.isnan(size) else size
 
 
 class Lanes:
@@ -99,9 +43,10 @@ class Lanes:
         self._passes, self._request, self._trace = passes, request, passes.graph.trace
         self._source = request.between.sources[0]
         self._waypoints = Waypoints(self._trace, request)
-        self._buckets: dict[int, Bucket] = defaultdict(Bucket)
+        self._buckets: dict[int, Bucket] = {}
         self._lock = threading.RLock()
         self._done = 0
+        self._rankings: list[Ranking] = []
         # Without hooks or custom backwards, each tensor's gradient is just the sum of its edges.
         self._user_code_runs = passes.graph.runs_user_code()
         self.tolerance = passes.tolerance(request.between)
@@ -114,8 +59,9 @@ class Lanes:
         for root, seed in zip(self._trace.roots, passes.seeds, strict=True):
             if root in request.between.tensors:
                 lane = Lane(kind, seed, 1, self._waypoints.arrive(0, root, None), -1 if request.by == "edge" else 0)
-                self._add(root, lane)
-                self._buckets[root].engine_sum = plus(self._buckets[root].engine_sum, seed)
+                bucket = self._bucket(root)
+                bucket.add(lane)
+                bucket.engine_sum = plus(bucket.engine_sum, seed)
         with (
             interruptible(self._trace) as self._check_interrupt,
             checkpoints_rereadable() as self._free_saved,
@@ -127,9 +73,10 @@ class Lanes:
         for lane in lanes:
             lane.gradient = passes.picked(self._source, lane.gradient)
         singles = [lane for lane in lanes if lane.kind is LaneKind.PATH]
-        singles.sort(key=lambda lane: _size_of(lane.gradient), reverse=True)
-        for lane in singles[request.top :]:
+        sized = zip(sizes_of([lane.gradient for lane in singles]), singles, strict=True)
+        for _, lane in sorted(sized, key=lambda pair: pair[0], reverse=True)[request.top :]:
             lane.kind, lane.route = LaneKind.GROUP, None
+        fetch_orders(self._rankings)
         return passes.picked(self._source, total), lanes
 
     def _after_node(self, node: int, results: Gradients, gradients: Gradients) -> Gradients:
@@ -158,7 +105,7 @@ class Lanes:
         """Adds copies of them to `engine_sum`, and gives those: a later hook may write to the engine's own."""
         copies = [None if gradient is None else gradient.clone() for gradient in actual]
         for edge, gradient in zip(edges, copies, strict=True):
-            bucket = self._buckets[self._trace.edges[edge].tensor]
+            bucket = self._bucket(self._trace.edges[edge].tensor)
             bucket.engine_sum = plus(bucket.engine_sum, gradient)
         return copies
 
@@ -185,15 +132,15 @@ class Lanes:
         outputs = self._trace.outputs[node]
         states = [lane.state for _, lane in arrived if lane.gradient is not None]
         sums: list[Tensor | None] = [None] * len(edges)
-        sizes = [0.0] * len(edges)
+        norms: list[list[Pending]] = [[] for _ in edges]
         for slot, lane, results in self._through_node(node, arrived, edges, None):
             for position, (edge, result) in enumerate(zip(edges, results, strict=True)):
                 self._cross(edge, outputs[slot], lane, result)
                 if result is not None:
                     sums[position] = plus(sums[position], result)
-                    sizes[position] += norm_of(result)
-        for edge, gradient, summed, size in zip(edges, actual, sums, sizes, strict=True):
-            if (unowned := self._difference(gradient, summed, size)) is not None:
+                    norms[position].append(pending_norm(result))
+        for edge, gradient, summed, own in zip(edges, actual, sums, norms, strict=True):
+            if (unowned := self._difference(gradient, summed, sum(read(own)))) is not None:
                 self._cross(edge, outputs[0], self._adjustment(unowned, states), unowned)
 
     def _through_node(
@@ -239,38 +186,21 @@ class Lanes:
             key = edge if found.tensor == self._source else -1
         state = self._waypoints.arrive(lane.state, found.tensor, found.consumer)
         route = (edge, made, lane.route) if lane.kind is LaneKind.PATH else None
-        self._add(found.tensor, Lane(kind, gradient, lane.count, state, key, route))
+        self._bucket(found.tensor).add(Lane(kind, gradient, lane.count, state, key, route))
 
-    def _add(self, tensor: int, lane: Lane) -> None:
-        bucket = self._buckets[tensor]
-        if lane.state is None:
-            lane = Lane(LaneKind.EXCLUDED, lane.gradient, lane.count, None)
-        if lane.kind is LaneKind.PATH:
-            heap = bucket.paths[lane.state]
-            if len(heap) < self._width:
-                heap.append((0.0, -next_order(), lane))
-                return
-            if lane.state not in bucket.ranked:
-                bucket.ranked.add(lane.state)
-                heap[:] = sorted((self._size_at(tensor, other), age, other) for _, age, other in heap)
-            smallest = heapq.heappushpop(heap, (self._size_at(tensor, lane), -next_order(), lane))[2] if heap else lane
-            lane = replace(smallest, kind=LaneKind.GROUP, route=None)
-            # A path dropped on the way could have grown to be among the largest.
-            if tensor != self._source and lane.gradient is not None and self._request.top:
-                self.exhaustive = False
-        other = bucket.merged.setdefault((lane.kind, lane.state, lane.key), lane)
-        if other is not lane:
-            other.gradient = plus(other.gradient, lane.gradient)
-            other.count += lane.count
-
-    def _size_at(self, tensor: int, lane: Lane) -> float:
-        return _size_of(self._passes.picked(tensor, lane.gradient))
+    def _bucket(self, tensor: int) -> Bucket:
+        if tensor not in self._buckets:
+            self._buckets[tensor] = Bucket(self._width, self._passes.indexed.get(tensor), self._rankings)
+        return self._buckets[tensor]
 
     def _settle(self, tensor: int, total: Tensor | None) -> list[Lane]:
         """A tensor's lanes, changed as the hooks on that tensor changed its gradient."""
-        bucket = self._buckets[tensor]  # empty if no lane came
+        bucket = self._bucket(tensor)  # empty if no lane came
         del self._buckets[tensor]
-        lanes = list(bucket)
+        lanes = bucket.lanes()
+        # A path dropped on the way could have grown to be among the largest.
+        if bucket.has_dropped_gradient and tensor != self._source and self._request.top:
+            self.exhaustive = False
         if not self._user_code_runs:
             return lanes
         carrying = [lane for lane in lanes if lane.gradient is not None]
@@ -287,12 +217,12 @@ class Lanes:
             carrying[0].gradient = None if total is None else total.clone()
             return None
         if bucket.engine_sum is not None and self._passes.hooks_are_linear(tensor, bucket.engine_sum, self.tolerance):
-            if bucket.ranked and self._request.top:  # paths were dropped by their size before the hooks
+            if bucket.has_dropped and self._request.top:  # paths were dropped by their size before the hooks
                 self.exhaustive = False
             for lane in carrying:
                 assert lane.gradient is not None
                 lane.gradient = self._passes.through_hooks(tensor, lane.gradient)
-        return self._difference(total, total_of(carrying), summed_norms(carrying))
+        return self._difference(total, total_of(carrying), sum(read(norms_of(carrying))))
 
     def _adjustment(self, gradient: Tensor, states: list[int | None]) -> Lane:
         """An adjustment passes --via and --avoid only if all the paths that it changed do."""

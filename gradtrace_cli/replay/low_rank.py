@@ -8,14 +8,14 @@ of the second. A lookup in a table is such a product too, and the uses of a shar
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from gradtrace_cli.model.corridor import Corridor
-from gradtrace_cli.numerics.arithmetic import MOST_CANCELLING, inner_product, norm_of
+from gradtrace_cli.numerics.arithmetic import MOST_CANCELLING, Pending, pending_norm, pending_product, read
 from gradtrace_cli.numerics.axes import row_norms
 from gradtrace_cli.numerics.layouts import is_plain
 from gradtrace_cli.replay.passes import Passes
@@ -114,11 +114,19 @@ class LowRankGradient:
             rights.append(rows if product.is_transposed else flat)
         self._left, self._right = (parts[0] if len(parts) == 1 else torch.cat(parts) for parts in (lefts, rights))
         self._tangents: list[Tensor] | None = self._tangents_from_factors()
-        square = sum(inner_product(g, tangent) for (_, g), tangent in zip(self._uses, self._tangents, strict=True))
-        if self._keeps_its_digits(square):
-            self.norm = math.sqrt(square)
-        else:
-            self._tangents, self.norm = None, norm_of(self.whole())
+        left, right = row_norms(self._left), row_norms(self._right)
+        squares = [pending_product(g, tangent) for (_, g), tangent in zip(self._uses, self._tangents, strict=True)]
+        self.measures = [*map(pending_norm, (left, right, left * right)), *squares]
+
+    def norm_from(self, measures: Sequence[float]) -> Pending:
+        """Takes `measures` once they are read. If the factors lose digits, the whole gradient is used from now on."""
+        norms, square = measures[:3], sum(measures[3:])
+        is_in_range = all(_SAFE_NORMS[0] < norm < _SAFE_NORMS[1] for norm in norms)
+        # Rounding errors go with the squares of the rows' own gradients, however much those cancel in the sum.
+        if is_in_range and norms[-1] ** 2 < MOST_CANCELLING * square:
+            return math.sqrt(square)
+        self._tangents = None
+        return pending_norm(self.whole())
 
     def whole(self) -> Tensor:
         return self._left.T @ self._right
@@ -143,9 +151,8 @@ class LowRankGradient:
         for (product, gradient), rows in zip(self._uses, self._rows, strict=True):
             yield (rows @ (whole.T if product.is_transposed else whole)).view(gradient.shape)
 
-    def _keeps_its_digits(self, square: float) -> bool:
-        """Rounding errors go with the squares of the rows' own gradients, however much those cancel in the sum."""
-        left, right = row_norms(self._left), row_norms(self._right)
-        norms = [norm_of(sizes) for sizes in (left, right, left * right)]
-        is_in_range = all(_SAFE_NORMS[0] < norm < _SAFE_NORMS[1] for norm in norms)
-        return is_in_range and norms[-1] ** 2 < MOST_CANCELLING * square
+
+def settled_norms(gradients: Collection[LowRankGradient]) -> list[Pending]:
+    """Call this before their `uses`. It waits once for all of them."""
+    values = iter(read(measure for gradient in gradients for measure in gradient.measures))
+    return [gradient.norm_from([next(values) for _ in gradient.measures]) for gradient in gradients]

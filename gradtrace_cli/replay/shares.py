@@ -17,12 +17,12 @@ from torch import Tensor
 from gradtrace_cli.capture.gradients.interrupts import interruptible
 from gradtrace_cli.model.corridor import corridor
 from gradtrace_cli.model.trace import norm_or_zero
-from gradtrace_cli.numerics.arithmetic import inner_product, norm_of
+from gradtrace_cli.numerics.arithmetic import Pending, pending_norm, pending_product, read
 from gradtrace_cli.numerics.statistics import measure
 from gradtrace_cli.queries.inquiry import EdgeShares
 from gradtrace_cli.replay.edge_gradients import EdgeGradients, implied_edges
 from gradtrace_cli.replay.factors import Factors
-from gradtrace_cli.replay.low_rank import LowRankGradient, Product, low_rank_products
+from gradtrace_cli.replay.low_rank import LowRankGradient, Product, low_rank_products, settled_norms
 from gradtrace_cli.replay.memory import check_flow_fits
 from gradtrace_cli.replay.passes import CHECK_MARGIN, Passes, plus
 from gradtrace_cli.replay.tangents import Tangents
@@ -47,6 +47,9 @@ class Shares:
         self._between = corridor(self._trace, sources, self._trace.roots)
         self.tolerance = CHECK_MARGIN * passes.tolerance(self._between)
         self._shares: dict[int, float] = {}
+        # Shares that are not yet filled in, since reading them from a device would wait for it.
+        self._unread: dict[int, Pending] = {}  # by edge: its gradient times its tangent
+        self._unsummed: list[int] = []  # the edges that take all that enters the node before them
         self._obstacles: Counter[str] = Counter()  # what no tangent could pass, by name
         self.norm = 0.0  # of all the sources' gradients together
         self._wanted: Collection[int] = ()  # the tensors of `tangents_at`
@@ -105,8 +108,8 @@ class Shares:
         found = self._gradients.by_tensor
         self.wholes = {source: passes.masked(source, found.get(source)) for source in sources}
         self._low_rank = self._low_rank_gradients(low_rank_uses)
-        norms = [norm_of(whole) for whole in self.wholes.values() if whole is not None]
-        self.norm = math.hypot(*norms, *(gradient.norm for gradient in self._low_rank.values()))
+        norms = [pending_norm(whole) for whole in self.wholes.values() if whole is not None]
+        self.norm = math.hypot(*read([*norms, *settled_norms(self._low_rank.values())]))
 
     def _low_rank_gradients(self, uses_by_source: Mapping[int, list[Product]]) -> dict[int, LowRankGradient]:
         """Of those sources that any gradient reached."""
@@ -159,18 +162,28 @@ class Shares:
                     tangents.pop(tensor, None)
                     self._kept.pop(tensor, None)
             self._free_saved()
+        self._fill_in_shares()
         return blocked
+
+    def _fill_in_shares(self, also: Sequence[Pending] = ()) -> list[float]:
+        """Gives the values of `also`, which are read with the same wait."""
+        trace, values = self._trace, read([*also, *self._unread.values()])
+        self._shares.update(zip(self._unread, map(self.as_share, values[len(also) :]), strict=True))
+        for edge in self._unsummed:
+            self._shares[edge] = self._entering(trace.tensors[trace.edges[edge].tensor].node or 0)
+        self._unread, self._unsummed = {}, []
+        return values[: len(also)]
 
     def _enter(
         self, node: int, edges: list[int], tangents: dict[int, Tensor | None], uses_left: Counter[int]
-    ) -> tuple[dict[int, Tensor], float] | None:
+    ) -> tuple[dict[int, Tensor], list[Pending]] | None:
         """Finds the shares of the edges into a node, and lets go of each tangent at its last use.
 
-        Gives the tangents that arrive by edge, and the scale on which an error in the node's shares is judged.
-        Gives None if any of its inputs is blocked.
+        Gives the tangents that arrive by edge, and for a doubtful node the norms of each edge's gradient and tangent,
+        in turn. Gives None if any of its inputs is blocked.
         """
         trace, gradients = self._trace, self._gradients
-        arriving, size, is_blocked = {}, 0.0, False
+        arriving, norms, is_blocked = {}, [], False
         for edge in edges:
             tensor = trace.edges[edge].tensor
             if tensor not in tangents:
@@ -179,22 +192,24 @@ class Shares:
             tangent, gradient = tangents[tensor], gradients.by_edge.pop(edge, None)
             if tangent is not None and gradient is not None:
                 if node in gradients.into_doubtful:
-                    size += norm_of(gradient) * norm_of(tangent)
+                    norms += [pending_norm(gradient), pending_norm(tangent)]
                 arriving[edge] = self._factors.past_edits(edge, tangent, gradient)
             if tangent is not None and edge in gradients.unheld:
                 arriving[edge] = tangent
-                self._shares[edge] = self._entering(trace.tensors[tensor].node or 0)
+                self._unsummed.append(edge)
             elif edge not in self._shares:  # those of a low-rank weight are known from the start
-                self._shares[edge] = self._share(gradient, tangent)
+                self._unread[edge] = _product(gradient, tangent)
+            self._shares.setdefault(edge, math.nan)
             uses_left[tensor] -= 1
             if not uses_left[tensor]:
                 del tangents[tensor]
-        return None if is_blocked else (arriving, size)
+        return None if is_blocked else (arriving, norms)
 
     def _start(self, source: int, tangents: dict[int, Tensor | None]) -> bool:
         if source in self._low_rank:  # its tangent starts at the results of its products
             for product, gradient, started in self._low_rank[source].uses(self._in_units):
-                self._shares.update(dict.fromkeys(product.edges, self._share(gradient, started)))
+                self._unread.update(dict.fromkeys(product.edges, _product(gradient, started)))
+                self._shares.update(dict.fromkeys(product.edges, math.nan))
                 self._arrive([product.output], [started], tangents)
         whole = self.wholes[source]
         tangent = None if whole is None else self._in_units(whole if whole.is_nested else whole.to_dense())
@@ -210,13 +225,6 @@ class Shares:
                 self._kept[tensor] = tangents[tensor]
         return True
 
-    def _share(self, gradient: Tensor | None, tangent: Tensor | None) -> float:
-        if gradient is None or tangent is None:
-            return 0.0
-        # A weight that is used once is its own tangent.
-        same = gradient.layout is torch.strided and gradient.is_cpu and gradient.is_set_to(tangent)
-        return self.as_share(norm_of(gradient) ** 2 if same else inner_product(gradient, tangent))
-
     def _entering(self, node: int) -> float:
         return sum(self._shares.get(edge, 0.0) for edge in self._trace.inputs[node])
 
@@ -224,7 +232,7 @@ class Shares:
         return product / self.norm * (self._unit / self.norm)
 
     def _through_node(
-        self, pusher: Tangents, node: int, outputs: list[int], arriving: dict[int, Tensor], size: float
+        self, pusher: Tangents, node: int, outputs: list[int], arriving: dict[int, Tensor], norms: list[Pending]
     ) -> Gradients | None:
         trace = self._trace
         if not arriving:
@@ -235,12 +243,19 @@ class Shares:
                 pushed = pusher.push(node, arriving, outputs)
         totals = self._gradients.into_doubtful.pop(node, None)
         if pushed is not None and totals is not None:
-            leaving = sum(self._share(totals[trace.tensors[t].slot], p) for t, p in zip(outputs, pushed, strict=True))
-            if not abs(self._entering(node) - leaving) <= self.tolerance * self.as_share(size):
+            leaving = [_product(totals[trace.tensors[t].slot], p) for t, p in zip(outputs, pushed, strict=True)]
+            if not self._conserves(node, leaving, norms):
                 pushed = None
         if pushed is None:
             self._obstacles[trace.nodes[node].op] += 1
         return pushed
+
+    def _conserves(self, node: int, leaving: list[Pending], norms: list[Pending]) -> bool:
+        """Whether as much leaves a node as enters it, on the scale of the gradients and tangents that enter."""
+        values = self._fill_in_shares([*norms, *leaving])
+        size = sum(values[at] * values[at + 1] for at in range(0, len(norms), 2))
+        error = self._entering(node) - sum(map(self.as_share, values[len(norms) :]))
+        return abs(error) <= self.tolerance * self.as_share(size)
 
     def _resolve_by_passes(self, blocked: Sequence[int]) -> None:
         """Past a blocked node, an edge's gradient is carried to the source by a backward pass of its own."""
@@ -279,13 +294,13 @@ class Shares:
         return count
 
     def share_of_whole(self, gradients: Gradients) -> float:
-        product = 0.0
+        products = []
         for gradient, (source, whole) in zip(gradients, self.wholes.items(), strict=True):
             if gradient is not None and source in self._low_rank:
                 whole = self._low_rank[source].whole()
             if gradient is not None and whole is not None:
-                product += inner_product(gradient, self._in_units(whole))
-        return self.as_share(product)
+                products.append(pending_product(gradient, self._in_units(whole)))
+        return self.as_share(sum(read(products)))
 
     def _in_units(self, tensor: Tensor) -> Tensor:
         """Divides twice by the square root, since the unit can lie outside the range of the tensor's own type."""
@@ -314,3 +329,11 @@ class Shares:
                     f"Warning: the shares that reach the root add up to {arrived:.6g} and not 1. Either some "
                     "backward is not linear, or nearly all of the gradient cancels on the way."
                 )
+
+
+def _product(gradient: Tensor | None, tangent: Tensor | None) -> Pending:
+    if gradient is None or tangent is None:
+        return 0.0
+    # A weight that is used once is its own tangent.
+    same = gradient.layout is torch.strided and gradient.is_cpu and gradient.is_set_to(tangent)
+    return pending_norm(gradient) ** 2 if same else pending_product(gradient, tangent)

@@ -7,12 +7,14 @@ import math
 from torch import Tensor
 
 from gradtrace_cli.model.trace import share, size_of
-from gradtrace_cli.numerics.arithmetic import cosine_of, norm_of
-from gradtrace_cli.numerics.statistics import measure
+from gradtrace_cli.numerics.arithmetic import clean_cosine, pending_cosine, pending_norm, read
+from gradtrace_cli.numerics.statistics import Meter, measure
 from gradtrace_cli.queries.inquiry import Part, Route, Split, SplitRequest
-from gradtrace_cli.replay.lanes import Lane, LaneKind, Lanes, summed_norms, total_of
+from gradtrace_cli.replay.buckets import Lane, LaneKind, norms_of, total_of
+from gradtrace_cli.replay.lanes import Lanes
 from gradtrace_cli.replay.memory import check_top_fits, search_width
 from gradtrace_cli.replay.passes import CHECK_MARGIN, Passes, minus
+from gradtrace_cli.replay.ranking import steps_of
 
 _MOST_ERROR = 0.05  # even in bfloat16
 
@@ -24,11 +26,16 @@ class _Whole:
         self._total, self._scale = total, scale
         self.grad = measure(total, scale)
 
-    def part(self, gradient: Tensor | None, lanes: list[Lane]) -> Part:
-        """`gradient` is what those lanes carry together."""
-        grad = measure(gradient, self._scale)
-        cosine = None if gradient is None or self._total is None else cosine_of(gradient, self._total)
-        return Part(sum(lane.count for lane in lanes), grad, share(grad, self.grad, cosine))
+    def parts(self, carried: list[tuple[Tensor | None, list[Lane]]]) -> list[Part]:
+        """For each gradient, with the lanes that carry it together. They are measured with the same few waits."""
+        meter, total, gradients = Meter(self._scale), self._total, [gradient for gradient, _ in carried]
+        grads = [None if own is None else meter.measure(own.detach())[0] for own in gradients]
+        cosines = read(math.nan if own is None or total is None else pending_cosine(own, total) for own in gradients)
+        meter.finish()
+        return [
+            Part(sum(lane.count for lane in lanes), grad, share(grad, self.grad, clean_cosine(cosine)))
+            for (_, lanes), grad, cosine in zip(carried, grads, cosines, strict=True)
+        ]
 
 
 def split_gradient(passes: Passes, request: SplitRequest) -> Split:
@@ -48,12 +55,14 @@ def split_gradient(passes: Passes, request: SplitRequest) -> Split:
         "remainder": total_of(rest),
         "adjustment": total_of(adjustments),
     }
-    adjustment = whole.part(sums["adjustment"], adjustments)
+    chosen, remainder, adjustment = whole.parts(
+        [(sums["selected"], selected), (sums["remainder"], rest), (sums["adjustment"], adjustments)]
+    )
     return Split(
         total=whole.grad,
-        selected=whole.part(sums["selected"], selected),
+        selected=chosen,
         rows=[(_unroll(lane, request) if lane.kind is LaneKind.PATH else lane.key, part) for lane, part in rows],
-        remainder=whole.part(sums["remainder"], rest) if rest else None,
+        remainder=remainder if rest else None,
         adjustment=adjustment.grad,
         adjustment_share=adjustment.share if adjustments else None,
         exhaustive=walker.exhaustive,
@@ -77,27 +86,25 @@ def _of_kind(lanes: list[Lane], kind: LaneKind) -> list[Lane]:
 def _rows(request: SplitRequest, whole: _Whole, lanes: list[Lane]) -> list[tuple[Lane, Part]]:
     """The lanes that get a row: lengths in rising order, and anything else with the largest first."""
     kind = LaneKind.PATH if request.by == "path" else LaneKind.GROUP
-    rows = [(lane, whole.part(lane.gradient, [lane])) for lane in _of_kind(lanes, kind)]
+    shown = _of_kind(lanes, kind)
+    rows = zip(shown, whole.parts([(lane.gradient, [lane]) for lane in shown]), strict=True)
     return sorted(rows, key=lambda row: row[0].key if request.by == "length" else -size_of(row[1].grad))
 
 
 def _unroll(lane: Lane, request: SplitRequest) -> Route:
-    edges, tensors, route = [], [request.between.sources[0]], lane.route
-    while route is not None:
-        edge, tensor, route = route
-        edges.append(edge)
-        tensors.append(tensor)
-    return edges, tensors
+    steps = steps_of(lane.route)
+    return [edge for edge, _ in steps], [request.between.sources[0], *(tensor for _, tensor in steps)]
 
 
 def _check_sum(passes: Passes, total: Tensor | None, lanes: list[Lane], tolerance: float) -> None:
     """The total comes from autograd and not from the lanes, so this is an independent check."""
     tolerance = min(tolerance, _MOST_ERROR)
-    error = minus(total, total_of(lanes))
-    size = summed_norms(lanes)
-    if error is not None and math.isfinite(size) and norm_of(error) > tolerance * size:
+    difference = minus(total, total_of(lanes))
+    error, *norms = read([0.0 if difference is None else pending_norm(difference), *norms_of(lanes)])
+    size = sum(norms)
+    if math.isfinite(size) and error > tolerance * size:
         passes.remarks.add(
-            f"Warning: the rows differ from autograd's total by a norm of {norm_of(error) / passes.scale:.3g}, against "
+            f"Warning: the rows differ from autograd's total by a norm of {error / passes.scale:.3g}, against "
             f"{size / passes.scale:.3g} for all rows. Trust the total. Either nearly all of the gradient cancels on "
             "the way, or some backward rounds coarsely or is not repeatable."
         )
