@@ -1,4 +1,4 @@
-"""Finds out whether a loss's targets are copies of the model's inputs, and from which positions."""
+"""Finds out whether a loss's targets are the model's later inputs, and from which positions."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradtrace_cli.experiments.selections import Picking
+from gradtrace_cli.numerics.arithmetic import read
 
 _SHORTEST = 4
 _LONGEST_SHIFT = 32
@@ -22,13 +23,11 @@ class Alignment:
 
     axis: int  # the input's axis of time
     times: Tensor  # in the target's shape: the position of the input that each element is; -1 where it is ignored
-    is_shifted: bool
 
 
 def align(inputs: Tensor, target: Tensor, selection: Picking | None) -> Alignment | None:
     """The target may have been flattened or thinned out since, so what it was picked from is tried too."""
     links = list(selection.chain()) if selection else []
-    unshifted = None
     for depth, source in enumerate([target, *(link.source for link in links)]):
         for axis, source_axis, shift in _matches(inputs, source):
             shape = [length if at == source_axis else 1 for at, length in enumerate(source.shape)]
@@ -36,13 +35,11 @@ def align(inputs: Tensor, target: Tensor, selection: Picking | None) -> Alignmen
             times = times.expand(source.shape).contiguous()
             for link in reversed(links[:depth]):
                 times = link.applied_to(times)
-            first, last, length = int(times.min()), int(times.max()), inputs.shape[axis]
-            known = times.to(target.device).masked_fill(_is_ignored(target), -1)
-            if first >= 1 and last >= length - 2:  # a crop from the middle is no prediction of what comes next
-                return Alignment(axis, known, True)
-            if first == 0 and not target.is_floating_point():
-                unshifted = Alignment(axis, known, False)
-    return unshifted
+            first, last = read(times.aminmax())
+            # A crop from the middle is no prediction of what comes next.
+            if first >= 1 and last >= inputs.shape[axis] - 2:
+                return Alignment(axis, times.to(target.device).masked_fill(_is_ignored(target), -1))
+    return None
 
 
 def _is_ignored(target: Tensor) -> Tensor:
@@ -58,19 +55,24 @@ def _matches(inputs: Tensor, source: Tensor) -> Iterator[tuple[int, int, int]]:
         ours, theirs = _by_time(inputs, axis), _by_time(source, source_axis)[:, :, :1].to(inputs.device)
         if ours.shape[1] != theirs.shape[1]:
             continue
-        for shift in range(min(length // 2, _LONGEST_SHIFT) + 1):
-            overlap = min(length - shift, len(theirs))
-            wanted, ignored = theirs[:overlap], _is_ignored(theirs[:overlap])
-            same = (ours[shift : shift + overlap] == wanted) | ignored
-            if same.flatten(0, 1).all(0).any() and _is_telling(wanted, ignored):
-                yield axis, source_axis, shift
-                break
+        shifts = range(min(length // 2, _LONGEST_SHIFT) + 1)
+        fits = torch.stack([_fits(ours[shift:], theirs) for shift in shifts]).tolist()
+        if any(fits):
+            yield axis, source_axis, fits.index(True)
 
 
-def _is_telling(values: Tensor, ignored: Tensor) -> bool:
+def _fits(ours: Tensor, theirs: Tensor) -> Tensor:
+    """Whether they start with the same values, in one of our features."""
+    overlap = min(len(ours), len(theirs))
+    wanted, ignored = theirs[:overlap], _is_ignored(theirs[:overlap])
+    same = (ours[:overlap] == wanted) | ignored
+    return same.flatten(0, 1).all(0).any() & _is_telling(wanted, ignored)
+
+
+def _is_telling(values: Tensor, ignored: Tensor) -> Tensor:
     """A few values, or ones that stay the same over time, would match by chance."""
     changes = (values[1:] != values[:-1]) & ~ignored[1:] & ~ignored[:-1]
-    return int((~ignored).sum()) >= _FEWEST_MATCHES and int(changes.sum()) >= _SHORTEST
+    return ((~ignored).sum() >= _FEWEST_MATCHES) & (changes.sum() >= _SHORTEST)
 
 
 def _by_time(tensor: Tensor, axis: int) -> Tensor:

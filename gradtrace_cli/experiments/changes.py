@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradtrace_cli.experiments.entries import Slot, TapeEntry
+from gradtrace_cli.numerics.arithmetic import read
 
 _MOVE = 0.05  # of a weight's typical element; bfloat16 must not round it away
 
@@ -56,12 +57,10 @@ class WeightsMoved(Replace):
     """A change that moves some weights a little, at random. Slots that hold the same tensor move alike."""
 
     def __init__(self, weights: Sequence[Slot]) -> None:
-        moved = {id(slot.held): slot for slot in weights}
-        values = {key: _moved(slot.value()) for key, slot in moved.items()}
+        distinct = {id(slot.held): slot for slot in weights}
+        values = {key: slot.value() for key, slot in distinct.items()}
+        sizes = read(value.abs().mean() for value in values.values())
+        for value, size in zip(values.values(), sizes, strict=True):
+            # One that starts at zero, as the last layer of a residual branch may, has no size of its own to go by.
+            value.add_(torch.randn_like(value), alpha=_MOVE * (size or 1.0))
         super().__init__({slot: values[id(slot.held)] for slot in weights})
-
-
-def _moved(weight: Tensor) -> Tensor:
-    """One that starts at zero, as the last layer of a residual branch may, has no size of its own to go by."""
-    size = float(weight.abs().mean()) or 1.0
-    return weight.add_(torch.randn_like(weight), alpha=_MOVE * size)

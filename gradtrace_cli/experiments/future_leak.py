@@ -10,20 +10,14 @@ from torch import Tensor
 
 from gradtrace_cli.experiments.entries import Slot, TapeEntry, leading_to
 from gradtrace_cli.experiments.experiment import Experiment
+from gradtrace_cli.experiments.following import Reached
 from gradtrace_cli.experiments.isolation import CannotRun
-from gradtrace_cli.experiments.leaks import (
-    InputSwap,
-    LeakSearch,
-    Reached,
-    TimeAxis,
-    changed_along,
-    is_real_change,
-    size_of_change,
-)
+from gradtrace_cli.experiments.leaks import InputSwap, LeakSearch, TimeAxis, indices_in, is_real_change, size_of_change
 from gradtrace_cli.experiments.tape import Tape
 from gradtrace_cli.model import operations
 from gradtrace_cli.model.experiments import FutureTrial
 from gradtrace_cli.model.trace import Site
+from gradtrace_cli.numerics.arithmetic import read
 
 _MASKING = {"masked_fill", "where", "tril", "triu"}
 _STATISTICS = {"mean", "std", "var", "var_mean", "std_mean", "sum", "amax", "amin", "max", "min", "norm"}
@@ -39,7 +33,7 @@ class LaterInputsChanged(Experiment):
     def __init__(self, tape: Tape) -> None:
         self._search = search = tape.shared(LeakSearch)
         super().__init__(search.tape)
-        self._tests = [(time, _changes_along(time)) for time in search.time_axes if time.alignment.is_shifted]
+        self._tests = [(time, _changes_along(time)) for time in search.time_axes]
         search.planned += [change for _, changes in self._tests for change in changes]
 
     def run(self) -> Iterator[FutureTrial]:
@@ -57,10 +51,8 @@ class LaterInputsChanged(Experiment):
             by_target = _for_each_target(size_of_change(base, other), times.shape)
             if by_target is None:
                 continue
-            before, at, after = (
-                float((by_target * part).max())
-                for part in ((times >= 0) & (times < change.start), times == change.start, times > change.start)
-            )
+            parts = (times >= 0) & (times < change.start), times == change.start, times > change.start
+            before, at, after = read((by_target * part).max() for part in parts)
             if is_real_change(max(before, at), after, base):
                 culprit = change.culprits.get(slot, loss)
                 leak = self._search.leak(culprit, change, max(before, at), after)
@@ -105,31 +97,30 @@ class FutureChange(InputSwap):
         super().__init__(slot, tensor, axis, start, stop)
         self._batch = next((length for at, length in enumerate(tensor.shape) if at != axis), 1)
 
-    def follow(self, reached: Reached) -> Tensor:
-        entry, slot = reached.entry, reached.slot
-        if not self.without_batch_statistics(reached) and self._is_of_whole_batch(entry, slot):
-            return reached.base.clone()
-        self.remember(slot, reached.mask)
-        earlier = self.culprit_behind(reached)
+    def ends_at(self, entry: TapeEntry, slot: Slot, base: Tensor, other: Tensor) -> bool:
+        return super().ends_at(entry, slot, base, other) or self._is_of_whole_batch(entry, slot)
+
+    def follow(self, reached: Reached) -> bool:
+        entry, slot, earlier = reached.entry, reached.slot, self.culprit_behind(reached)
         if entry.name == "pad" and earlier is not None:  # it moves the positions, and hides none
             self.culprits[slot] = earlier
-        elif self._spares_the_past(reached.mask):
+        elif self._spares_the_past(reached.facts):
             self.culprits.pop(slot, None)  # scores look ahead until they are masked, and padding until it is cut off
         elif earlier is None or _takes_the_blame(entry, earlier, reached.sources):
             self.culprits[slot] = entry
         else:
             self.culprits[slot] = earlier
-        return reached.other
+        return True
 
     def _is_of_whole_batch(self, entry: TapeEntry, slot: Slot) -> bool:
         """Whether a result is a statistic that has no axis of samples left."""
         return entry.name in _STATISTICS and self._batch > 1 and not any(n % self._batch == 0 for n in slot.shape)
 
-    def _spares_the_past(self, mask: Tensor) -> bool:
+    def _spares_the_past(self, by_axis: list[Tensor]) -> bool:
         """Only for naming the operation: whether some axis looks like time, with nothing changed before the start."""
-        is_scores = mask.dim() > 2 and mask.shape[-2:] == (self.size, self.size)
-        for axis in [mask.dim() - 2] if is_scores else range(mask.dim()):
-            length, indices = mask.shape[axis], changed_along(mask, axis)
+        is_scores = len(by_axis) > 2 and len(by_axis[-2]) == len(by_axis[-1]) == self.size
+        for changed in [by_axis[-2]] if is_scores else by_axis:
+            length, indices = len(changed), indices_in(changed)
             if length > self.size and length % self.size == 0:  # merged with the batch, in either order
                 merged = length // self.size
                 first = max(min(index % self.size for index in indices), indices[0] // merged)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from gradtrace_cli.experiments.alignment import Alignment, align
-from gradtrace_cli.experiments.changes import Change
 from gradtrace_cli.experiments.entries import Slot, TapeEntry
+from gradtrace_cli.experiments.following import Followed, Reached, replay_following
 from gradtrace_cli.experiments.fused_heads import fused_predictions
 from gradtrace_cli.experiments.isolation import CannotRun
 from gradtrace_cli.experiments.tape import Prediction, Tape, Values
@@ -22,61 +22,49 @@ _MOST_INPUTS = 3
 _MOST_MASKS = 8
 
 
-class InputSwap(Change):
-    """A change of some indices along one axis of an input, which is followed through the tape."""
+class InputSwap(Followed):
+    """A change of some indices along one axis of an input. Its facts about a result are those of `along_each_axis`."""
 
     def __init__(self, slot: Slot, tensor: Tensor, axis: int, start: int, stop: int | None) -> None:
         self.slot, self.axis, self.size, self.start = slot, axis, tensor.shape[axis], start
-        self.culprits: dict[
-            Slot, TapeEntry
-        ] = {}  # for each result that the change should not have reached: what let it
         self._value = _swapped(tensor, axis, slice(start, stop))
-        self._changed = {slot.owner}
+        self._first_mask = tensor != self._value
+        super().__init__(slot.owner)
+
+    def start_over(self) -> None:
+        super().start_over()
         # Which elements have changed, for the last few results. A normalisation follows its input closely.
-        self.masks = {slot: tensor != self._value}
+        self._masks = {self.slot: self._first_mask}
+        self.without_batch_statistics: set[TapeEntry] = set()  # the batch norms whose spreading was taken back
 
     def starting_values(self) -> Mapping[Slot, Tensor]:
         return {self.slot: self._value}
 
-    def compare(self, entry: TapeEntry, slot: Slot, base: Tensor, other: Tensor) -> Tensor:
-        if base.shape != other.shape:  # the shape depends on the data, so no element has a counterpart
-            return base.clone()
-        sources = [source for source in entry.inputs if source.owner in self._changed]
-        mask = changed_elements(base, other) if sources else None
-        return other if mask is None else self.follow(Reached(entry, slot, sources, base, other, mask))
+    def ends_at(self, entry: TapeEntry, slot: Slot, base: Tensor, other: Tensor) -> bool:
+        return base.shape != other.shape  # the shape depends on the data, so no element has a counterpart
 
-    def follow(self, reached: Reached) -> Tensor:
-        """As `compare`, for a result that differs."""
+    def observe(self, entry: TapeEntry, slot: Slot, base: Tensor, other: Tensor) -> tuple[Tensor, list[Tensor]]:
+        mask = changed_elements(base, other)
+        differs = mask.any()
+        if _takes_batch_statistics(entry) and entry.inputs[0] in self._masks:
+            self.without_batch_statistics.add(entry)
+            mask = self._masks[entry.inputs[0]]
+            other = torch.where(mask, other, base)
+        self._masks[slot] = mask
+        if len(self._masks) > _MOST_MASKS:
+            del self._masks[next(iter(self._masks))]
+        return other, [differs, *along_each_axis(mask)]
+
+    def judge(self, reached: Reached) -> bool:
+        return not reached.differs or self.follow(reached)
+
+    def follow(self, reached: Reached) -> bool:
+        """As `judge`, for a result that differs."""
         raise NotImplementedError
 
-    def remember(self, slot: Slot, mask: Tensor) -> None:
-        self._changed.add(slot.owner)
-        self.masks[slot] = mask
-        if len(self.masks) > _MOST_MASKS:
-            del self.masks[next(iter(self.masks))]
 
-    def culprit_behind(self, reached: Reached) -> TapeEntry | None:
-        return next((self.culprits[source] for source in reached.sources if source in self.culprits), None)
-
-    def without_batch_statistics(self, reached: Reached) -> bool:
-        """Takes back what a batch norm has spread over the batch, and gives whether the entry is one."""
-        if reached.entry.name not in operations.BATCH_NORMS or reached.sources[0] not in self.masks:
-            return False
-        reached.mask = self.masks[reached.sources[0]]
-        reached.other = torch.where(reached.mask, reached.other, reached.base)
-        return True
-
-
-@dataclass
-class Reached:
-    """A result that differs between the unchanged run and a changed one."""
-
-    entry: TapeEntry
-    slot: Slot
-    sources: list[Slot]  # the entry's inputs that differ
-    base: Tensor
-    other: Tensor
-    mask: Tensor  # the elements that differ
+def _takes_batch_statistics(entry: TapeEntry) -> bool:
+    return entry.name in operations.BATCH_NORMS and entry.arguments[1].get("training", True)
 
 
 @dataclass
@@ -107,7 +95,7 @@ class LeakSearch:
         """The predictions of the unchanged run, and of the run with one of the planned changes."""
         if self._results is None:
             try:
-                self._results = self.tape.replay(*self.planned)
+                self._results = replay_following(self.tape, self.planned)
             except Exception as error:  # kept, since changes that have been partly followed cannot be run again
                 self._results = error
         if isinstance(self._results, Exception):
@@ -132,15 +120,12 @@ class LeakSearch:
                 break
 
 
-def changed_elements(base: Tensor, other: Tensor) -> Tensor | None:
-    """None if nothing differs. What is tiny beside the largest difference is only rounding."""
-    if torch.equal(base, other):
-        return None
-    if not base.is_floating_point():
+def changed_elements(base: Tensor, other: Tensor) -> Tensor:
+    """What is tiny beside the largest difference is only rounding."""
+    if not base.is_floating_point() or not base.numel():
         return base != other
     change = size_of_change(base, other)
-    largest = change.max()
-    return change > 1e-5 * largest if largest > 0 else None
+    return change > 1e-5 * change.max()
 
 
 def size_of_change(base: Tensor, other: Tensor) -> Tensor:
@@ -153,10 +138,14 @@ def is_real_change(change: float, own_change: float, base: Tensor) -> bool:
     return change > max(rounding, 1e-4 * own_change)
 
 
-def changed_along(mask: Tensor, axis: int) -> list[int]:
-    """The indices along one axis at which anything has changed."""
-    others = [other for other in range(mask.dim()) if other != axis]
-    return (mask.amax(others) if others else mask).nonzero().flatten().tolist()
+def along_each_axis(mask: Tensor) -> list[Tensor]:
+    """For each axis, whether anything has changed at each of its indices."""
+    others = ([other for other in range(mask.dim()) if other != axis] for axis in range(mask.dim()))
+    return [mask.amax(axes) if axes else mask for axes in others]
+
+
+def indices_in(changed: Tensor) -> list[int]:
+    return changed.nonzero().flatten().tolist()
 
 
 def _swapped(tensor: Tensor, axis: int, part: slice) -> Tensor:

@@ -15,13 +15,14 @@ from torch import Tensor
 from gradtrace_cli.experiments.batch_statistics import whole_batch_statistics
 from gradtrace_cli.experiments.entries import Slot, TapeEntry
 from gradtrace_cli.experiments.experiment import Experiment
+from gradtrace_cli.experiments.following import Reached, replay_following
 from gradtrace_cli.experiments.isolation import CannotRun
 from gradtrace_cli.experiments.leaks import (
     InputSwap,
     LeakSearch,
-    Reached,
-    changed_along,
+    along_each_axis,
     changed_elements,
+    indices_in,
     is_real_change,
     size_of_change,
 )
@@ -29,6 +30,7 @@ from gradtrace_cli.experiments.tape import Tape, Values
 from gradtrace_cli.model import operations
 from gradtrace_cli.model.experiments import Leak, SampleTrial
 from gradtrace_cli.model.trace import Shape
+from gradtrace_cli.numerics.transfers import on_host
 
 _ALONG_AN_AXIS = operations.SOFTMAXES | {"softmin", "gumbel_softmax", "normalize", "layer_norm", "rms_norm"}
 _SEQUENCE_LAYERS = operations.RECURRENT_LAYERS | operations.ATTENTION_LAYERS
@@ -99,8 +101,7 @@ class OneSampleChanged(Experiment):
         return changes
 
     def _possible_batch_axes(self, slot: Slot, tensor: Tensor) -> list[int]:
-        alignments = [time.alignment for time in self._search.time_axes if time.slot is slot]
-        times = [alignment.axis for alignment in alignments if alignment.is_shifted]
+        times = [time.alignment.axis for time in self._search.time_axes if time.slot is slot]
         if self.tape.selections.starts_with_samples(tensor) and 0 not in times:
             return [0]
         leading = (0, 1) if _has_sequences(tensor) else (0,)
@@ -119,7 +120,7 @@ class OneSampleChanged(Experiment):
     def _results(self) -> list[tuple[Values, Values]]:
         if self.tape is self._search.tape:
             return [self._search.results(change) for change in self._changes]
-        base, *runs = self.tape.replay(*self._changes)
+        base, *runs = replay_following(self.tape, self._changes)
         return [(base, run) for run in runs]
 
     def _leaks_and_clean_inputs(self) -> tuple[list[tuple[SampleChange, Leak]], set[Slot]]:
@@ -159,33 +160,35 @@ class SampleChange(InputSwap):
     def __init__(self, slot: Slot, tensor: Tensor, axis: int) -> None:
         index = (tensor.shape[axis] - 1) // 2  # not the last, which a recurrence would pass on to none
         super().__init__(slot, tensor, axis, index, index + 1)
-        self.met_at: TapeEntry | None = None  # the first operation at which samples are meant to meet
         self.suspects: set[TapeEntry] = set()  # statistics that are slips, unless the samples have met already
         self._has_sequences = _has_sequences(tensor)
+
+    def start_over(self) -> None:
+        super().start_over()
+        self.met_at: TapeEntry | None = None  # the first operation at which samples are meant to meet
         self._kept_apart: set[str] = set()  # the kinds of sequence layer that somewhere left the samples alone
 
-    def follow(self, reached: Reached) -> Tensor:
+    def follow(self, reached: Reached) -> bool:
         entry, slot, earlier = reached.entry, reached.slot, self.culprit_behind(reached)
-        if self._is_apart(reached.mask, exact=earlier is not None or self._must_keep_its_axis(entry, slot)):
+        if self._is_apart(reached.facts, exact=earlier is not None or self._must_keep_its_axis(entry, slot)):
             self.culprits.pop(slot, None)
             self._kept_apart.add(entry.name)
-        elif self.without_batch_statistics(reached):
-            if earlier is not None:
-                self.culprits[slot] = earlier
         elif earlier is not None or self._is_slip(entry, slot, reached.sources):
             self.culprits[slot] = earlier or entry
-        else:
+        elif entry not in self.without_batch_statistics:
             self.met_at = self.met_at or entry
-            return reached.base.clone()
-        self.remember(slot, reached.mask)
-        return reached.other
+            return False
+        return True
 
     def verdict(self, slot: Slot, base: Tensor, other: Tensor) -> tuple[TapeEntry, float, float] | bool:
         """For a leak: its operation, and how much the others and the sample itself changed. Otherwise, whether the
         change arrived at all."""
         mask, culprit = changed_elements(base, other), self.culprits.get(slot)
-        if mask is None or culprit is None or self._is_apart(mask, exact=self.size in base.shape):
-            return mask is not None
+        if culprit is None:
+            return bool(mask.any())
+        differs, *by_axis = on_host([mask.any(), *along_each_axis(mask)])
+        if not differs or self._is_apart(by_axis, exact=self.size in base.shape):
+            return bool(differs)
         axis = base.shape.index(self.size) if self.size in base.shape else 0
         by_sample = size_of_change(base, other).movedim(axis, 0).reshape(self.size, -1).amax(1).tolist()
         own = by_sample.pop(self.start)
@@ -198,12 +201,13 @@ class SampleChange(InputSwap):
             return "it has one score for each sample, as in a ranking"
         return None
 
-    def _is_apart(self, mask: Tensor, exact: bool) -> bool:
+    def _is_apart(self, by_axis: list[Tensor], exact: bool) -> bool:
         """Whether the changed elements lie at the sample's own index of some axis. Unless `exact`, that axis may be
         the batch merged with others, as in a view of shape (batch * time, width)."""
-        for axis, length in enumerate(mask.shape):
+        for changed in by_axis:
+            length = len(changed)
             if length == self.size or (not exact and length % self.size == 0):
-                indices = changed_along(mask, axis)
+                indices = indices_in(changed)
                 merged = length // self.size
                 strides = (stride for stride in range(1, merged + 1) if merged % stride == 0)
                 if any(all(index // stride % self.size == self.start for index in indices) for stride in strides):

@@ -40,13 +40,15 @@ def pending_norm(gradient: Tensor) -> Pending:
     return careful_norm(flat)[0] if norm is None else norm
 
 
-def rough_norms(tensors: Sequence[Tensor | None]) -> list[float]:
+def rough_norms(tensors: Iterable[Tensor | None]) -> list[float]:
     """Good to a few digits, with one wait for a device. None counts as 0, and NaN as inf."""
-    present = [flattened(tensor) for tensor in tensors if tensor is not None]
-    wide = [torch.linalg.vector_norm(flat, dtype=torch.promote_types(flat.dtype, torch.float32)) for flat in present]
-    norms = iter(norm[0] for norm in fetched([norm.reshape(1) for norm in wide]))
-    found = [0.0 if tensor is None else next(norms) for tensor in tensors]
+    found = read(0.0 if tensor is None else _rough_norm(flattened(tensor)) for tensor in tensors)
     return [math.inf if math.isnan(norm) else norm for norm in found]
+
+
+def _rough_norm(flat: Tensor) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(flat, dtype=torch.promote_types(flat.dtype, torch.float32))
+    return norm
 
 
 def cosine_of(first: Tensor, second: Tensor) -> float | None:

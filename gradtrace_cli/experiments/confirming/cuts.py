@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradtrace_cli.experiments.changes import Change
-from gradtrace_cli.experiments.confirming.comparing import norm_of
+from gradtrace_cli.experiments.confirming.comparing import finite_norms
 from gradtrace_cli.experiments.confirming.confirmation import Confirmation
 from gradtrace_cli.experiments.entries import TapeEntry
 from gradtrace_cli.model.confirmations import CutTrial
@@ -38,7 +38,7 @@ class CutUndone(Confirmation):
                 yield from self._trial(cut, suspects)
 
     def _trial(self, cut: Cut, leaves: list[int]) -> Iterator[CutTrial]:
-        gains = {leaf: norm_of(gain) for leaf, gain in self._gains(cut, leaves)}
+        gains = {leaf: finite_norms([gain])[0] for leaf, gain in self._gains(cut, leaves)}
         best = max(gains, key=gains.__getitem__, default=None)
         if best is not None and gains[best]:
             yield CutTrial(cut.site, self.trace.name_of(best), gains[best], norm_or_zero(self.trace.tensors[best].grad))

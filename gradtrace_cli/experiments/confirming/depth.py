@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gradtrace_cli.experiments.changes import Change, Replace
-from gradtrace_cli.experiments.confirming.comparing import norm_of
+from gradtrace_cli.experiments.confirming.comparing import finite_norms
 from gradtrace_cli.experiments.confirming.confirmation import Confirmation
 from gradtrace_cli.experiments.entries import TapeEntry
 from gradtrace_cli.model.confirmations import DepthTrial
@@ -36,19 +36,18 @@ class DepthRemedied(Confirmation):
         activation = None if node is None else self.trace.nodes[node].op
         change = _ReluInPlaceOf(activation) if activation else self._rescaled(slope, layers, grows)
         gradients = self.call.gradients(change, self.call.slots_of([slope.layers[0].leaf]), [far, near])
-        far_norm, near_norm = norm_of(gradients.get(far)), norm_of(gradients.get(near))
+        far_norm, near_norm = finite_norms([gradients.get(far), gradients.get(near)])
         if far_norm and near_norm:
             yield DepthTrial(grows, activation, slope.total, far_norm / near_norm if grows else near_norm / far_norm)
 
     def _rescaled(self, slope: Slope, layers: list[Layer], grows: bool) -> Change:
         """To the size at which a layer keeps its input's variance: before a ReLU, or if they are too large, alone."""
         between = [layer.leaf for layer in layers if slope.layers[0].output <= layer.output <= slope.layers[-1].output]
-        values = {}
-        for slot in self.call.slots_of(between):
-            weight = slot.value()
+        values = {slot: slot.value() for slot in self.call.slots_of(between)}
+        for weight, norm in zip(values.values(), finite_norms(values.values()), strict=True):
             wanted = math.sqrt((1 if grows else 2) * len(weight))  # the norm, if each row has that sum of squares
-            factor = wanted / (norm_of(weight) or wanted)
-            values[slot] = weight * (min(factor, 1.0) if grows else max(factor, 1.0))
+            factor = wanted / (norm or wanted)
+            weight.mul_(min(factor, 1.0) if grows else max(factor, 1.0))
         return Replace(values)
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from gradtrace_cli.experiments.changes import Replace, ReplaceCall
-from gradtrace_cli.experiments.confirming.comparing import norm_of
+from gradtrace_cli.experiments.confirming.comparing import finite_norms
 from gradtrace_cli.experiments.confirming.confirmation import Confirmation
 from gradtrace_cli.experiments.entries import Slot, TapeEntry
 from gradtrace_cli.experiments.leaks import size_of_change
@@ -74,7 +74,8 @@ class ZeroExplained(Confirmation):
 
     def _bypass(self, trial: ZeroTrial, entry: TapeEntry, slots: dict[Slot, int]) -> None:
         gradients = self.call.gradients(ReplaceCall(entry, _with_slope_of_one(entry.function)), slots)
-        norms = {self.trace.name_of(slots[slot]): norm_of(gradient) for slot, gradient in gradients.items()}
+        names = (self.trace.name_of(slots[slot]) for slot in gradients)
+        norms = dict(zip(names, finite_norms(gradients.values()), strict=True))
         trial.leaf = max(norms, key=norms.__getitem__, default=trial.leaf)
         trial.norm_if_bypassed = norms.get(trial.leaf, 0.0)
 
@@ -84,7 +85,7 @@ class ZeroExplained(Confirmation):
         tensor = next(iter(results or self.call.slots_of([origin.tensor])), None)
         if tensor is None:
             return 0.0
-        norm = norm_of(self.call.gradients(Replace(_moved(slots)), slots, results).get(tensor))
+        (norm,) = finite_norms([self.call.gradients(Replace(_moved(slots)), slots, results).get(tensor)])
         branches = sum(norm_or_zero(self.trace.edges[edge].grad) for edge in self.trace.uses[origin.tensor])
         return norm if branches and norm > _PLAIN * torch.finfo(torch.float32).eps * branches else 0.0
 
@@ -114,7 +115,8 @@ def _with_slope_of_one(function: Callable[..., Any]) -> Callable[..., Tensor]:
 
 def _moved(slots: Iterable[Slot]) -> dict[Slot, Tensor]:
     values = {slot: slot.value() for slot in slots}
-    sizes = {slot: norm_of(value) / math.sqrt(value.numel()) or 1.0 for slot, value in values.items()}
+    norms = zip(values, finite_norms(values.values()), strict=True)
+    sizes = {slot: norm / math.sqrt(values[slot].numel()) or 1.0 for slot, norm in norms}
     return {slot: value + _MOVE * sizes[slot] * torch.randn_like(value) for slot, value in values.items()}
 
 

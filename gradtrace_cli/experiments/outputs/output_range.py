@@ -16,6 +16,7 @@ from gradtrace_cli.experiments.tape import Prediction, Tape
 from gradtrace_cli.experiments.teaching.feeds import from_weights, is_layer
 from gradtrace_cli.model import operations
 from gradtrace_cli.model.teaching import OutOfRange, RangeTrial
+from gradtrace_cli.numerics.arithmetic import read
 
 _MOST_LOSSES = 4
 _FAR = 1e4  # float16 still holds it
@@ -50,7 +51,7 @@ class OutputRange(Experiment):
         else:
             if loss.name == _WITH_LOGITS:
                 low, high = torch.tensor([low, high]).sigmoid().tolist()
-            values = target.detach().float().flatten()
+            values = target.detach().float().flatten().cpu()
             values = values[values.isfinite()]
             excess = values - values.clamp(low, high)
             if not excess.any() or not values.var() > 0 or not self._pulls_to_target(prediction):
@@ -65,11 +66,13 @@ class OutputRange(Experiment):
     def _reach(self, chain: list[TapeEntry], output: Slot) -> tuple[float, float]:
         start = next(slot for slot in chain[0].inputs if slot.learns)
         tape = self.tape.up_to([output])
-        lows, highs = [], []
+        ends = []
         for value in _sweep(start):
             result = tape.starting_at({start: value}).replay()[0][output].float()
-            lows.append(float(result.nan_to_num(math.inf, math.inf, -math.inf).min()))
-            highs.append(float(result.nan_to_num(-math.inf, math.inf, -math.inf).max()))
+            ends.append(result.nan_to_num(math.inf, math.inf, -math.inf).min())
+            ends.append(result.nan_to_num(-math.inf, math.inf, -math.inf).max())
+        values = read(ends)
+        lows, highs = values[::2], values[1::2]
         # An end that the farthest inputs still push outwards is no bound.
         low, high, near = min(lows), max(highs), 2 * (len(_LEVELS) - 1)
         is_open_below, is_open_above = (

@@ -45,7 +45,7 @@ class Feed:
         rows = self.by_position
         if self.feature_axis is None:
             return self.values
-        is_one_hot = ((rows == 0) | (rows == 1)).all() and (rows.sum(-1) == 1).all()
+        is_one_hot = ((rows == 0) | (rows == 1)).all() & (rows.sum(-1) == 1).all()
         return rows.argmax(-1) if is_one_hot else None
 
 
@@ -109,9 +109,12 @@ def is_layer(entry: TapeEntry, weighted: set[Slot]) -> bool:
 
 
 def other_values(by_position: Tensor, where: Tensor, taken_from: Tensor) -> Tensor:
-    """With the positions `where` given other values, from among those at the positions `taken_from`."""
-    pool, changed = by_position[taken_from], by_position.clone()
-    old = by_position[where]
+    """With the positions `where` given other values, from among those at the positions `taken_from`.
+
+    The masks are on the CPU, and so is the work, since each pick by a mask would wait for a device.
+    """
+    changed = by_position.to("cpu", copy=True)
+    pool, old = changed[taken_from], changed[where]
     first, second = (pool[torch.randint(len(pool), (len(old),), device="cpu")] for _ in range(2))
     unlike_first = pool[(pool != pool[0]).any(-1)][:1]
     new = torch.where((first == old).all(-1, keepdim=True), second, first)
@@ -119,4 +122,4 @@ def other_values(by_position: Tensor, where: Tensor, taken_from: Tensor) -> Tens
         if len(fallback):
             new = torch.where((new == old).all(-1, keepdim=True), fallback, new)
     changed[where] = new
-    return changed
+    return changed.to(by_position.device)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -17,7 +19,10 @@ _BY_CHANCE = 1e-4  # the runs of padding must be less likely than this, at the r
 
 @dataclass
 class Padding:
-    """The runs of one value with which the rows of a feed begin or end. Each mask has the shape of its grid."""
+    """The runs of one value with which the rows of a feed begin or end. Each mask has the shape of its grid.
+
+    They are on the CPU, where the many questions about them wait for no device.
+    """
 
     feed: Feed
     axis: int  # of time
@@ -49,16 +54,17 @@ class Padding:
 
 
 def padding_of(feed: Feed, tape: Tape) -> Padding | None:
-    found = [padding for axis in (1, 0) for end in (-1, 0) if (padding := _along(feed, axis, end, tape))]
+    values, masks = feed.by_position.cpu(), cache(partial(_masks_for, feed.grid, tape))
+    found = [padding for axis in (1, 0) for end in (-1, 0) if (padding := _along(feed, values, axis, end, masks))]
     return max(found, key=lambda padding: int(padding.beyond_doubt.sum()), default=None)
 
 
-def _along(feed: Feed, axis: int, end: int, tape: Tape) -> Padding | None:
-    rows = feed.by_position.movedim(axis, 1)
+def _along(feed: Feed, by_position: Tensor, axis: int, end: int, masks: Callable[[], list[Tensor]]) -> Padding | None:
+    rows = by_position.movedim(axis, 1)
     if rows.shape[1] < _SHORTEST:
         return None
-    values, counts = rows[:, end].cpu().unique(dim=0, return_counts=True)
-    candidates = (values[at].to(rows.device) for at in counts.argsort(descending=True)[:8])
+    values, counts = rows[:, end].unique(dim=0, return_counts=True)
+    candidates = (values[at] for at in counts.argsort(descending=True)[:8])
     for filler in (value for value in candidates if (value == value[0]).all()):
         is_filler = (rows == filler).all(-1)
         trailing = is_filler.flip(1).cummin(1).values.flip(1)
@@ -66,7 +72,7 @@ def _along(feed: Feed, axis: int, end: int, tape: Tape) -> Padding | None:
         if not _stands_out(rows, is_filler, leading, trailing):
             continue
         padding = Padding(feed, axis, filler, leading.movedim(1, axis), trailing.movedim(1, axis))
-        masked = _masked_for_each_row(padding, tape)
+        masked = _masked_for_each_row(padding, masks())
         lengths = (leading | trailing).sum(1)
         padding.has_end_token = masked is not None and torch.equal(masked + 1, lengths) and bool(trailing[:, -1].all())
         if masked is not None or _differ_as_lengths_do(lengths[lengths < rows.shape[1]]):
@@ -100,19 +106,25 @@ def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(length for length in shape if length > 1)
 
 
-def _masked_for_each_row(padding: Padding, tape: Tape) -> Tensor | None:
-    """How many positions of each row a mask on the tape leaves out, if one marks the padding, to within one."""
-    padded, grid = padding.everywhere, padding.feed.grid
+def _masks_for(grid: tuple[int, ...], tape: Tape) -> list[Tensor]:
+    """The inputs of the tape that have a zero or a one for each position, on the CPU."""
     held = {slot: slot.held for entry in tape.entries for slot in entry.inputs if slot.held is not None}
+    found = []
     for slot, mask in held.items():
         shape = _squeezed(slot.shape)
         if shape not in (_squeezed(grid), _squeezed(grid[::-1])) or slot.learns or not is_plain(mask):
             continue
-        marks = (mask.reshape(grid) if shape == _squeezed(grid) else mask.reshape(grid[::-1]).T).to(padded.device)
-        if not ((marks == 0) | (marks == 1)).all():
-            continue
-        for left_out in (marks == 0, marks == 1):
-            missing = (padded & ~left_out).sum(padding.axis)
-            if left_out.any() and not (left_out & ~padded).any() and missing.max() <= 1:
-                return left_out.sum(padding.axis)
+        marks = (mask.reshape(grid) if shape == _squeezed(grid) else mask.reshape(grid[::-1]).T).cpu()
+        if ((marks == 0) | (marks == 1)).all():
+            found.append(marks)
+    return found
+
+
+def _masked_for_each_row(padding: Padding, masks: list[Tensor]) -> Tensor | None:
+    """How many positions of each row a mask leaves out, if one marks the padding, to within one."""
+    padded = padding.everywhere
+    for left_out in (marks == value for marks in masks for value in (0, 1)):
+        missing = (padded & ~left_out).sum(padding.axis)
+        if left_out.any() and not (left_out & ~padded).any() and missing.max() <= 1:
+            return left_out.sum(padding.axis)
     return None

@@ -11,6 +11,7 @@ from gradtrace_cli.experiments.changes import Change
 from gradtrace_cli.experiments.dropout import without_dropout
 from gradtrace_cli.experiments.entries import Slot, TapeEntry, reached_from
 from gradtrace_cli.experiments.experiment import Experiment
+from gradtrace_cli.experiments.following import replay_following
 from gradtrace_cli.experiments.isolation import CannotRun
 from gradtrace_cli.experiments.leaks import is_real_change, size_of_change
 from gradtrace_cli.experiments.tape import Tape, Values
@@ -22,6 +23,7 @@ from gradtrace_cli.experiments.teaching.sources import last_call_on
 from gradtrace_cli.experiments.teaching.target_offsets import echoes_of
 from gradtrace_cli.model import operations
 from gradtrace_cli.model.teaching import PaddingEffect, PaddingFault, PaddingTrial
+from gradtrace_cli.numerics.arithmetic import read
 
 _MOST_PADDED_FEEDS = 4  # a source and a target, or the chosen and the rejected
 _PRODUCTS = ("matmul", "mm", "einsum")
@@ -58,7 +60,7 @@ class _PaddedBatch:
         change, recount = PaddingReplaced(self._padding), self._recount()
         changes: list[Change] = [change, *([recount[0]] if recount else [])]
         ends = [*self._tape.ends, *(laid[0].hidden for laid in self._laid)]
-        base, replaced, *recounted = without_dropout(self._tape).up_to(ends).replay(*changes)
+        base, replaced, *recounted = replay_following(without_dropout(self._tape).up_to(ends), changes)
         loss, loss_change = max(((end, _change(base[end], replaced[end])) for end in self._tape.ends), key=_second)
         if loss_change and (fault := self._in_loss(loss_change)):
             return fault
@@ -179,7 +181,7 @@ class _PaddedBatch:
 
 def _change(base: Tensor, other: Tensor) -> float:
     """Relative to the largest value, or 0 if it is only rounding."""
-    change, size = float(size_of_change(base, other).max()), float(base.float().abs().max())
+    change, size = read([size_of_change(base, other).max(), base.float().abs().max()])
     return change / (size or 1.0) if is_real_change(change, change, base.float()) else 0.0
 
 

@@ -16,6 +16,7 @@ from gradtrace_cli.experiments.teaching.feeds import Feed, FeedReplaced, other_v
 from gradtrace_cli.experiments.teaching.lessons import Lesson, Lessons
 from gradtrace_cli.experiments.teaching.sources import last_call_on
 from gradtrace_cli.model.teaching import Shift, ShiftTrial
+from gradtrace_cli.numerics.transfers import on_host
 
 _OFFSETS = (1, 0, 2, 3, 4)  # the right one first: in a run of equal tokens, several fit
 _FEWEST_MATCHES = 6
@@ -40,7 +41,7 @@ def echoes_of(tape: Tape) -> list[Echo]:
         laid = [lesson for own in lessons.fed_by(feed) for lesson in own.laid_on(feed)]
         for lesson, axis in ((lesson, axis) for lesson in laid for axis in (1, 0)):
             if tokens is not None and lesson.targets is not None:
-                by_time = (part.movedim(axis, 1).cpu() for part in (tokens, lesson.targets, lesson.counts))
+                by_time = on_host([part.movedim(axis, 1) for part in (tokens, lesson.targets, lesson.counts)])
                 if (found := _offset(*by_time)) is not None:
                     echoes.append(Echo(feed, lesson, axis, *found))
     return echoes
@@ -83,7 +84,7 @@ class TargetOffsets(Experiment):
         feed, lesson = echo.feed, echo.lesson
         length = feed.grid[echo.axis]
         position = max(1, (length - 1) // 2)
-        where = torch.zeros(feed.grid, dtype=torch.bool, device=feed.values.device)
+        where = torch.zeros(feed.grid, dtype=torch.bool, device="cpu")
         where.select(echo.axis, position).fill_(True)
         change = FeedReplaced(feed, other_values(feed.by_position, where, ~where))
         base, other = (values[lesson.hidden] for values in self.tape.up_to([lesson.hidden]).replay(change))
