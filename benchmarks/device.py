@@ -49,7 +49,7 @@ def main():
     print("| | kernels | waits | peak memory |\n|---|--:|--:|--:|")
     (plain,) = costs("", 1)
     print_row("python", plain, plain)
-    for command in ("leaves", "flow", "check"):
+    for command in ("leaves", "flow", "paths --from x", "check"):
         print_row(f"`{command}`", costs(command, 1)[0], plain)
     # The experiments run at the first call alone. The last one includes the look at the end of the program.
     first, *_, later, _ = costs(f"check --steps {STEPS}", STEPS)

@@ -65,4 +65,6 @@ def free_bytes(device: torch.device) -> float:
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
     """cat widens its operands to a type that holds them all, except for the 8-bit floats."""
     flats = [tensor.detach().reshape(-1) for tensor in tensors]
-    return torch.cat([flat.float() if flat.is_floating_point() and flat.element_size() == 1 else flat for flat in flats])
+    return torch.cat(
+        [flat.float() if flat.is_floating_point() and flat.element_size() == 1 else flat for flat in flats]
+    )

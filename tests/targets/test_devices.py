@@ -77,6 +77,59 @@ def test_the_waits_of_check_do_not_grow_with_the_model(write):
     assert 0 < waits(8) <= waits(2) <= 10
 
 
+DEEP = """
+import sys, torch
+from simulated_cuda import backend
+from torch import nn
+
+kind, depth = sys.argv[1], int(sys.argv[2])
+width = 256 if kind == "wide" else 16  # `flow` holds the gradients of wide weights as factors
+table, head = nn.Embedding(50, width).cuda(), nn.Linear(width, 50).cuda()
+layers = nn.ModuleList(nn.Linear(width, 3 * width) for _ in range(depth)).cuda()
+norms = nn.ModuleList(nn.BatchNorm1d(12) if kind == "batch_norm" else nn.LayerNorm(width) for _ in layers).cuda()
+ids = torch.randint(1, 50, (5, 13), generator=torch.Generator().manual_seed(0))
+if kind == "padded":
+    ids = ids * (torch.arange(13) < torch.tensor([[13], [5], [7], [9], [6]]))
+ids, later = ids.cuda(), torch.ones(12, 12).triu(1).bool().cuda()
+print("waits before", backend.waits())
+h = x = table(ids[:, :-1])
+for layer, norm in zip(layers, norms):
+    q, k, v = layer(norm(h)).chunk(3, -1)
+    h = h + (q @ k.mT / 16).masked_fill(later, -1e4).softmax(-1) @ v
+nn.functional.cross_entropy(head(h).flatten(0, 1), ids[:, 1:].flatten(), ignore_index=0).backward()
+"""
+EACH_COMMAND = """
+import sys
+from in_process import run
+from simulated_cuda import backend
+
+for words in [words.split() for words in sys.argv[1:]]:
+    assert run(words) == 0
+    print("waits after", backend.waits(), file=sys.stderr)
+"""
+MOST_WAITS = {
+    "flow train.py -- narrow": 20,
+    "flow train.py -- wide": 20,
+    "paths train.py --from x -- narrow": 20,
+    "paths train.py --from x --by length -- narrow": 20,
+    "check train.py -- narrow": 50,
+    "check train.py -- padded": 50,
+    "check train.py -- batch_norm": 50,
+}
+
+
+@pytest.mark.slow
+def test_the_waits_of_a_first_call_are_few_at_any_depth(write):
+    write(DEEP)
+    Path("each.py").write_text(EACH_COMMAND)
+    done = simulated("each.py", *(f"{command} {depth}" for command in MOST_WAITS for depth in (4, 8)))
+    assert done.returncode == 0, done.stdout + done.stderr
+    before, after = (map(int, re.findall(rf"waits {when} (\d+)", done.stderr)) for when in ("before", "after"))
+    waits = [last - first for first, last in zip(before, after, strict=True)]
+    for (command, most), shallow, deep in zip(MOST_WAITS.items(), waits[::2], waits[1::2], strict=True):
+        assert 0 < deep <= shallow <= most, command
+
+
 @pytest.mark.slow
 def test_watch_waits_for_the_device_at_most_once_in_20_steps(write):
     write("""

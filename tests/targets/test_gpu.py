@@ -334,6 +334,47 @@ def test_flow_through_a_transformer_agrees_with_the_cpu(flags, write, gradtrace)
     assert numbers(on_gpu.json["modules"]) == pytest.approx(numbers(on_cpu.json["modules"]), rel=1e-3, abs=1e-5)
 
 
+BLOCKS = """
+import torch
+
+torch.manual_seed(0)
+h = x = torch.randn(3, 6, requires_grad=True)
+for block in range(8):
+    h = h + (h @ torch.randn(6, 6)).tanh() + h.roll(1, 1) * torch.rand(6)
+    if block == 3:
+        middle = h
+(h * torch.randn(6)).sum().backward()
+"""
+
+
+@pytest.mark.parametrize("flags", ["--from x", "--from x --top 70", "--from 'x[1]' --via middle", "--from x --top 0"])
+@pytest.mark.parametrize("most_extra", [0, 1 << 20])
+def test_paths_that_are_ranked_on_the_device_are_those_of_the_cpu(flags, most_extra, write, gradtrace, monkeypatch):
+    monkeypatch.setattr("gradtrace_cli.replay.ranking._MOST_EXTRA_BYTES", most_extra)
+    write(BLOCKS)
+    on_cpu, on_gpu = (gradtrace(f"paths train.py {flags} --device {device} --json").json for device in ("cpu", "cuda"))
+    assert on_gpu["path_count"] == str(3**8)
+    assert [row["label"] for row in on_gpu["rows"]] == [row["label"] for row in on_cpu["rows"]]
+    assert on_gpu["remainder"]["path_count"] == on_cpu["remainder"]["path_count"]
+    assert on_gpu["exhaustive"] == on_cpu["exhaustive"]
+    assert numbers(on_gpu) == pytest.approx(numbers(on_cpu), rel=1e-3, abs=1e-3)
+
+
+@pytest.mark.parametrize("spread", [1, 1e-3])
+def test_flow_from_weights_that_multiply_few_rows(spread, write, gradtrace):
+    """Rows that are nearly alike cancel in the weights' gradients, which are then computed whole."""
+    write(f"""
+        import torch
+        torch.manual_seed(0)
+        model = torch.nn.ModuleList(torch.nn.Linear(32, 32, bias=False) for _ in range(3))
+        x = torch.randn(32) + {spread} * torch.randn(2, 32)
+        h = model[0](x)
+        ((model[1](h) + model[2](h)) * torch.tensor([[1.0], [-1.0]])).sum().backward()
+    """)
+    on_cpu, on_gpu = (gradtrace(f"flow train.py --device {device} --json").json for device in ("cpu", "cuda"))
+    assert numbers(on_gpu) == pytest.approx(numbers(on_cpu), rel=1e-2, abs=1e-5)
+
+
 def test_flow_refuses_before_memory_runs_out(write, gradtrace, monkeypatch):
     write(SCRIPT.replace("PLACE", ".cuda()"))
     monkeypatch.setattr("gradtrace_cli.replay.memory.free_bytes", lambda device: 10_000)

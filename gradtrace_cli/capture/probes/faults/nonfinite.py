@@ -228,6 +228,8 @@ def _singular_point(value: Tensor, result: Tensor, gradient: Tensor) -> Tensor:
     """Whether a finite gradient gave a result that is not, and the smallest saved value there. Nothing is read."""
     # The 2 of `x / 2` is saved in float64, which a device may not have.
     dtype = result.real.dtype if value.dtype is torch.float64 and not has_float64(result.device) else value.dtype
+    if value.is_cpu and not value.dim():  # a copy to a device would wait for it
+        value = result.new_full((), value.item(), dtype=dtype)
     value, bad = value.detach().to(dtype).to(result.device), ~result.isfinite()
     sizes = torch.where(bad, value.abs(), math.inf) if value.shape == result.shape else value.abs()
     smallest = value.flatten().index_select(0, sizes.argmin().reshape(1))
