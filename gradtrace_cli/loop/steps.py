@@ -82,7 +82,8 @@ class _StepHooks:
         """Gives other arguments for the step, if it has a closure."""
         frame, calls = stepping_frame(), _THREAD.calls
         _THREAD.begun += 1
-        self._give_up_failed(frame)
+        if calls:
+            self._give_up_failed(frame)
         for call in calls:
             if call.step.optimizer is optimizer:
                 calls.append(_StepCall(frame, call.step, is_repeat=True))
@@ -95,7 +96,8 @@ class _StepHooks:
 
     def after_step(self, *_: object) -> None:
         frame, calls = stepping_frame(), _THREAD.calls
-        self._give_up_failed(frame)
+        if calls and calls[-1].frame is not frame:
+            self._give_up_failed(frame)
         if calls and calls[-1].frame is frame:  # otherwise the step began before the hooks were there
             call = calls.pop()
             if not call.is_repeat:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
+from operator import attrgetter
 
 from torch import Tensor
 
@@ -11,9 +12,12 @@ from gradtrace_cli.model.history import Track
 from gradtrace_cli.monitoring.readings import Gradient, Loss, Reading
 from gradtrace_cli.numerics.gauge import Gauge, Numbers
 from gradtrace_cli.torch_compat.shards import local_gradient, local_weights, piece_of, stored_gradient
+from gradtrace_cli.torch_compat.straight_path import StraightPath
 from gradtrace_cli.torch_compat.training import shard_of, write_marks
 
 MOST_CALLS = 4096  # in one step; an optimizer that never steps would collect them for ever
+
+_GRAD = attrgetter("grad")
 
 
 class OptimizerMeter:
@@ -23,19 +27,21 @@ class OptimizerMeter:
         self.parameters, self.track = parameters, track
         self.identities = set(map(id, parameters))
         self.losses: deque[Loss] = deque(maxlen=MOST_CALLS)  # those whose gradient is in `.grad`
+        self.expects_thorough = True  # of the next `read`. It only saves time.
         self._gauge = gauge
-        self._has_pieces = any(map(piece_of, parameters))  # which are slower to get at
+        self.has_pieces = any(map(piece_of, parameters))  # which are slower to get at
         self._shards = tuple(map(shard_of, parameters))
         self._gradient: Gradient | None = None
         self._marks: list[tuple[int, int]] = []  # of the gradients, when they were measured
         self._is_clipping = False  # from the first clipping after a backward call until the step
         self._was_changed_unmarked = False  # once the script has written through `.data`, the marks prove nothing
+        self._path: StraightPath | None = None  # from the backward call at which they were measured
 
     def weights(self) -> list[Tensor]:
-        return list(map(local_weights, self.parameters)) if self._has_pieces else self.parameters
+        return list(map(local_weights, self.parameters)) if self.has_pieces else self.parameters
 
     def before_backward(self) -> None:
-        marks = self._current_marks()
+        marks = self._marks_of(self._gradients())
         if marks != self._marks:  # they were cleared
             self.losses.clear()
             self._gradient, self._marks = None, marks
@@ -46,6 +52,7 @@ class OptimizerMeter:
         if is_reached:
             self.losses += losses
             self._is_clipping = False
+            self._path = StraightPath() if self.expects_thorough or self._was_changed_unmarked else None
         return is_reached
 
     def before_clipping(self) -> None:
@@ -60,15 +67,15 @@ class OptimizerMeter:
         Unless `thorough`, gradients whose marks show no write since they were measured are not measured again.
         """
         gradients, arrived = self._gradients(), self._gradient
-        marks = self._current_marks()
+        marks = self._marks_of(gradients)
         is_untouched = marks == self._marks
         if arrived is not None and is_untouched and not (thorough or self._was_changed_unmarked):
             used = arrived
+        elif arrived is not None and is_untouched and self._path and self._path.has_led_here():
+            used = Gradient(arrived.norms, scale)
         else:
             used = Gradient(self._gauge.norms(gradients), scale)
-        # A gradient that the script has put there itself is not a clipped form of the one that backward left.
-        is_replaced = bool(marks) and [mark[0] for mark in marks] != [mark[0] for mark in self._marks]
-        if arrived is None or is_replaced:
+        if arrived is None or (not is_untouched and self._are_others(marks)):
             arrived = used
         elif is_untouched and used.norms != arrived.norms:  # through `.data`
             self._was_changed_unmarked = True
@@ -76,18 +83,23 @@ class OptimizerMeter:
         if len(marks) < len(gradients):
             reading.frozen = [at for at, parameter in enumerate(self.parameters) if not parameter.requires_grad]
         self.losses.clear()
-        self._gradient, self._marks, self._is_clipping = None, marks, False
+        self._gradient, self._marks, self._is_clipping, self._path = None, marks, False, None
         return reading
 
     def _gradients(self) -> list[Tensor | None]:
-        return list(map(local_gradient, self.parameters)) if self._has_pieces else [p.grad for p in self.parameters]
+        return list(map(local_gradient if self.has_pieces else _GRAD, self.parameters))
 
-    def _current_marks(self) -> list[tuple[int, int]]:
-        return write_marks(list(map(stored_gradient, self.parameters)) if self._has_pieces else self._gradients())
+    def _marks_of(self, gradients: list[Tensor | None]) -> list[tuple[int, int]]:
+        return write_marks(list(map(stored_gradient, self.parameters)) if self.has_pieces else gradients)
+
+    def _are_others(self, marks: list[tuple[int, int]]) -> bool:
+        """A gradient that the script has put there itself is not a clipped form of the one that backward left."""
+        return bool(marks) and [mark[0] for mark in marks] != [mark[0] for mark in self._marks]
 
     def _measure_if_changed(self, scale: Numbers | None) -> bool:
-        marks = self._current_marks()
+        gradients = self._gradients()
+        marks = self._marks_of(gradients)
         if marks == self._marks:
             return False
-        self._gradient, self._marks = Gradient(self._gauge.norms(self._gradients()), scale), marks
+        self._gradient, self._marks = Gradient(self._gauge.norms(gradients), scale), marks
         return True

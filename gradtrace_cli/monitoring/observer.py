@@ -91,11 +91,14 @@ class Observer:
         if isinstance(loss, Tensor) and isinstance(scaled, Tensor) and _is_number(loss):
             self._scaled = weakref.ref(scaled), self._gauge.value(loss)
 
-    def open_step(self, optimizer: Optimizer) -> OpenStep:
+    def open_step(self, optimizer: Optimizer, has_closure: bool = False) -> OpenStep:
         self._by_hand = None
         followed = self.optimizers.follow(optimizer)
         followed.is_inner = False
-        return OpenStep(followed, self.optimizers.meter_of(followed), self._gauge, self.recorder.pace)
+        step = OpenStep(followed, self.optimizers.meter_of(followed), self._gauge, self.recorder.pace)
+        if not has_closure:
+            self.read_gradient(step, optimizer)
+        return step
 
     def read_gradient(self, step: OpenStep, optimizer: Optimizer) -> None:
         if step.reading is None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import time
 import weakref
 from dataclasses import dataclass
+from itertools import chain
+from operator import itemgetter
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -59,6 +61,8 @@ class FollowedOptimizers:
     def meter_of(self, followed: Followed) -> OptimizerMeter:
         """A new one whenever a parameter is added, replaced or unfrozen."""
         optimizer, meter = followed.optimizer(), followed.meter
+        if meter is not None and not meter.has_pieces and _has_only(optimizer, meter.identities):
+            return meter
         groups = [] if optimizer is None else groups_of(optimizer)
         if meter is not None and not _has_newcomer(groups, meter.identities):
             return meter
@@ -75,13 +79,14 @@ class FollowedOptimizers:
         return OptimizerMeter(tensors, Track(label, parameters), self._gauge)
 
 
+def _has_only(optimizer: Optimizer | None, known: set[int]) -> bool:
+    """The usual case, which is quick to tell: nothing in it is new, frozen or a flat buffer."""
+    groups = map(itemgetter("params"), getattr(optimizer, "param_groups", ()))
+    return known.issuperset(map(id, chain.from_iterable(groups)))
+
+
 def _has_newcomer(groups: list[list[Tensor]], known: set[int]) -> bool:
-    for group in groups:
-        if known.issuperset(map(id, group)):  # the usual case, and much the faster test
-            continue
-        if any(id(tensor) not in known and _can_learn(tensor) for tensor in group):
-            return True
-    return False
+    return any(_can_learn(tensor) for group in groups for tensor in group if id(tensor) not in known)
 
 
 def _can_learn(parameter: Tensor) -> bool:
@@ -107,9 +112,11 @@ class OpenStep:
         reading.losses = reading.losses or stray
         if is_inside_zero(optimizer):  # it has yet to clip them
             reading.used = None
-        rates = [group["lr"] for group in optimizer.param_groups if group.get("lr") is not None]
-        if len(rates) == len(optimizer.param_groups):
-            reading.rates = [self._gauge.value(rate) if isinstance(rate, Tensor) else float(rate) for rate in rates]
+        for group in optimizer.param_groups:
+            if (rate := group.get("lr")) is None:
+                reading.rates = []
+                break
+            reading.rates.append(self._gauge.value(rate) if isinstance(rate, Tensor) else float(rate))
 
     def finish(self) -> Reading:
         assert self.reading is not None
@@ -119,4 +126,5 @@ class OpenStep:
             self._pace.spent(self._seconds + time.perf_counter() - began)
         self.reading.update, self.reading.is_first = self._update, self._followed.steps == 0
         self._followed.steps += 1
+        self._meter.expects_thorough = self._pace.would_be_due(self._followed.steps)
         return self.reading

@@ -31,10 +31,12 @@ class Pace:
         self._beginnings.append(time.perf_counter())
         if len(self._beginnings) == _STEPS_BETWEEN_DECISIONS:
             self._decide()
-        if self._steps <= WHOLE_STEPS or steps_of_track % self._apart == 0:
-            return True
-        self.has_thinned = True
-        return False
+        is_due = self.would_be_due(steps_of_track)
+        self.has_thinned |= not is_due
+        return is_due
+
+    def would_be_due(self, steps_of_track: int) -> bool:
+        return self._steps <= WHOLE_STEPS or steps_of_track % self._apart == 0
 
     def spent(self, seconds: float) -> None:
         """On one step that was due."""

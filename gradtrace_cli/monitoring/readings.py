@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from array import array
 from dataclasses import dataclass, field
 
@@ -30,7 +31,7 @@ class Loss:
     def value(self) -> float | None:
         if not self.roots:
             return None
-        total = sum(root[0] for root in self.roots)
+        total = sum([root[0] for root in self.roots])
         return total if self.scale is None else _divided(total, self.scale[0])
 
 
@@ -97,7 +98,7 @@ def numbers_from(reading: Reading, track: int) -> StepNumbers:
         grads=reading.gradient.unscaled,
         used=reading.used.unscaled if reading.used else [],
         weights=update.weight_norms if update else [],
-        changes=[part * factor for part, factor in zip(update.changes, update.factors, strict=True)] if update else [],
+        changes=list(map(operator.mul, update.changes, update.factors)) if update else [],
         is_scaled=reading.gradient.scale is not None,
         is_first=reading.is_first,
         batch_size=worst.batch_size if worst else None,

@@ -24,7 +24,8 @@ class WatchSubscriber(LoopSubscriber):
 
     def __init__(self, observer: Observer, only: Collection[Optimizer], between_steps: Callable[[], None]) -> None:
         """With `only`, other optimizers are left alone. `between_steps` may stop the program."""
-        self._observer, self._only, self._between_steps = observer, only, between_steps
+        self._observer, self._between_steps = observer, between_steps
+        self._only = {id(optimizer): optimizer for optimizer in only}
         self._safely = observer.recorder.safely
         self._safely_uncompiled = uncompiled(self._safely)
         self._stepping: tuple[OptimizerStep, OpenStep] | None = None
@@ -51,12 +52,10 @@ class WatchSubscriber(LoopSubscriber):
             self._safely(self._observer.optimizers.mark_as_inner, optimizer)
             return
         self._stepping = None  # if there was one, it has raised
-        opened = self._safely(self._observer.open_step, optimizer) if self._is_wanted(optimizer) else None
-        if opened is None:
+        if not self._is_wanted(optimizer):
             return
-        self._stepping = step, opened
-        if not step.has_closure:
-            self._safely(self._observer.read_gradient, opened, optimizer)
+        if (opened := self._safely(self._observer.open_step, optimizer, step.has_closure)) is not None:
+            self._stepping = step, opened
 
     @contextmanager
     def around_closure(self, step: OptimizerStep) -> Iterator[None]:
@@ -93,4 +92,4 @@ class WatchSubscriber(LoopSubscriber):
         self._observer.recorder.pause(False)
 
     def _is_wanted(self, optimizer: Optimizer) -> bool:
-        return not self._only or any(optimizer is wanted for wanted in self._only)
+        return not self._only or id(optimizer) in self._only

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradtrace_cli.monitoring.additions import Additions, has_compiled
 from gradtrace_cli.monitoring.naming import Naming
-from gradtrace_cli.monitoring.sums import Named, SumGraph, VariableFinder, noted_on, sum_behind
+from gradtrace_cli.monitoring.sums import Named, SumGraph, VariableFinder, noted_on, parts_of, sum_behind
 from gradtrace_cli.numerics.gauge import Gauge, Numbers
 from gradtrace_cli.torch_compat.tensors import AutogradNode, grad_fn_of
 
@@ -35,11 +35,14 @@ class TermReader:
         """The terms by name, and whether they are parts of a sum."""
         self._calls += 1
         roots = [node for node in map(grad_fn_of, losses) if node is not None]
-        graph = sum_behind(roots)
-        is_sum = len(roots) > 1 or any(len(parts) > 1 for parts in graph.values())
         if self._additions.is_on and (self._calls - self._needed_at > _CALLS_TO_WAIT or has_compiled()):
             self._additions.stop()
-        if not (is_sum or self.has_several_calls or self._calls <= _CALLS_TO_WAIT):
+        needs_names = self.has_several_calls or self._calls <= _CALLS_TO_WAIT  # even if it is no sum
+        if not needs_names and len(roots) == 1 and not parts_of(roots[0]):  # the usual case, and quick to tell
+            return {}, False
+        graph = sum_behind(roots)
+        is_sum = len(roots) > 1 or any(len(parts) > 1 for parts in graph.values())
+        if not (is_sum or needs_names):
             return {}, False
         shape = self._naming.position(), tuple(map(type, graph))
         with self._naming.scope() as scope:

@@ -6,7 +6,8 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import partial
-from typing import Any
+from operator import attrgetter
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -22,6 +23,9 @@ Numbers = list[float]
 
 _WIDE = (torch.float32, torch.float64)
 _MOST_AT_ONCE = 1 << 16  # a float32 norm of more values loses digits on the CPU
+_KIND = attrgetter("layout", "is_cpu", "dtype")
+_QUICK_KINDS = {(torch.strided, True, dtype) for dtype in _WIDE}
+_ORDINARY = set(ORDINARY)
 
 
 class Gauge:
@@ -36,6 +40,8 @@ class Gauge:
 
     def norms(self, tensors: Sequence[Tensor | None]) -> Numbers:
         """Of this rank's part of each. Call with grad mode off."""
+        if _are_all_small(tensors):
+            return _small_norms(tensors)
         found = [MISSING] * len(tensors)
         small: dict[int, Tensor] = {}
         on_devices: dict[Hashable, dict[int, Tensor]] = {}
@@ -52,8 +58,8 @@ class Gauge:
                 small[at] = tensor
             else:
                 found[at] = norm_of(tensor)
-        if small:
-            _put_small_norms(small, found)
+        for at, norm in zip(small, _small_norms(list(small.values())) if small else (), strict=True):
+            found[at] = norm
         for alike in on_devices.values():
             self._put_norms_later(alike, found)
         return found
@@ -100,8 +106,14 @@ def _put(into: Numbers, places: Sequence[int], values: Tensor) -> None:
         into[at] = value
 
 
-def _put_small_norms(small: dict[int, Tensor], into: Numbers) -> None:
+def _are_all_small(tensors: Sequence[Any]) -> TypeGuard[Sequence[Tensor]]:
+    """As in a tiny model, whose step is so short that a loop in Python over its tensors would show."""
+    if not tensors or not _ORDINARY.issuperset(map(type, tensors)):
+        return False
+    return _QUICK_KINDS.issuperset(map(_KIND, tensors)) and max(map(Tensor.numel, tensors)) <= _MOST_AT_ONCE
+
+
+def _small_norms(tensors: Sequence[Tensor]) -> Numbers:
     """On the CPU, one call of torch for all is what makes them cheap."""
-    for at, norm in zip(small, norms_of(list(small.values())), strict=True):
-        value = norm.item()
-        into[at] = value if LEAST_SAFE < value < MOST_SAFE else norm_of(small[at])
+    norms = zip(map(Tensor.item, norms_of(tensors)), tensors, strict=True)
+    return [norm if LEAST_SAFE < norm < MOST_SAFE else norm_of(tensor) for norm, tensor in norms]

@@ -33,17 +33,25 @@ class Update:
         """Call before the step, and `finish` after it."""
         self._parameters, self._gauge = parameters, gauge
         self.weight_norms = gauge.norms(parameters)
-        self._before = [sample.clone() for sample, _ in map(_sample_and_factor, parameters)]
+        self._before = list(map(Tensor.clone, _samples_and_factors(parameters)[0]))
         self.changes: Numbers = []  # of the samples
         self.factors: Numbers = []  # from a sample's change to the whole parameter's
 
     def finish(self) -> None:
-        samples, factors = zip(*map(_sample_and_factor, self._parameters), strict=True)
+        samples, factors = _samples_and_factors(self._parameters)
         before, self._before = self._before, []
         self._parameters = ()  # its numbers may wait for longer than the model lives
         if list(map(_SHAPE_AND_DEVICE, before)) == list(map(_SHAPE_AND_DEVICE, samples)):  # or the step replaced one
             subtract_each(before, samples)
             self.changes, self.factors = self._gauge.norms(before), list(factors)
+
+
+def _samples_and_factors(parameters: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[float]]:
+    are_ordinary = set(map(type, parameters)).issubset(ORDINARY) and all(map(Tensor.is_contiguous, parameters))
+    if are_ordinary and max(map(Tensor.numel, parameters), default=0) <= MOST_SAMPLED:  # each is its own sample
+        return parameters, [1.0] * len(parameters)
+    samples, factors = zip(*map(_sample_and_factor, parameters), strict=True)
+    return samples, factors
 
 
 def _sample_and_factor(parameter: Tensor) -> tuple[Tensor, float]:

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import gradtrace_cli as gt
+from gradtrace_cli.numerics.gauge import Gauge
 from gradtrace_cli.targets.script import seed_generators
 
 # A loop calls `arrived` when the gradient is complete, `stepping` just before the step, and `stepped` after it.
@@ -311,3 +313,72 @@ batch_loss = torch.compile(batch_loss, backend=backend, fullgraph=True)
     assert result.code == 0, result.err
     assert_agrees(result.json, json.loads(Path("own.json").read_text()))
     assert "Activations were not sampled" in result.err
+
+
+def clamp_through_data(model):
+    model.weight.grad.data.clamp_(-1, 1)
+
+
+def straight_on(loss, model, optimizer, step):
+    loss.backward()
+    optimizer.step()
+
+
+def with_a_call_between(loss, model, optimizer, step):
+    loss.backward()
+    clamp_through_data(model)
+    optimizer.step()
+
+
+def with_a_branch_between(loss, model, optimizer, step):
+    if step % 2:
+        loss.backward()
+        clamp_through_data(model)
+    else:
+        loss.backward()
+    optimizer.step()
+
+
+def with_a_backward_of_its_own(loss, model, optimizer, step):
+    def backward():
+        loss.backward()
+        clamp_through_data(model)
+
+    backward()
+    optimizer.step()
+
+
+def with_another_models_backward_between(loss, model, optimizer, step):
+    loss.backward()
+    clamp_through_data(model)
+    torch.ones((), requires_grad=True).backward()
+    optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("finish", "clips"),
+    [
+        (straight_on, [1, 1, 1, 1]),
+        (with_a_call_between, [0.25] * 4),
+        (with_a_branch_between, [1, 0.25, 1, 0.25]),
+        (with_a_backward_of_its_own, [0.25] * 4),
+        (with_another_models_backward_between, [0.25] * 4),
+    ],
+)
+def test_gradients_are_read_again_only_if_something_ran_before_the_step(finish, clips, monkeypatch):
+    model, reads, norms = torch.nn.Linear(3, 1, bias=False), [], Gauge.norms
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)  # which wraps the step
+
+    def counting(gauge, tensors):
+        reads.append(tensors[0] is model.weight.grad)
+        return norms(gauge, tensors)
+
+    monkeypatch.setattr(Gauge, "norms", counting)
+    with gt.watch(model, optimizer) as run:
+        for step in range(4):
+            reads.clear()
+            optimizer.zero_grad()
+            finish(4 * model.weight.sum(), model, optimizer, step)
+    assert run.history["clip"] == pytest.approx(clips)
+    assert sum(reads) == (1 if finish is straight_on else 2)  # in the last step

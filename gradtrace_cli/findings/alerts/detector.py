@@ -27,6 +27,7 @@ class Recent:
     look_at: LookAt
     steps: deque[Step] = field(default_factory=lambda: deque(maxlen=RECENT_STEPS))
     first: Step | None = None
+    count: int = 0  # of all its steps so far
     has_rival: bool = False  # another optimizer follows another loss, so that this one may rise in a healthy run
     _records: dict[int, list[tuple[int, float]]] = field(
         default_factory=dict
@@ -38,6 +39,7 @@ class Recent:
         if step.rates != before:
             self._see_rates(step, before)
         self.steps.append(step)
+        self.count += 1
 
     def highest_rate(self, group: int, before: Step) -> float:
         return max((rate for number, rate in self._records.get(group, ()) if number < before.number), default=0.0)
@@ -65,8 +67,10 @@ class Recent:
 class Detector:
     """The code that judges one optimizer's steps for one kind of event.
 
-    It sees each once it is the last of `recent.steps`.
+    It sees a step once that is the last of `recent.steps`.
     """
+
+    sees_each_step = True  # or else the last of each block
 
     def __init__(self, recent: Recent) -> None:
         self.recent = recent

@@ -6,6 +6,7 @@ state must last much longer.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
@@ -27,11 +28,11 @@ class LastingDetector(Detector):
     kind: AlertKind
     state: str  # as in "The gradient of {} was 0"
     shows_in: Literal["gradient", "update"] | None = "gradient"
+    sees_each_step = False
 
     def __init__(self, recent: Recent) -> None:
         super().__init__(recent)
-        self.count = 0  # of the steps so far
-        self._latest: Step | None = None  # the last step since the last look that could be judged
+        self._looked_at = 0  # the count of steps at the last look
         self._since: dict[int, tuple[Step, int]] = {}  # by subject: the step at which it began, and its count
         self._longest: dict[int, int] = defaultdict(int)  # by subject: the steps of its longest spell that has ended
         self._stuck: dict[int, Step] = {}  # by subject: the first step of a spell that is long enough for an alert
@@ -68,17 +69,14 @@ class LastingDetector(Detector):
         return subject in self._stuck
 
     def steps_stuck(self, subject: int) -> int:
-        return self.count - self._since[subject][1] + 1
+        return self.recent.count - self._since[subject][1] + 1
 
     def see(self, step: Step) -> None:
-        self.count += 1
-        if self.can_judge(step):
-            self._latest = step
-        if self.count % BLOCK == 0:
-            self.finish()
+        self.finish()
 
     def finish(self) -> None:
-        latest, self._latest = self._latest, None
+        unseen = itertools.islice(reversed(self.recent.steps), self.recent.count - self._looked_at)
+        latest, self._looked_at = next(filter(self.can_judge, unseen), None), self.recent.count
         if latest is None:
             return
         self.learn(latest)
@@ -88,6 +86,8 @@ class LastingDetector(Detector):
                 self._prolong(subject)
             elif subject in self._since:
                 self._end(subject)
+        if not (before or self._stuck):
+            return
         if ended := {subject: onset for subject, onset in before.items() if self._stuck.get(subject) is not onset}:
             onset = min(ended.values(), key=lambda step: step.number)
             message = f"{self.state.format(listed(self.names(ended)))}. That had ended by step {latest.number:,}."
@@ -99,7 +99,7 @@ class LastingDetector(Detector):
         }
 
     def _end(self, subject: int) -> None:
-        self._longest[subject] = max(self._longest[subject], self.count - self._since.pop(subject)[1])
+        self._longest[subject] = max(self._longest[subject], self.recent.count - self._since.pop(subject)[1])
         self._stuck.pop(subject, None)
 
     def _prolong(self, subject: int) -> None:
@@ -111,7 +111,7 @@ class LastingDetector(Detector):
             if is_unbroken or (self.can_judge(step) and not self.holds(step, subject)):
                 break
             if self.can_judge(step):
-                onset = step, self.count - back
+                onset = step, self.recent.count - back
         if known is not None and not is_unbroken:
             self._end(subject)
         since = known if is_unbroken else onset

@@ -39,6 +39,13 @@ class _Panel:
         self.recent = recent
         self.detectors = [detector(recent) for detector in DETECTORS]
         self.drift = DriftDetector(recent)
+        self._of_each_step = [detector for detector in self.detectors if detector.sees_each_step]
+
+    def see(self, step: Step, drift: dict[int, float]) -> None:
+        self.recent.add(step)
+        for detector in self._of_each_step if self.recent.count % BLOCK else self.detectors:
+            detector.see(step)
+        self.drift.see(step, drift)
 
     def finish(self) -> None:
         for detector in self.detectors:
@@ -72,10 +79,7 @@ class Monitor:
         last, self._last = self._last, step
         if last is not None and last.track != step.track and panel.recent.steps:
             self._note_rivals(last, step)
-        panel.recent.add(step)
-        for detector in panel.detectors:
-            detector.see(step)
-        panel.drift.see(step, drift)
+        panel.see(step, drift)
 
     def finish(self) -> None:
         for panel in self._panels.values():

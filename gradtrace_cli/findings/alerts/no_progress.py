@@ -76,7 +76,7 @@ class StillLossDetector(_ProgressDetector):
         step = self._measured
         if step is None or _reach(step) < FAR**2 * _NEGLIGIBLE * abs(self._values[subjects[0]] or 0):
             return False
-        has_never_moved = self.steps_stuck(subjects[0]) >= self.count - 1  # some terms lack the first step
+        has_never_moved = self.steps_stuck(subjects[0]) >= self.recent.count - 1  # some terms lack the first step
         return has_never_moved or (subjects[0] == 0 and self._gradient_varies())
 
     def describe(self, subjects: Sequence[int], onset: Step) -> tuple[str, str]:

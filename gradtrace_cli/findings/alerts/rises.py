@@ -5,12 +5,12 @@ Nothing here says whether a rise matters. That is for `verdicts.py`.
 
 from __future__ import annotations
 
-import itertools
 import math
 import statistics
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter, itemgetter
 from typing import Literal, NamedTuple
 
 from gradtrace_cli.findings.alerts.scales import FAR, LASTING, MEMORY, NEW, WINDOW
@@ -20,6 +20,8 @@ Sort = Literal["loss", "gradient", "update", "weight"]
 Point = tuple[float, Step]
 
 _FADING = 0.5 ** (1 / MEMORY)
+_value_of: Callable[[Point], float] = itemgetter(0)
+_level_of = attrgetter("level")
 
 
 class Past(NamedTuple):
@@ -109,7 +111,7 @@ class Series:
             first = points[0][0]
             top = 0 if self._sort == "update" else first  # Adam's first step is far above its later ones
             self._blocks.append(_Block(points[:1], first, first, Past(0, first, top, top, first, 0, 0)))
-        values = sorted([value for value, _ in points])
+        values = sorted(map(_value_of, points))
         level, peak, past = values[(len(values) - 1) // 2], values[-1], self._blocks[-1].past
         lowest = min(self._blocks, key=_level_of)
         # A level that falls would hide the noise around it.
@@ -224,8 +226,13 @@ def _count_echo(rise: Rise, block: _Block, before: _Block) -> None:
 
 
 def _largest_climb(points: Sequence[Point]) -> float:
-    values = [value for value, _ in points]
-    return max([value - least for value, least in zip(values, itertools.accumulate(values, min), strict=True)])
+    least, climb = points[0][0], 0.0
+    for value, _ in points:
+        if value < least:
+            least = value
+        elif value - least > climb:
+            climb = value - least
+    return climb
 
 
 def _start_of_run(points: Sequence[Point], limit: float) -> int:
@@ -236,11 +243,3 @@ def _start_of_run(points: Sequence[Point], limit: float) -> int:
         if balance > most:
             best, most = at, balance
     return best
-
-
-def _value_of(point: Point) -> float:
-    return point[0]
-
-
-def _level_of(block: _Block) -> float:
-    return block.level
