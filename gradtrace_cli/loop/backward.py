@@ -8,6 +8,7 @@ from typing import Any
 
 from gradtrace_cli.loop.audience import Audience, Shield
 from gradtrace_cli.loop.events import CallKind, CountedCall, LoopSubscriber
+from gradtrace_cli.torch_compat.compiler import is_compiler_at_work
 from gradtrace_cli.torch_compat.engine import BackwardCall, put_proxy_before_engine
 from gradtrace_cli.torch_compat.patches import Patches
 from gradtrace_cli.torch_compat.tensors import in_backward, is_batched, is_transforming
@@ -37,7 +38,7 @@ def _on_call(audience: Audience, call: BackwardCall) -> Any:
 
 
 def _kind_of(call: BackwardCall) -> CallKind:
-    if is_transforming() or any(map(is_batched, call.seeds)):
+    if is_transforming() or is_compiler_at_work() or any(map(is_batched, call.seeds)):
         return CallKind.TRANSFORMED
     if in_backward():
         return CallKind.NESTED

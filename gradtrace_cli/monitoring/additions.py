@@ -9,13 +9,11 @@ An addition keeps neither operand for backward, so they must be caught as they a
 from __future__ import annotations
 
 import ast
-import dis
 import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
-import executing
 import torch
 from torch import Tensor
 
@@ -92,7 +90,7 @@ class Additions:
         position = self._naming.position_of(frame)
         if position is None:
             return None
-        syntax = position.syntax or _augmented_assignment_at(frame)
+        syntax = position.syntax
         if isinstance(syntax, ast.AugAssign):
             total = ast.unparse(syntax.target)
             return _Statement((total, abbreviated(syntax.value)), frozenset([total]))
@@ -103,15 +101,6 @@ class Additions:
             statement = getattr(statement, "parent", None)
         targets = statement.targets if isinstance(statement, ast.Assign) else []
         return _Statement((abbreviated(syntax.left), abbreviated(syntax.right)), frozenset(map(ast.unparse, targets)))
-
-
-def _augmented_assignment_at(frame: FrameType) -> ast.AugAssign | None:
-    """On Python 3.10, `executing` does not find `total += term`, which is an instruction of its own there."""
-    if not dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("INPLACE_"):
-        return None
-    statements = executing.Source.for_frame(frame).statements_at_line(frame.f_lineno)
-    found = [statement for statement in statements if isinstance(statement, ast.AugAssign)]
-    return found[0] if len(found) == 1 else None
 
 
 def _is_scalar(value: object) -> bool:

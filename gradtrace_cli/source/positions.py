@@ -168,9 +168,14 @@ class CodePosition:
             f_code=code.code, f_lasti=self.offset, f_lineno=code.line_at(self.offset), f_globals=code.globals
         )
         try:
-            return executing.Source.executing(frame).node  # type: ignore[arg-type]
+            found = executing.Source.executing(frame)  # type: ignore[arg-type]
         except Exception:  # the file may have changed, or never existed
             return None
+        if found.node is None and dis.opname[code.code.co_code[self.offset]].startswith("INPLACE_"):
+            # On Python 3.10 `total += term` is an instruction of its own, which `executing` does not find.
+            statements = [statement for statement in found.statements or () if isinstance(statement, ast.AugAssign)]
+            return statements[0] if len(statements) == 1 else None
+        return found.node
 
     @property
     def site(self) -> Site:

@@ -20,6 +20,7 @@ from gradtrace_cli.torch_compat.patches import Patches
 from gradtrace_cli.torch_compat.wrappers import MODULE_CALL
 
 SKIPPING = Feature("raising the errors that compiled code would raise", "torch._dynamo.eval_frame.skip_code")
+COMPILATIONS = Feature("telling the compiler's own calls from the program's", "torch._guards.CompileContext.try_get")
 _GRAPH_BREAKS = ("Unsupported", "UserError")  # the classes of error that fullgraph=True turns one into
 
 
@@ -34,9 +35,16 @@ class _NothingRuns(TorchFunctionMode):
     """Stops code that the compiler has given up on, before its first operation."""
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if not torch.compiler.is_compiling() and getattr(func, "__name__", "") != "__get__":
+        if not is_compiler_at_work() and getattr(func, "__name__", "") != "__get__":
             raise _Stop
         return func(*args, **(kwargs or {}))
+
+
+def is_compiler_at_work() -> bool:
+    """In older torch, `is_compiling` is true only in the code that is traced, and not in the compiler around it."""
+    if torch.compiler.is_compiling():
+        return True
+    return COMPILATIONS.is_available and torch._guards.CompileContext.try_get() is not None
 
 
 def lacks_double_backward(backend: object) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from abilities import needs_fsdp
 from two_sides import AUTOCAST, CHECKPOINT, COMPILED, DDP, DROPOUT, SCRIPT, changed
 
 slow = pytest.mark.slow
@@ -317,6 +318,7 @@ def test_a_side_that_is_killed_is_named(gradtrace_forked, write):
 
 
 @slow
+@needs_fsdp
 def test_sharded_weights_pair_with_whole_ones(gradtrace_forked, write):
     sharded = (
         "nn.parallel.DistributedDataParallel(Net())",

@@ -8,12 +8,10 @@ import sys
 
 import pytest
 import torch
+from abilities import needs_fsdp
 from plain_run import plain_run
 
 pytestmark = pytest.mark.slow
-needs_fsdp = pytest.mark.skipif(
-    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch has no FSDP2 on the CPU"
-)
 
 SCRIPT = """
 import sys, torch, torch.distributed as dist

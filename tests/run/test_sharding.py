@@ -9,7 +9,7 @@ import sys
 import time
 
 import pytest
-import torch
+from abilities import needs_fsdp
 from plain_run import line_of
 
 SCRIPT = """
@@ -50,7 +50,6 @@ for batch in batches:
     optimizer.step()
     optimizer.zero_grad()
 """
-needs_fsdp = pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="no FSDP on this torch's CPU")
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "MASTER_ADDR": "127.0.0.1"}
 
 

@@ -118,7 +118,7 @@ torch.compile(Net(), backend='eager', fullgraph=True)(x).sum().backward()
     "one graph that branches on a value": (
         "torch.compile(lambda t: enc(t) if t.sum() > 0 else -enc(t), backend='eager', "
 "fullgraph=True)(x).sum().backward()",
-        "Data-dependent",
+        "Data-dependent|Dynamic control flow",
     ),
 }  # fmt: skip
 
