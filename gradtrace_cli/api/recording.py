@@ -40,7 +40,7 @@ _STEPPED = "This needs the weights that backward used, and the optimizer has ste
 
 def state_for_a_block(edits: Sequence[str] = (), max_nodes: int = MOST_NODES) -> RunState:
     options = RunOptions(Invocation(""), edits=[parse_edit(text) for text in edits], most_nodes=max_nodes)
-    return RunState(options, Checker())
+    return RunState(options, Checker(is_lazy=True))
 
 
 class Recording:
@@ -121,19 +121,20 @@ class Recording:
         verdict.silence([*ignores, *self._project_ignores()], self._checker.names)
         return FindingsReport(verdict)
 
-    def _inquiry(self) -> LiveInquiry:
-        held, timeline = self._state.held, self._checker.timeline
+    def _inquiry(self, with_findings: bool) -> LiveInquiry:
+        held, calls = self._state.held, self._state.calls
         if held is None:
             raise GradtraceError(
                 "There is nothing to show: the block called no backward, and has no tensor called loss."
             )
         if not self._policy.keep_graph:
             held = replace(held, unusable="This needs the graph, and the trace was made with keep_graph=False.")
-        elif timeline.stepped_since_call:
+        elif self._checker.has_stepped_since_call:
             held = replace(held, unusable=_STEPPED)
         inquiry = held.inquiry()
-        inquiry.trace.findings = self._checker.findings()
-        inquiry.trace.about = {**inquiry.trace.about, **describe_coverage(self._checker.unchecked())}
-        if timeline.calls > 1:
-            inquiry.remarks.add(f"The block made {timeline.calls} backward calls. This is the last.")
+        if with_findings:
+            inquiry.trace.findings = self._checker.findings()
+            inquiry.trace.about = {**inquiry.trace.about, **describe_coverage(self._checker.unchecked())}
+        if calls > 1:
+            inquiry.remarks.add(f"The block made {calls} backward calls. This is the last.")
         return inquiry

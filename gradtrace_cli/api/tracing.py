@@ -147,7 +147,7 @@ class Traced(Recording):
         return self.check().findings
 
     def why(self, of: Name) -> FindingsReport:
-        with self._asking() as inquiry:
+        with self._asking(with_findings=True) as inquiry:
             why = Why(_names(inquiry, of)[0])
             found = explain_recorded(why, inquiry, inquiry.trace.findings, self._checker.timeline)
         report = self._report(found)
@@ -170,7 +170,7 @@ class Traced(Recording):
         from gradtrace_cli.pictures.options import PictureOptions, format_of
 
         for_page = path is not None and format_of(Path(path)) == "html"
-        with self._asking() as inquiry:
+        with self._asking(with_findings=True) as inquiry:
             focused, hidden = _names(inquiry, focus), _names(inquiry, hide)
             options = PictureOptions(_name(inquiry, source), depth, focused, hidden, full)
             picture = draw(inquiry, options, for_page, self._project_ignores())
@@ -182,16 +182,16 @@ class Traced(Recording):
         """Write a .gtrace file, as `gradtrace record` does. Without `force`, it replaces only a trace."""
         if not force:
             check_replaceable(Path(path), FileKind.TRACE, "add force=True to replace it")
-        with self._asking() as inquiry:
+        with self._asking(with_findings=True) as inquiry:
             inquiry.measure(all_cosines=True)
             if (kept := keep_if_history(Path(path))) is not None:
                 print(f"note: {kept}", file=sys.stderr)
             save_trace(replace(inquiry.trace, remarks=inquiry.remarks), Path(path))
 
     @contextmanager
-    def _asking(self) -> Iterator[LiveInquiry]:
+    def _asking(self, with_findings: bool = False) -> Iterator[LiveInquiry]:
         with unwatched():
-            yield self._inquiry()
+            yield self._inquiry(with_findings)
 
 
 @contextmanager

@@ -23,7 +23,10 @@ from gradtrace_cli.model.updates import GradEvent, UpdateOutcome, WeightUpdate
 class Checker:
     """The judge of one run: it shows the evidence to every rule, and gathers their findings."""
 
-    def __init__(self, rules: Sequence[type[Rule]] = RULES) -> None:
+    def __init__(self, rules: Sequence[type[Rule]] = RULES, is_lazy: bool = False) -> None:
+        """A lazy one puts off judging a backward call until more happens, or until it is asked."""
+        self._is_lazy = is_lazy
+        self._unjudged: Backward | None = None
         self.rules = [rule() for rule in rules]
         self.timeline = Timeline()
         self.names = Names()  # the modules and parameters of every call so far, by which `--ignore` is read
@@ -46,8 +49,23 @@ class Checker:
         self._left_out.update((rule.kind, reason) for rule in self.rules if rule.kind in kinds)
         self.rules = [rule for rule in self.rules if rule.kind not in kinds]
 
-    @collector_paused()
     def add_backward(self, seen: Backward) -> None:
+        self._catch_up()
+        self._unjudged = seen
+        if not self._is_lazy or seen.error is not None:
+            self._catch_up()
+
+    @property
+    def has_stepped_since_call(self) -> bool:
+        return self._unjudged is None and bool(self.timeline.stepped_since_call)
+
+    def _catch_up(self) -> None:
+        if self._unjudged is not None:
+            seen, self._unjudged = self._unjudged, None
+            self._judge(seen)
+
+    @collector_paused()
+    def _judge(self, seen: Backward) -> None:
         timeline = self.timeline
         if self.saw_nonfinite:
             return
@@ -93,6 +111,7 @@ class Checker:
         self.names.parameters.update(names.parameters)
 
     def add_event(self, event: object) -> None:
+        self._catch_up()
         if self.saw_nonfinite or self.timeline.late_nonfinite:
             return
         for rule in self.rules:
@@ -121,6 +140,7 @@ class Checker:
 
     def unchecked(self) -> dict[str, str]:
         """For each kind that could not be looked for, the reason."""
+        self._catch_up()
         reasons = {rule.kind: self._why_unchecked(rule) for rule in self.rules}
         reasons.update(self._left_out)
         return {kind: reason for kind, reason in reasons.items() if reason is not None}
@@ -138,6 +158,7 @@ class Checker:
 
     def findings(self, ended: bool = False) -> list[Finding]:
         """`ended`: the script ran to its end, so an optimizer that has not stepped never will."""
+        self._catch_up()
         timeline = self.timeline.concluded(ended)
         found = merged([*self._found, *(finding for rule in self.rules for finding in rule.at_end(timeline))])
         rules = {rule.kind: rule for rule in self.rules}

@@ -52,6 +52,7 @@ class Parting:
     site: Site
     draws: tuple[str, Site] | None  # a call inside that draws random numbers
     looks_meant: str | None  # why it may be a method
+    draws_on: str | None = None  # the type of that call's device
 
 
 @dataclass(slots=True)

@@ -100,6 +100,13 @@ def test_check_finds_nothing_and_changes_no_draw(again, write, gradtrace, capfd)
     assert steps_in(result.err) == expected
 
 
+def test_dropout_in_a_checkpoint_is_a_fault_only_on_mps(write, gradtrace):
+    write(LOOP.replace('torch.tanh if device == "mps" else ', ""))
+    findings = gradtrace(f"check train.py --json -- {DEVICE}").json["findings"]
+    advice = [(finding["kind"], "outside the checkpoint" in finding["fix"]) for finding in findings]
+    assert advice == ([("wrong_backward", True)] if DEVICE == "mps" else [])
+
+
 @pytest.mark.parametrize(
     ("old", "new", "found"),
     [

@@ -79,6 +79,7 @@ class PlainTwin(RegionExperiment):
             first.where.site,
             None if draws is None else (draws.name, draws.where.site),
             self._looks_meant(worst, plain.get(worst)),
+            None if draws is None else draws.outputs[0].device.type,
         )
 
     def _first_to_part(self, parted: list[Slot]) -> TapeEntry:

@@ -17,6 +17,11 @@ from gradtrace_cli.model.trace import Finding, Site, Trace
 
 _APPROXIMATE = 0.1  # a backward that works on compressed values is about this far off
 _AN_APPROXIMATION = "an approximation"
+_KEEP_THE_DRAWS = "Leave preserve_rng_state at True, and draw from the default generator, which that restores."
+_ON_MPS = (
+    "torch's checkpoint does not restore the generator of MPS, even with preserve_rng_state=True. Draw the random "
+    "numbers outside the checkpoint and pass them in, or move the dropout out of it."
+)
 
 
 class WrongBackward(Rule):
@@ -95,7 +100,7 @@ def _checkpoint(parting: Parting) -> Finding:
     if parting.draws is not None:
         evidence.append(f"It draws random numbers, in {parting.draws[0]}.")
         lines.append(("the random numbers are drawn here", parting.draws[1].location))
-        fix = f"{fix} Leave preserve_rng_state at True, and draw from the default generator, which that restores."
+        fix = _ON_MPS if parting.draws_on == "mps" else f"{fix} {_KEEP_THE_DRAWS}"
     confirmed = _confirmation(parting)
     return Finding(WrongBackward.kind, "error", message, None, [], fix, evidence, related(*lines), confirmed=confirmed)
 
