@@ -144,7 +144,9 @@ class Observer:
         if self._scaled is not None and len(scalars) == 1 and scalars[0][0] is self._scaled[0]():
             return Loss(self.calls, [self._scaled[1]], None, batch_size, *terms)
         if not scalars:
-            self.recorder.remarks.add("A backward call starts from no scalar, so it has no loss. --to names one.")
+            self.recorder.remarks.add(
+                "backward() was not called on a scalar, so the loss is unknown. Name it with --to."
+            )
         roots = [self._gauge.value(root, seed) for root, seed in scalars]
         return Loss(self.calls, roots, self._scale, batch_size, *terms)
 
@@ -155,7 +157,10 @@ class Observer:
             values = [scope.look_up(variable) for variable in self._loss_variables]
         for variable, value in zip(self._loss_variables, values, strict=True):
             if not isinstance(value, Tensor) or not _is_number(value):
-                self.recorder.warn(f"--to {variable} is no scalar tensor at a backward call, whose root was used.")
+                self.recorder.warn(
+                    f"--to {variable} was not a scalar tensor at a backward call, so the tensor that backward() was "
+                    "called on is used as the loss."
+                )
                 return []
         return values  # type: ignore[return-value]
 

@@ -170,8 +170,8 @@ class Exchange:
             self._remarks.add(_UNWATCHED)
         elif not is_complete:
             self._remarks.add(
-                "Some ranks made other steps than the first, or were late with their numbers. At those steps the loss "
-                "is of the rest, and the norms of sharded parameters are left out."
+                "Some ranks did not make the same steps as rank 0, or sent their numbers too late. At those steps the "
+                "loss is the mean over the other ranks, and the norms of sharded parameters are left out."
             )
         losses = [part.numbers.loss for part in parts if part.numbers.loss is not None]
         merged = msgspec.structs.replace(
@@ -188,8 +188,8 @@ class Exchange:
             replicas.see(_with_one_gradient(parts))
         if not replicas.is_undecided and (replicas.among(drift) != drift):
             self._remarks.add(
-                "Some weights differ between the ranks from the start, and so do their gradients. They are taken for "
-                "shards or separate models, and are not compared. Their numbers are rank 0's."
+                "Some weights differ between the ranks from the start, and so do their gradients. They are assumed "
+                "to be shards or separate models, and are not compared. The numbers shown for them are rank 0's."
             )
         return merged, replicas.among(drift)
 

@@ -84,7 +84,7 @@ class HistoryRecorder:
     def pause(self, is_paused: bool) -> None:
         with self._lock:
             self._is_paused = is_paused
-        self.remarks.add("What a CUDA graph replays cannot be seen.")
+        self.remarks.add("Steps that a CUDA graph replays cannot be watched.")
 
     def warn(self, text: str) -> None:
         """A remark that should not wait for the end of the run."""
@@ -201,8 +201,8 @@ class HistoryRecorder:
         history = self.history
         if self.pace.has_thinned:
             self.remarks.add(
-                f"Steps this short would be slowed by it, so after step {WHOLE_STEPS} the weights and their updates "
-                f"were measured only at some steps, at most {MOST_APART} apart."
+                f"To keep these short steps fast, weight norms and updates were measured only at some of the steps "
+                f"after step {WHOLE_STEPS}, at most {MOST_APART} apart."
             )
         alerts = self.monitor.alerts()
         history.summary.alerts = self.last_word(alerts) if history.summary.ending else alerts

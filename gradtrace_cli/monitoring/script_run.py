@@ -124,7 +124,7 @@ class ScriptRun:
         recorder, calls, name = self._watcher.recorder, self._watcher.observer.calls, self._options.invocation
         if recorder.has_failed:
             return GradtraceError(
-                "Not all of the run was watched and written." if history.steps else "No step was watched."
+                "Part of the run could not be watched or saved." if history.steps else "No step was watched."
             )
         if self._ranks_ending is not None and not history.steps:
             return self._ranks_ending

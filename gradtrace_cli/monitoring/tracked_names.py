@@ -14,7 +14,7 @@ def tracked_variables(names: Iterable[str]) -> list[Variable]:
         spelling = parse_name(name)
         if spelling.variable is None or spelling.stem != spelling.text:
             raise GradtraceError(
-                f"--track takes a variable, such as reward, stats.kl or 'info[\"return\"]', and '{name}' is none."
+                f"--track takes a variable, such as reward, stats.kl or 'info[\"return\"]', but got '{name}'."
             )
         variables.append(spelling.variable)
     return variables

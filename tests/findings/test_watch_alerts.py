@@ -16,17 +16,17 @@ AT_ONCE, SOON, LATER = range(TROUBLE, TROUBLE + 1), range(TROUBLE, TROUBLE + 3),
 EXPECTED = {
     "rising rate": ("spike", LATER, "updates", "The learning rate had risen"),
     "rising rate with SGD": ("spike", LATER, "updates", "The learning rate had risen"),
-    "one group's rate": ("spike", SOON, "updates", "First to move: 2.weight"),
-    "wrong labels": ("spike", AT_ONCE, "batch", "One batch stood out"),
-    "huge inputs": ("spike", AT_ONCE, "batch", "One batch stood out"),
-    "huge inputs with SGD": ("spike", AT_ONCE, "batch", "One batch stood out"),
-    "other data": ("spike", AT_ONCE, "change", "outlasted one batch"),
-    "dying layer": ("zero", AT_ONCE, None, "At 3, 100% of the ReLU units are dead"),
+    "one group's rate": ("spike", SOON, "updates", "The first sign was in 2.weight"),
+    "wrong labels": ("spike", AT_ONCE, "batch", "began with a single batch"),
+    "huge inputs": ("spike", AT_ONCE, "batch", "began with a single batch"),
+    "huge inputs with SGD": ("spike", AT_ONCE, "batch", "began with a single batch"),
+    "other data": ("spike", AT_ONCE, "change", "lasted for more than one batch"),
+    "dying layer": ("zero", AT_ONCE, None, "At module 3, 100% of the ReLU units gave 0"),
     "saturating layer": ("vanishing", AT_ONCE, None, "fell from"),
     "late NaN": ("nonfinite", AT_ONCE, None, "The loss was nan"),
     "reference that moves": ("no_progress", [1], None, "has stayed at 0.6931"),
     "tiny rate": ("no_progress", [1], None, "too small to change the loss"),
-    "rate of zero": ("lost_update", AT_ONCE, None, "The learning rate became 0"),
+    "rate of zero": ("lost_update", AT_ONCE, None, "the learning rate has been 0 since"),
 }
 
 
@@ -47,7 +47,7 @@ def test_a_known_cause_is_told(name):
     assert first.step in steps
     assert first.call == first.step
     assert words in first.message
-    assert all("It follows the alert" in alert.message for alert in later)
+    assert all("It may result from the alert" in alert.message for alert in later)
 
 
 @pytest.mark.slow
@@ -63,6 +63,14 @@ def test_attention_that_is_sharpened_is_told_from_its_weights():
     first, *_ = alerts_of(BROKEN["attention logits"], 0)
     assert (first.cause, first.step) == ("weights", TROUBLE)
     assert set(first.first) == {"blocks.0.key.weight", "blocks.0.query.weight"}
+
+
+@pytest.mark.parametrize("name", ["dying layer", "saturating layer"])
+@pytest.mark.slow
+def test_where_a_write_to_the_weights_killed_a_layer_the_fix_is_about_that_write(name):
+    first, *_ = alerts_of(BROKEN[name], 0)
+    assert "other than the optimizer changed 2.bias" in first.message
+    assert first.fix.startswith("Look for code that writes")
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -105,6 +113,15 @@ def test_an_event_is_one_alert_however_long_and_two_events_are_two():
     bad = [*range(200, 230), 600]
     found = judged(700, lambda n: falling(n) + 50 * (n in bad), lambda n: [1, 1]).alerts()
     assert [(alert.kind, alert.step, alert.end) for alert in found] == [("spike", 200, 229), ("spike", 600, 600)]
+
+
+def test_an_alert_quotes_the_highest_loss_of_its_event_though_that_came_with_a_second_rise():
+    def loss(n):
+        return falling(n) + 10 * (n >= 200) + 500 * (n == 300)
+
+    (alert,) = judged(400, loss, lambda n: [1, 1]).alerts()
+    assert alert.step == 200
+    assert "to 511 at step 300" in alert.message
 
 
 def test_alerts_past_the_limit_are_left_out_and_said_to_be():

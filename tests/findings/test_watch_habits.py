@@ -125,7 +125,7 @@ def test_a_term_is_judged_by_itself_and_the_first_to_move_is_named():
     assert (alert.step, alert.term) == (500, "aux")
     (alert,), _ = judged(terms=terms, loss=lambda n: terms(n)["main"] + 1e-4 * terms(n)["aux"])
     assert (alert.step, alert.term) == (500, "aux")
-    assert "aux moved first" in alert.message
+    assert "The first loss term to rise was aux" in alert.message
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,9 @@ def test_a_slow_rise_is_dated_as_the_map_shows_it(sample, gradtrace):
     gradtrace("watch diverging.py --seed 0 -o run.gtrace")
     chart = kept_chart()
     check_agreement(chart)
-    assert f"({chart.grid.telling_measure(chart.alerts)} " in chart.alerts[0].message.partition("First to move")[2]
+    assert (
+        f"whose {chart.grid.telling_measure(chart.alerts)} " in chart.alerts[0].message.partition("The first sign")[2]
+    )
 
 
 def test_the_groups_terms_tracked_scalars_and_crash_of_a_script_are_drawn(write, gradtrace):

@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gradtrace_cli.findings.alerts.detector import Recent, figure, growth, median_of, times
-from gradtrace_cli.findings.alerts.movers import Move, Movers, first_movers
+from gradtrace_cli.findings.alerts.detector import Recent, figure, growth, median_of, multiple
+from gradtrace_cli.findings.alerts.movers import Move, Movers, first_movers, movers_of
 from gradtrace_cli.findings.alerts.rises import Rise
 from gradtrace_cli.findings.alerts.scales import BLOCK, FAR, LASTING, NEW, WINDOW
-from gradtrace_cli.findings.alerts.weights import grown_weights, rewritten_weights
+from gradtrace_cli.findings.alerts.weights import FIND_THE_WRITE, grown_weights, rewritten_weights
 from gradtrace_cli.model.history import Cause, Step
 
 _BY_SAMPLE = ("split", "--by", "sample", "--step")
+_CALM_UPDATES = "the optimizer's updates had not grown beforehand"
 
 
 @dataclass
@@ -66,15 +67,12 @@ def explain(recent: Recent, rises: Sequence[Rise]) -> Explanation:
         return _after_a_jump_of_the_rate(recent, rate)
     if (rewritten := rewritten_weights(recent, onset)).lead is not None:
         began = rewritten.lead.step if rewritten.lead.step.number < onset.number - BLOCK else onset
-        advice = "Look for what writes to those weights besides the optimizer."
-        return Explanation("weights", began, rewritten, "", advice, ("leaves", "--step"), is_forced=True)
+        return Explanation("weights", began, rewritten, "", FIND_THE_WRITE, ("leaves", "--step"), is_forced=True)
     movers = _movers(recent, first, lead)
     known = {name for step in before for name in step.terms}
     if before and (new := [name for name in onset.terms if name not in known]):
-        text, advice = (
-            f"The term {new[-1]} entered the loss at this step.",
-            "Give it a smaller weight, or bring it in slowly.",
-        )
+        text = f"The term {new[-1]} was added to the loss at this step."
+        advice = "Multiply the new term by a smaller factor, or ramp that factor up slowly."
         return Explanation("change", onset, movers, text, advice, ("split", "--by", "term", "--step"), new_term=new[-1])
     is_lone = lead.is_sudden and _stands_alone(lead, [step for step in recent.steps if step.number > lead.onset.number])
     has_update_led = lead.sort == "update" or (first.sort == "update" and first is not lead)
@@ -84,15 +82,16 @@ def explain(recent: Recent, rises: Sequence[Rise]) -> Explanation:
         return _after_larger_updates(onset, movers, rate)
     if is_lone:
         factor = growth(median_of(step.grad_norm for step in before[-BLOCK:]), onset.grad_norm)
-        gradient = f", and its gradient was {times(factor)} the usual" if factor >= 2 and lead.sort == "loss" else ""
-        text = f"One batch stood out: the updates did not jump first{gradient}."
-        return Explanation("batch", onset, movers, text, "Check that batch's inputs and labels.", _BY_SAMPLE)
+        is_telling = factor >= 2 and lead.sort == "loss"
+        gradient = f"its gradient norm was {multiple(factor)} the recent median, and " if is_telling else ""
+        text = f"It began with a single batch: {gradient}{_CALM_UPDATES}."
+        return Explanation("batch", onset, movers, text, "Check the inputs and labels of that batch.", _BY_SAMPLE)
     if lead.is_sudden:
-        text = "The updates did not jump first, and it outlasted one batch."
-        advice = "Look for what changes at this step: the data, the loss or the model."
+        text = f"The rise was sudden and lasted for more than one batch, and {_CALM_UPDATES}."
+        advice = "Look for something in the data, the loss or the model that changes at this step."
         return Explanation("change", onset, movers, text, advice, _BY_SAMPLE)
-    text = f"The updates did not grow first, and no one batch stood out. {grown_weights(recent, onset)[1]}".strip()
-    advice = "Bound what grows, with a normalisation, weight decay or a lower learning rate."
+    text = f"The rise was gradual, and {_CALM_UPDATES}. {grown_weights(recent, onset)[1]}".strip()
+    advice = "Limit the growth with a normalisation layer, weight decay or a lower learning rate."
     return Explanation(None, onset, movers, text, advice, ("grads", "--step"))
 
 
@@ -105,30 +104,31 @@ def _movers(recent: Recent, first: Rise, lead: Rise) -> Movers:
     if first.sort == "loss" or not first.subject or not is_earlier:
         return movers
     at = [parameter.name for parameter in recent.parameters].index(first.subject)
-    words = f"its {'norm' if first.sort == 'weight' else first.sort} began to rise at step {first.onset.number:,}"
+    words = f"{'norm' if first.sort == 'weight' else first.sort} began to rise at step {first.onset.number:,}"
     move = Move(first.onset, first.onset.number, growth(first.base, first.peak[0]), at, first.sort, words)
-    return Movers([first.subject], move, f"First to move: {first.subject} ({words}).")
+    return movers_of([first.subject], move)
 
 
 def _after_a_jump_of_the_rate(recent: Recent, rate: _RateRise) -> Explanation:
     members = [at for at, parameter in enumerate(recent.parameters) if parameter.group == rate.group]
     is_whole = len(members) == len(recent.parameters)
-    whose = "" if is_whole else f" of parameter group {rate.group}"
+    whose = "" if is_whole else f" of param_groups[{rate.group}]"
     change = f"from {figure(rate.before)} to {figure(rate.after)} at step {rate.step.number:,}"
-    text = f"The learning rate{whose} had risen {change}."
+    text = f"The learning rate{whose} jumped {change}."
     movers = first_movers(recent, rate.step, members)
     is_restart = rate.is_return
-    advice, command = "Look at what sets the learning rate there.", ("leaves", "--step")
+    advice, command = "Check the scheduler, and any other code that sets the learning rate.", ("leaves", "--step")
     return Explanation("updates", rate.step, movers, text, advice, command, not is_restart, is_restart)
 
 
 def _after_larger_updates(onset: Step, movers: Movers, rate: _RateRise | None) -> Explanation:
     if rate is None:
-        text = "The updates grew first, though the learning rate had not risen."
+        text = "The optimizer's updates grew first, although the learning rate had not risen."
         advice = "Lower the learning rate or clip the gradient. With Adam, try a lower beta2 or a larger eps."
     else:
-        text = f"The learning rate had risen from {figure(rate.before)} to {figure(rate.after)}, and was still rising."
-        advice = "Lower the peak learning rate, or end its rise earlier."
+        change = f"from {figure(rate.before)} to {figure(rate.after)} by step {rate.step.number:,}"
+        text = f"The learning rate had risen {change}, and was still rising."
+        advice = "Lower the peak learning rate, or end the warm-up earlier."
     is_restart = rate is not None and rate.is_return
     return Explanation(
         "updates",

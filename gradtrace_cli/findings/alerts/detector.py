@@ -115,6 +115,11 @@ def times(factor: float) -> str:
     return f"{figure(float(f'{factor:.2g}'))}×"
 
 
+def multiple(factor: float) -> str:
+    """For a sentence."""
+    return f"{times(factor)[:-1]} times"
+
+
 def listed(names: Sequence[str], most: int = 2) -> str:
     shown = list(names) if len(names) <= most + 1 else [*names[:most], f"{len(names) - most:,} more"]
     return shown[0] if len(shown) == 1 else f"{', '.join(shown[:-1])} and {shown[-1]}"

@@ -42,10 +42,10 @@ class DriftDetector:
             what = f"The ranks share their gradients, but their copies of {listed(first)} differ from the start."
             advice = "Broadcast the weights from one rank, and load or initialise them before DDP wraps the model."
         else:
-            what = f"The ranks' copies of {listed(first)} parted."
+            what = f"The ranks' copies of {listed(first)} began to differ at this step."
             advice = (
-                "Each rank must apply the same update. Look for a forward pass that goes round the DDP wrapper, a "
-                "no_sync that is never left, or a learning rate that depends on the rank."
+                "Each rank must apply the same update. Look for a forward pass that bypasses the DDP wrapper, a "
+                "no_sync() around every backward call, or a learning rate that depends on the rank."
             )
         gap = figure(100 * max(self._latest.values()))
         message = f"{what} Their norms differ by up to {gap}%, in {len(self._latest):,} of the parameters."
@@ -69,6 +69,6 @@ class DriftDetector:
     def _meet_again(self, onset: Step, step: Step) -> None:
         """As under local SGD."""
         if not self._ended:
-            message = "The ranks' weights parted, and were made the same again."
+            message = "The ranks' weights began to differ. This is not an alert, because they were made equal again."
             self._ended.append(LetPass("drift", onset.number, step.number, onset.track, message))
         self._longest, self._onset, self._steps_apart = max(self._longest, self._steps_apart), None, 0

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from gradtrace_cli.findings.alerts.detector import MOST_FIRST
+from gradtrace_cli.findings.alerts.detector import MOST_FIRST, listed
 from gradtrace_cli.findings.kinds import Ignore, parse_ignore
 from gradtrace_cli.model.history import ALERT_KINDS, Alert
 from gradtrace_cli.names.matching import Matcher
@@ -41,5 +41,5 @@ def _without(alert: Alert, accepted: set[str]) -> Alert:
         return alert
     if not rest:
         return replace(alert, ignored=True)
-    message = f"{alert.message} Of these, {len(rest):,} are not ignored, such as {rest[0]}."
+    message = f"{alert.message} You have ignored some of these parameters, but not {listed(rest, 1)}."
     return replace(alert, first=rest[:MOST_FIRST], affected=rest, message=message)

@@ -65,6 +65,10 @@ class LastingDetector(Detector):
     def learn(self, latest: Step) -> None:
         """Called before each look, to note what is usual."""
 
+    def was_overwritten(self, onset: Step) -> bool:
+        """Whether the alert will say that something other than the optimizer changed a weight."""
+        return self._rewritten.get(onset.number, Movers()).lead is not None
+
     def is_stuck(self, subject: int) -> bool:
         return subject in self._stuck
 
@@ -90,7 +94,8 @@ class LastingDetector(Detector):
             return
         if ended := {subject: onset for subject, onset in before.items() if self._stuck.get(subject) is not onset}:
             onset = min(ended.values(), key=lambda step: step.number)
-            message = f"{self.state.format(listed(self.names(ended)))}. That had ended by step {latest.number:,}."
+            what = self.state.format(listed(self.names(ended)))
+            message = f"{what}. This is not an alert, because it had ended by step {latest.number:,}."
             self._ended.append(LetPass(self.kind, onset.number, latest.number, onset.track, message))
         onsets = {onset.number: onset for onset in self._stuck.values()}
         self._rewritten = {

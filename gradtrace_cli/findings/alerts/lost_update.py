@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gradtrace_cli.findings.alerts.detector import Recent, listed
+from gradtrace_cli.findings.alerts.detector import Recent, figure, listed
 from gradtrace_cli.findings.alerts.lasting import LastingDetector
 from gradtrace_cli.findings.alerts.scales import FAR
 from gradtrace_cli.model.history import Step
@@ -15,7 +15,7 @@ class LostUpdateDetector(LastingDetector):
 
     kind = "lost_update"
     shows_in = "update"
-    state = "The steps did not change {}"
+    state = "optimizer.step() did not change {}"
 
     def __init__(self, recent: Recent) -> None:
         super().__init__(recent)
@@ -46,14 +46,15 @@ class LostUpdateDetector(LastingDetector):
     def describe(self, subjects: Sequence[int], onset: Step) -> tuple[str, str]:
         names = listed(self.recent.names(subjects))
         if onset.rates and not any(onset.rates):
-            message = "The learning rate became 0 and stayed so. No step after that changed anything."
-            advice = "Check the schedule's total of steps, and how often the scheduler is stepped."
+            message = "The weights have stopped changing, because the learning rate has been 0 since this step."
+            advice = "Check the scheduler's total number of steps, and how often scheduler.step() is called."
         elif onset.clip == 0:
-            message = f"The gradient of {names} is cleared between backward and the step."
-            advice = "Call zero_grad before backward, or after the step."
+            message = f"The gradient of {names} is cleared between backward() and optimizer.step()."
+            advice = "Call zero_grad() before backward(), or after optimizer.step()."
         else:
-            message = f"Gradient arrives at {names}, and the steps change nothing there."
-            advice = "Check that they are still in the optimizer, and raise the learning rate."
+            name, norm = self.recent.parameters[subjects[0]].name, figure(onset.grad_norms[subjects[0]])
+            message = f"optimizer.step() does not change {names}, although {name} has a gradient of norm {norm}."
+            advice = "Check that those parameters are still in the optimizer, or raise the learning rate."
             if self.recent.parameters[subjects[0]].is_narrow:
-                advice = "An update below a weight's precision is rounded away. Keep the weights in float32."
+                advice = "Half precision rounds small updates away. Keep the weights in float32, and use autocast."
         return message, self.recent.fix(advice, onset, "leaves", "--step")

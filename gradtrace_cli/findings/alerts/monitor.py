@@ -91,7 +91,7 @@ class Monitor:
             with_ignores(found, self._ignores, self.history.parameters if self._ignores else ())
         )
         if len(events) > MOST_ALERTS:
-            self.remarks.add(f"There were more than {MOST_ALERTS} alerts. The first of each kind are kept.")
+            self.remarks.add(f"There were more than {MOST_ALERTS} alerts. The earliest are kept, of every kind.")
             firsts = {(alert.kind, alert.ignored): alert for alert in reversed(events)}
             others = [alert for alert in events if firsts[alert.kind, alert.ignored] is not alert]
             events = sorted([*firsts.values(), *others[: MOST_ALERTS - len(firsts)]], key=lambda alert: alert.step)
@@ -102,14 +102,14 @@ class Monitor:
         found = [*self._earlier_passed, *(passed for panel in self._panels.values() for passed in panel.let_pass())]
         own = [one for one in found if not any(_belongs_to(one, alert) for alert in alerts)]
         if len(own) > MOST_LET_PASS:
-            self.remarks.add(f"Of the changes that were let pass, the latest {MOST_LET_PASS} are kept.")
+            self.remarks.add(f"Only the latest {MOST_LET_PASS} unusual changes that raised no alert are kept.")
         return sorted(own, key=lambda passed: passed.step)[-MOST_LET_PASS:]
 
     def _with_optimizer(self, alert: Alert) -> Alert:
         tracks = self.history.tracks
         if all(track.label == tracks[0].label for track in tracks):
             return alert
-        return replace(alert, message=f"{alert.message} The optimizer is {tracks[alert.track].label}.")
+        return replace(alert, message=f"{alert.message} This concerns the optimizer {tracks[alert.track].label}.")
 
     def _note_rivals(self, last: Step, step: Step) -> None:
         """Two optimizers that take turns, each with a loss of its own."""
@@ -131,7 +131,7 @@ def _one_for_each_event(alerts: list[Alert]) -> list[Alert]:
             continue
         cause = next((other for other in reversed(events) if other.kind in _RISES and _is_during(alert, other)), None)
         if cause is not None:
-            alert = replace(alert, message=f"{alert.message} It follows the alert at step {cause.step:,}.")
+            alert = replace(alert, message=f"{alert.message} It may result from the alert at step {cause.step:,}.")
         events.append(alert)
     return events
 

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from gradtrace_cli.findings.alerts.detector import MOST_FIRST, Recent, change_norms, listed, times
+from gradtrace_cli.findings.alerts.detector import MOST_FIRST, Recent, change_norms, listed, multiple
 from gradtrace_cli.findings.alerts.scales import BLOCK, LASTING, NEW, NOISE, WINDOW
 from gradtrace_cli.model.history import Step
 
@@ -22,7 +22,7 @@ class Move(NamedTuple):
     factor: float  # over its usual size
     parameter: int
     series: Literal["gradient", "update", "weight"]
-    words: str
+    words: str  # they follow "whose"
 
 
 class Movers(NamedTuple):
@@ -70,7 +70,7 @@ def _departure(values: Values, onset: Step, parameter: int, series: Literal["gra
         outside, level = found
         (step, value), (_, at_event) = outside[0], outside[-1]
         earliest = max(earlier.number for earlier, _ in values if earlier.number < step.number) + 1
-        words = f"{series} {times(value / level)} the usual at step {step.number:,}"
+        words = f"{series} was {multiple(value / level)} its usual size at step {step.number:,}"
         factor = max(value, at_event) / level
         yield Move(step, earliest if series == "update" else step.number, factor, parameter, series, words)
 
@@ -99,5 +99,9 @@ def _leaders(recent: Recent, moves: list[Move]) -> Movers:
     leaders = [move for move in together if move.factor * NEW >= together[0].factor]
     leaders.sort(key=lambda move: not recent.parameters[move.parameter].is_matrix)  # a weight says more than its bias
     names = recent.names(dict.fromkeys(move.parameter for move in leaders))
-    others = f", with {listed(names[1:], 1)}" if names[1:] else ""
-    return Movers(names[:MOST_FIRST], leaders[0], f"First to move: {names[0]} ({leaders[0].words}){others}.")
+    return movers_of(names, leaders[0])
+
+
+def movers_of(names: Sequence[str], lead: Move) -> Movers:
+    others = f" It showed just as early in {listed(names[1:], 1)}." if names[1:] else ""
+    return Movers(names[:MOST_FIRST], lead, f"The first sign was in {names[0]}, whose {lead.words}.{others}")

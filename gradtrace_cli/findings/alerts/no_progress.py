@@ -50,7 +50,7 @@ class _ProgressDetector(LastingDetector):
 class StillLossDetector(_ProgressDetector):
     """The detector of a loss, or a term of it, that keeps one value while the weights move."""
 
-    state = "The value of {} stood still"
+    state = "The value of {} did not change"
 
     def __init__(self, recent: Recent) -> None:
         super().__init__(recent)
@@ -82,15 +82,15 @@ class StillLossDetector(_ProgressDetector):
     def describe(self, subjects: Sequence[int], onset: Step) -> tuple[str, str]:
         assert self._measured is not None
         lead, step = subjects[0], self._measured
-        what = f"The term {listed(self.names(subjects))}" if lead else "The loss"
+        what = f"The loss term {listed(self.names(subjects))}" if lead else "The loss"
         message = (
-            f"{what} has stayed at {self._values[lead]:.4g} for {self.steps_stuck(lead):,} steps, while the weights "
-            f"move: the gradient's norm is {figure(step.grad_norm or 0)}, and the update ratio "
-            f"{figure(step.update_ratio or 0)}."
+            f"{what} has stayed at {self._values[lead]:.4g} for {self.steps_stuck(lead):,} steps, although the weights "
+            f"change: the gradient norm is {figure(step.grad_norm or 0)}, and a step moves the weights by "
+            f"{figure(step.update_ratio or 0)} of their norm."
         )
         advice = (
-            "Look for a reference or a target that is computed from the same weights without gradient, so that it "
-            "moves with them, and make it a copy. Or the updates are undone, or it is clamped."
+            "If a reference model or a target shares its weights with the model, give it its own with copy.deepcopy. "
+            "Otherwise, look for a clamp on the loss, or for code that undoes each update."
         )
         return message, self.recent.fix(advice, onset, "check", "--steps")
 
@@ -126,11 +126,11 @@ class TinyUpdateDetector(_ProgressDetector):
         return not is_warming_up and (onset is self.recent.first or self.recent.has_rate_collapsed(onset))
 
     def describe(self, subjects: Sequence[int], onset: Step) -> tuple[str, str]:
-        rate = f", at a learning rate of {figure(max(onset.rates))}" if onset.rates else ""
+        rate = f"With a learning rate of {figure(max(onset.rates))}, a" if onset.rates else "A"
         ratio, loss = figure(onset.update_ratio or 0), figure(onset.loss or 0)
         message = (
-            f"The updates are too small to change the loss: the update ratio is {ratio}{rate}. A step can change the "
-            f"loss of {loss} by {figure(_reach(onset))} at most."
+            f"The optimizer's updates are too small to change the loss. {rate} step moves the weights by {ratio} of "
+            f"their norm, which can change the loss of {loss} by at most {figure(_reach(onset))}."
         )
         return message, self.recent.fix("Raise the learning rate.", onset, "leaves", "--step")
 

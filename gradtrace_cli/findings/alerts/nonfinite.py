@@ -6,11 +6,12 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from gradtrace_cli.findings.alerts.detector import MOST_FIRST, Detector, Recent, growth, listed
+from gradtrace_cli.findings.alerts.detector import MOST_FIRST, Detector, Recent, figure, growth, listed
 from gradtrace_cli.findings.alerts.scales import BLOCK, FAR, LASTING
 from gradtrace_cli.model.history import MISSING, MOST_SKIPS, Alert, Step
 
 _STEPS_TO_END = LASTING * BLOCK  # without one
+_IN_BACKWARD = "Look for an operation with an infinite derivative, such as sqrt(0), or log(0) behind a torch.where."
 
 
 @dataclass
@@ -51,30 +52,30 @@ class NonfiniteDetector(Detector):
         recent = self.recent
         gradients = self._bad_among(step.grad_norms)
         if weights := self._bad_among(step.weight_norms or ()):
-            text = f"{listed(weights)} held NaN or inf before this step began."
-            return _Outbreak(step, weights, text, "Look at the step before, and at what else writes to weights.", step)
+            text = f"There was already NaN or inf in {listed(weights)} when this step began."
+            advice = "Check the previous step, and any other code that writes to the weights."
+            return _Outbreak(step, weights, text, advice, step)
         if _is_bad(step.loss) and self._has_run_away():
-            text = f"The loss overflowed to {step.loss}."
-            return _Outbreak(step, gradients, text, "Mend what made it grow.", step)
+            text = f"The loss became {step.loss}, after it had grown to {figure(recent.steps[-2].loss or 0)}."
+            return _Outbreak(step, gradients, text, "Find what made the loss grow before this step.", step)
         if _is_bad(step.loss):
-            text = f"The loss was {step.loss}, so it began in the forward pass or in the batch."
+            text = f"The loss was {step.loss}, so the problem is in the batch or in the forward pass."
             # It reaches every gradient, so those say nothing of where it began.
             own = gradients if len(gradients) < sum(norm != MISSING for norm in step.grad_norms) else []
-            return _Outbreak(step, own, text, "Check that batch, and any log, division or exp.", step)
+            advice = "Check that batch for NaN or inf, and then any log, division or exp in the model or the loss."
+            return _Outbreak(step, own, text, advice, step)
         if step.skipped:
             onset = recent.steps[-MOST_SKIPS]
-            text = f"GradScaler skipped {MOST_SKIPS} steps in a row: the gradient is NaN or inf at any scale."
-            return _Outbreak(
-                onset, gradients, text, "Look for an operation that has no derivative there.", step, MOST_SKIPS
-            )
+            text = f"GradScaler skipped {MOST_SKIPS} steps in a row, as the gradient was NaN or inf at every scale."
+            return _Outbreak(onset, gradients, text, _IN_BACKWARD, step, MOST_SKIPS)
         if gradients:
-            text = f"The loss was finite, and the gradient was NaN or inf in {listed(gradients)}."
-            return _Outbreak(step, gradients, text, "Look for an operation that has no derivative there.", step)
+            text = f"The gradient of {listed(gradients)} was NaN or inf, although the loss was finite."
+            return _Outbreak(step, gradients, text, _IN_BACKWARD, step)
         updates = self._bad_among(step.update_ratios or ())
-        text = f"The gradient was finite, and the step put NaN or inf in {listed(updates or ['the weights'])}."
-        return _Outbreak(
-            step, updates, text, "Check the learning rate, and in half precision the optimizer's eps.", step
-        )
+        where = listed(updates or ["the weights"])
+        text = f"optimizer.step() put NaN or inf in {where}, although the gradient was finite."
+        advice = "Check the learning rate. In float16, also check the optimizer's eps, since 1e-8 is rounded to 0."
+        return _Outbreak(step, updates, text, advice, step)
 
     def _has_run_away(self) -> bool:
         first, steps = self.recent.first, self.recent.steps
@@ -90,10 +91,10 @@ class NonfiniteDetector(Detector):
         if end is None:
             outcome = " The run did not recover." if event.count > 1 else ""
         else:
-            outcome = " The next step was finite." if event.count == 1 else f" It recurred until step {end:,}."
+            outcome = " The next step was finite." if event.count == 1 else f" It kept happening until step {end:,}."
         fix = self.recent.fix(event.advice, onset, "check", "--steps")
         term = next((name for name, value in onset.terms.items() if _is_bad(value)), None)
-        whose = f" The term {term} was {onset.terms[term]}." if term else ""
+        whose = f" The loss term {term} was {onset.terms[term]}." if term else ""
         first, message = event.first[:MOST_FIRST], event.text + whose + outcome
         return Alert(
             "nonfinite", onset.number, onset.call, first, message, fix, end, None, onset.track, term, onset.number

@@ -55,6 +55,7 @@ class Rise:
     onset: Step
     is_sudden: bool
     peak: Point
+    highest: Point  # as `peak`, but also of the later rises that came before it was over
     high_level: float
     level: float  # the latest
     last_high: Step
@@ -182,6 +183,7 @@ class Series:
             onset=to_peak[at][1],
             is_sudden=is_sudden,
             peak=peak,
+            highest=max(to_peak[at:], key=_value_of),
             high_level=calm.level,
             level=block.level,
             last_high=peak[1],
@@ -190,6 +192,7 @@ class Series:
     def _follow(self, rise: Rise, block: _Block) -> bool:
         """Gives whether it goes on."""
         rise.blocks, rise.level = rise.blocks + 1, block.level
+        rise.highest = max(rise.highest, *block.points, key=_value_of)
         if not rise.is_overtaken:
             rise.peak = max(rise.peak, *block.points, key=_value_of)
             rise.high_level = max(rise.high_level, block.level)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from gradtrace_cli.findings.alerts.detector import Recent, figure, listed
 from gradtrace_cli.findings.alerts.lasting import LastingDetector
 from gradtrace_cli.findings.alerts.scales import FAR, NEW, ROUNDING
-from gradtrace_cli.findings.alerts.weights import grown_weights
+from gradtrace_cli.findings.alerts.weights import FIND_THE_WRITE, grown_weights
 from gradtrace_cli.model.history import Step
 
 _RECOVERY = 1 / FAR**2  # of its highest share of the whole gradient
@@ -19,7 +19,7 @@ class VanishingDetector(LastingDetector):
     """The detector of weights whose gradient has fallen by many orders and stays there."""
 
     kind = "vanishing"
-    state = "The gradient of {} had all but vanished"
+    state = "The gradient of {} was very close to 0"
 
     def __init__(self, recent: Recent) -> None:
         super().__init__(recent)
@@ -65,15 +65,14 @@ class VanishingDetector(LastingDetector):
         name, *others = recent.names(subjects)
         norm, highest = onset.grad_norms[lead], self._highest[lead]
         change = f"fell from {figure(highest)} to {figure(norm)}" if norm < _FALL * highest else f"is {figure(norm)}"
-        message = f"The gradient of {name} {change}, beside {figure(onset.grad_norm or 0)} for the whole model."
+        whole = f"the total gradient norm is {figure(onset.grad_norm or 0)}"
+        message = f"Almost no gradient reaches {name}: its gradient norm {change}, and {whole}."
         if others:
-            message += f" It is as small in {listed(others)}."
+            message += f" The gradient of {listed(others)} has vanished too."
         grown, how_grown = grown_weights(recent, onset)
+        if not grown:  # a softmax can saturate before its weights stand out
+            grown, how_grown = grown_weights(recent, recent.steps[-1])
         if grown:
             message += f" {how_grown}"
-        else:  # a softmax can saturate before its weights stand out
-            latest = recent.steps[-1]
-            grown, how_grown = grown_weights(recent, latest)
-            message += f" By step {latest.number:,}, {how_grown}" if grown else ""
-        advice = "Look for a saturated sigmoid, tanh or softmax after it, or give it a residual connection."
-        return message, recent.fix(advice, onset, "grads", "--step")
+        advice = "Look for a saturated sigmoid, tanh or softmax next to that layer, or add a residual connection."
+        return message, recent.fix(FIND_THE_WRITE if self.was_overwritten(onset) else advice, onset, "grads", "--step")

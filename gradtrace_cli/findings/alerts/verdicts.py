@@ -67,7 +67,7 @@ class Verdict(NamedTuple):
 
     rise: Rise  # that shows it best
     is_alert: bool = False
-    excuse: str = ""
+    excuse: str = ""  # it completes "This is not an alert, because ..."
 
 
 def judge(upsets: Sequence[Upset], has_rival: bool) -> list[tuple[Upset, Verdict]]:
@@ -194,16 +194,16 @@ def _excuse(rise: Rise, upset: Upset, explanation: Explanation, has_rival: bool)
     if rise.is_at_start or is_slight or not (upset.is_settled or rise.outcome):
         return ""
     if explanation.is_restart:
-        return "The learning rate had gone back to an earlier value."
+        return "the learning rate had just gone back to an earlier value, as in a warm restart"
     if explanation.new_term:
-        return f"The term {explanation.new_term} had entered the loss."
+        return f"the term {explanation.new_term} had just been added to the loss"
     if upset.has_gained:
-        return "The loss was soon lower than ever."
+        return "the loss soon fell to a new low"
     if rise.outcome == "recovered":
-        return "It did no lasting harm."
+        return "the run recovered"
     if has_rival:
-        return "Another optimizer has a loss of its own, which can move this one."
-    return "That is not far outside what the run had done."
+        return "another optimizer minimises a different loss, which can push this one up"
+    return "it is not far outside the range that the run had already covered"
 
 
 def _in_hindsight(upset: Upset, verdict: Verdict, upsets: Sequence[Upset]) -> Verdict:
@@ -218,7 +218,7 @@ def _in_hindsight(upset: Upset, verdict: Verdict, upsets: Sequence[Upset]) -> Ve
         times = sum(other.explanation is not None and other.explanation.cause == "weights" for other in upsets)
     if times < RECURS or (is_wild and alike[0] is rise):
         return verdict
-    return Verdict(rise, excuse=f"The run has done the like {times:,} times.")
+    return Verdict(rise, excuse=f"the run has had {times:,} rises like it")
 
 
 def _is_alike(rise: Rise, other: Rise) -> bool:

@@ -6,10 +6,15 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gradtrace_cli.findings.alerts.detector import MOST_FIRST, Recent, change_norms, figure, growth, listed, times
+from gradtrace_cli.findings.alerts.detector import MOST_FIRST, Recent, change_norms, figure, growth, listed, multiple
 from gradtrace_cli.findings.alerts.movers import Move, Movers, steps_around
 from gradtrace_cli.findings.alerts.scales import FAR, HARM, NEW, NOISE
 from gradtrace_cli.model.history import MISSING, Step
+
+FIND_THE_WRITE = (
+    "Look for code that writes to those parameters: an in-place operation under torch.no_grad(), a write to .data, or "
+    "load_state_dict."
+)
 
 
 class _Stretch(NamedTuple):
@@ -29,8 +34,9 @@ def rewritten_weights(recent: Recent, onset: Step) -> Movers:
         return Movers()
     moves.sort(key=lambda move: (move.step.number, -move.factor))
     names = recent.names(move.parameter for move in moves if move.step is moves[0].step)
-    others = f" So did that of {listed(names[1:], 1)}." if names[1:] else ""
-    return Movers(names[:MOST_FIRST], moves[0], f"The norm of {names[0]} {moves[0].words}.{others}")
+    others = f" The same happened to {listed(names[1:], 1)}." if names[1:] else ""
+    text = f"Something other than the optimizer changed {names[0]}, whose {moves[0].words}.{others}"
+    return Movers(names[:MOST_FIRST], moves[0], f"{text} The optimizer's updates were too small to explain this.")
 
 
 def _stretches(steps: Sequence[Step], onset: Step) -> Iterator[_Stretch]:
@@ -73,10 +79,10 @@ def _rewriting(stretches: Sequence[_Stretch], at: int) -> Move | None:
 
 def _words(stretch: _Stretch, at: int, latest: float) -> str:
     (first, *between, last), old, new = stretch.steps, stretch.old[at], stretch.new[at]
-    when = f"between steps {first.number:,} and {last.number:,}" if between else f"before step {last.number:,}"
+    when = f"between steps {first.number:,} and {last.number:,}" if between else f"just before step {last.number:,}"
     has_gone_on = NEW * abs(new - old) < abs(latest - old)
     course = f"{figure(latest)}, beginning" if has_gone_on else figure(new)
-    return f"went from {figure(old)} to {course} {when}, which the optimizer's steps do not explain"
+    return f"norm went from {figure(old)} to {course} {when}"
 
 
 def grown_weights(recent: Recent, until: Step) -> tuple[list[str], str]:
@@ -84,7 +90,8 @@ def grown_weights(recent: Recent, until: Step) -> tuple[list[str], str]:
     factors = _outstanding_growth(recent, until)
     names, sentences = recent.names(factors)[:MOST_FIRST], []
     if names and recent.first is not None:
-        sentences.append(f"{names[0]} had grown {times(max(factors.values()))} since step {recent.first.number:,}.")
+        size = f"{multiple(max(factors.values()))} what it was at step {recent.first.number:,}"
+        sentences.append(f"By step {until.number:,}, the norm of {names[0]} had grown to {size}.")
     if of_outputs := _describe_grown_output(recent, until):
         sentences.append(of_outputs)
     return names, " ".join(sentences)
@@ -117,4 +124,8 @@ def _describe_grown_output(recent: Recent, until: Step) -> str:
     # Growth is passed on to what comes later, so name the first module to show much of it.
     least = max(FAR, max(grew.values()) / 2)
     path = next((path for path, factor in grew.items() if factor >= least), None)
-    return "" if path is None else f"The output of {path} grew {times(grew[path])} by step {samples[-1].step:,}."
+    if path is None:
+        return ""
+    return (
+        f"The output of module {path} had grown to {multiple(grew[path])} its first size by step {samples[-1].step:,}."
+    )

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gradtrace_cli.findings.alerts.detector import Recent, figure
-from gradtrace_cli.findings.alerts.rises import Rise
+from gradtrace_cli.findings.alerts.rises import Point, Rise
 from gradtrace_cli.findings.alerts.verdicts import Upset, is_notable
 from gradtrace_cli.model.history import Alert, AlertKind, LetPass
 
-_WHOLES = {"loss": "The loss", "gradient": "The gradient's norm", "update": "The update ratio"}
+_WHOLES = {"loss": "The loss", "gradient": "The total gradient norm", "update": "The update ratio ‖Δw‖/‖w‖"}
 _PARTS = {
-    "loss": "The term {}",
-    "gradient": "The gradient of {}",
-    "update": "The update of {}",
+    "loss": "The loss term {}",
+    "gradient": "The gradient norm of {}",
+    "update": "The norm of the update to {}",
     "weight": "The norm of {}",
 }
 
@@ -22,7 +22,8 @@ def alert_of(upset: Upset, rise: Rise, recent: Recent) -> Alert:
     explanation = upset.explanation
     assert explanation is not None
     onset, movers, term = explanation.onset, explanation.movers, _first_term(upset.rises)
-    course = "" if rise.sort == "weight" else _course(rise)  # the words on the movers have it
+    # An alert stands for the later rises within it too. For a weight, the words on the movers have its course.
+    course = "" if rise.sort == "weight" else _course(rise, rise.highest)
     sentences = [course, _about_term(term) if term and term is not rise else "", explanation.text, movers.text]
     own = [one.subject for one in upset.rises if one.subject and one.sort != "loss"][:1]
     return Alert(
@@ -42,7 +43,8 @@ def alert_of(upset: Upset, rise: Rise, recent: Recent) -> Alert:
 
 
 def let_pass_of(rise: Rise, excuse: str) -> LetPass:
-    return LetPass(_kind(rise), rise.onset.number, _end(rise), rise.onset.track, f"{_course(rise)} {excuse}")
+    message = f"{_course(rise, rise.peak)} This is not an alert, because {excuse}."
+    return LetPass(_kind(rise), rise.onset.number, _end(rise), rise.onset.track, message)
 
 
 def _kind(rise: Rise) -> AlertKind:
@@ -53,18 +55,18 @@ def _end(rise: Rise) -> int | None:
     return rise.last_high.number if rise.outcome else None
 
 
-def _course(rise: Rise) -> str:
+def _course(rise: Rise, top: Point) -> str:
     what = _PARTS[rise.sort].format(rise.subject) if rise.subject else _WHOLES[rise.sort]
-    peak, at = rise.peak
+    peak, at = top
     when = "" if at is rise.onset else f" at step {at.number:,}"
     if rise.outcome == "settled":
         outcome = f", and was still near {figure(rise.level)} at step {rise.last_high.number:,}"
     elif not rise.outcome:
-        outcome = ", and has not come back" if rise.level - rise.base > rise.past.bump else ""
+        outcome = ", and has not returned to its earlier level" if rise.level - rise.base > rise.past.bump else ""
     elif rise.last_high is rise.onset:
         outcome = " for one step"
     else:
-        outcome = f", and was back by step {rise.last_high.number + 1:,}"
+        outcome = f", and was back down by step {rise.last_high.number + 1:,}"
     return f"{what} rose from {figure(rise.base)} to {figure(peak)}{when}{outcome}."
 
 
@@ -75,5 +77,5 @@ def _first_term(rises: Sequence[Rise]) -> Rise | None:
 
 
 def _about_term(term: Rise) -> str:
-    course = f"from {figure(term.base)} to {figure(term.peak[0])}, beginning at step {term.onset.number:,}"
-    return f"Of its terms, {term.subject} moved first: {course}."
+    course = f"from {figure(term.base)} to {figure(term.highest[0])}, beginning at step {term.onset.number:,}"
+    return f"The first loss term to rise was {term.subject}, which went {course}."

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from gradtrace_cli.findings.alerts.detector import listed
 from gradtrace_cli.findings.alerts.lasting import LastingDetector
 from gradtrace_cli.findings.alerts.scales import BLOCK, FAR, LASTING, ROUNDING
-from gradtrace_cli.findings.alerts.weights import grown_weights
+from gradtrace_cli.findings.alerts.weights import FIND_THE_WRITE, grown_weights
 from gradtrace_cli.model.history import MISSING, Step
 
 
@@ -34,24 +34,25 @@ class ZeroDetector(LastingDetector):
         recent = self.recent
         names = listed(recent.names(subjects))
         if onset is recent.first:
-            message = f"The gradient of {names} has been exactly 0 from the start."
-            return message, recent.fix("Find what multiplies it by zero.", onset, "check", "--steps")
-        message = f"The gradient of {names} became exactly 0, and stayed so."
+            message = f"The gradient of {names} has been exactly 0 since the first step."
+            advice = "Look for a factor of 0, a mask or dead ReLU units before or after those layers."
+            return message, recent.fix(advice, onset, "check", "--steps")
+        message = f"The gradient of {names} became exactly 0, and has stayed 0 since."
         samples = recent.history.activity
         fractions = samples[-1].dead if samples and samples[-1].step >= onset.number else {}
         dead = next((path for path, fraction in fractions.items() if 1 - fraction <= 1 / FAR**2), None)
         grown, how_grown = grown_weights(recent, onset)
         if dead is None and grown:
             message += f" {how_grown}"
-            advice = "Large weights saturate a softmax or a tanh. Normalise its input, or add weight decay."
+            advice = "Large weights can saturate a softmax or a tanh. Normalise its input, or add weight decay."
         elif dead is None:
-            advice = "Look for dead or saturated units, or for a factor that has become 0."
+            advice = "Look for dead ReLU units, a saturated sigmoid or tanh, or a factor that has become 0."
         else:
-            message += f" At {dead}, {fractions[dead]:.0%} of the ReLU units are dead."
+            message += f" At module {dead}, {fractions[dead]:.0%} of the ReLU units gave 0 for a whole batch."
             advice = (
                 "A large update can push all of a ReLU's inputs below 0. Lower the learning rate, or use LeakyReLU."
             )
-        return message, recent.fix(advice, onset, "grads", "--step")
+        return message, recent.fix(FIND_THE_WRITE if self.was_overwritten(onset) else advice, onset, "grads", "--step")
 
 
 class NoGradientDetector(LastingDetector):
@@ -71,21 +72,21 @@ class NoGradientDetector(LastingDetector):
         return onset is not self.recent.first and self.steps_stuck(subjects[0]) >= LASTING * BLOCK
 
     def excuse(self, subjects: Sequence[int], onset: Step) -> str:
-        said = f"{self.state.format(listed(self.names(subjects)))} from here on"
+        said = f"{self.state.format(listed(self.names(subjects)))} from this step on. This is not an alert, because"
         thawed = [subject for subject in subjects if subject not in self.recent.steps[-1].frozen]
         if not thawed:
-            return f"{said}, as requires_grad was turned off."
+            return f"{said} requires_grad was set to False."
         own = {parameter.name.rpartition(".")[0] for parameter in self.recent.parameters}
         since = (sample for sample in self.recent.history.activity if sample.step > onset.number)
         called = {path for sample in since for path in sample.rms} & own
         if called.isdisjoint(name.rpartition(".")[0] for name in self.names(thawed)):
-            return f"{said}, and those layers were not seen to run."
+            return f"{said} those layers were not seen to run."
         return ""
 
     def describe(self, subjects: Sequence[int], onset: Step) -> tuple[str, str]:
         message = (
-            f"No gradient has reached {listed(self.names(subjects))} since this step, though those layers still run "
-            "and require grad."
+            f"No gradient has reached {listed(self.names(subjects))} since this step, although those layers still run "
+            "and have requires_grad=True."
         )
-        advice = "Look for a detach after them, or a term of the loss that is left out from here on."
+        advice = "Look for a .detach() after them, or for a loss term that is left out from this step on."
         return message, self.recent.fix(advice, onset, "leaves", "--step")
