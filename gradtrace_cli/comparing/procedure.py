@@ -211,9 +211,10 @@ class Procedure:
             return found
         is_finest = trial.floors.epsilon < FLOAT32_EPSILON
         runs = None if is_finest else self._in("float64", trial, FLOAT32_EPSILON / 2)
-        if runs is None:
+        wide = None if runs is None else Trial(*runs, trial.floors.in_float64())
+        if wide is None or _is_spoilt_by_widening(wide, trial):
             return found if is_blunt else self._with_more_jitter(found)
-        finer = self._as_it_stands(Trial(*runs, trial.floors.in_float64()))
+        finer = self._as_it_stands(wide)
         if finer.verdict != "rounding":
             finer.remarks.append(
                 "The difference remains with both sides in float64, and these numbers are from those runs."
@@ -223,7 +224,7 @@ class Procedure:
             finer.remarks.append(
                 f"In float32 the sides differ by up to {_most_floors(trial):,.0f} times the usual rounding. "
                 "With both in float64 "
-                "they agree, so that was rounding, as when it flips a ReLU or a router's choice. "
+                "they agree, so that was rounding. "
                 "The numbers are from float64."
             )
         return finer
@@ -303,6 +304,13 @@ def _may_be_rounding(found: Conclusion) -> bool:
         is_marginal = parting.change < _BEYOND_DOUBT * parting.floor
         return has_jumps(trial) or (is_marginal and has_kinks(trial))
     return parting.phase != "update" and not parting.is_outside_passes and has_kinks(trial)
+
+
+def _is_spoilt_by_widening(wide: Trial, usual: Trial) -> bool:
+    """Precision only takes differences away. One that is new and large is our doing, as when a hook is lost."""
+    before = {(check.key, check.rank): max(check.change, check.floor) for check in usual.checks}
+    changes = ((check.change, before.get((check.key, check.rank), 1.0)) for check in wide.differing)
+    return any(now > max(_BLUNT, _BEYOND_DOUBT * then) for now, then in changes)
 
 
 def _is_rounded_input(parting: Parting, coarse: Trial) -> bool:

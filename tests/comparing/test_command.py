@@ -330,3 +330,19 @@ def test_sharded_weights_pair_with_whole_ones(gradtrace_forked, write):
     write(changed(SCRIPT, *DDP, sharded), "b.py")
     found = gradtrace_forked("diff a.py b.py --b-ranks 2 --json").json
     assert (found.get("error"), found.get("verdict"), found.get("leaves")) == (None, "rounding", [])
+
+
+@slow
+def test_ddp_still_averages_when_it_is_made_to_run_in_float64(gradtrace_forked, sample):
+    sample("train.py")
+    found = gradtrace_forked("diff train.py --a-ranks 2 --against float64 --steps 1 --rtol 1e-3 --json").json
+    assert (found.get("error"), found.get("verdict")) == (None, "rounding")
+
+
+@slow
+def test_a_difference_that_only_the_run_in_float64_has_is_not_the_scripts(diff):
+    """The fault is so small that float64 is asked, and there the script does something else altogether."""
+    other = "out = model(x) * scale * (1 + 3e-5) * (2 if model[0].weight.dtype is torch.float64 else 1)"
+    result = diff(("out = model(x) * scale", other), options="--steps 1")
+    assert "in float64" in result.err
+    assert result.json["verdict"] == "different" and result.json["first"]["change"] < 1e-3

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.parallel import DistributedDataParallel
 
 from gradtrace_cli.comparing.orders import Order
 from gradtrace_cli.comparing.recording.origins import Call
@@ -36,8 +38,9 @@ class Plainer:
         self._placement = Placement(torch.device("cpu")) if "cpu" in self._ways else None
         self.is_eager = "eager" in self._ways
 
-    def install(self, patches: Patches) -> None:
+    def install(self, patches: Patches, own_work: Callable[[], AbstractContextManager[None]]) -> None:
         if self.wide is not None:
+            patches.wrap(DistributedDataParallel, "__init__", partial(self._widen_before_wrapping, own_work))
             patches.wrap(torch.autocast, "__init__", self._without_autocast)
             patches.wrap(torch, "set_default_dtype", lambda original, dtype: original(self._without_half(dtype)))
         if "no-checkpoint" in self._ways:
@@ -105,6 +108,22 @@ class Plainer:
             return run(call)
         call.args, call.kwargs = self.widened(tuple(call.args)), self.widened(call.kwargs)
         return self.widened(run(call))
+
+    def _widen_before_wrapping(
+        self,
+        own_work: Callable[[], AbstractContextManager[None]],
+        original: Callable[..., None],
+        wrapper: DistributedDataParallel,
+        /,
+        module: nn.Module,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        """DDP's hooks are on nodes that a change of dtype replaces, and it would then average nothing."""
+        with own_work():
+            for parameter in module.parameters():
+                self.widen_in_place(parameter)
+        original(wrapper, module, *args, **kwargs)
 
     def _without_half(self, value: Any) -> Any:
         if value is not torch.float16 and value is not torch.bfloat16:

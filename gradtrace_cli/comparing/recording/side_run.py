@@ -101,7 +101,7 @@ class SideRun:
 
         stepping.in_backward = in_backward
         subscribe(patches, stepping)
-        state.plainer.install(patches)
+        state.plainer.install(patches, state.own_work)
         Regions(state, stepping, observer).install(patches)
         if hasattr(os, "register_at_fork"):  # a loader's worker only prepares data
             os.register_at_fork(after_in_child=lambda: setattr(state, "is_paused", True))

@@ -33,7 +33,7 @@ def _finding(shift: Shift) -> Finding:
     library = library_line(shift.loss)
     if shift.offset == 0:
         message = (
-            "The labels are not shifted: each position of this causal model is trained to predict its own input token."
+            "Each position of this causal model is trained to predict its own input token, instead of the next one."
         )
         fix = "Shift the targets by one: predict tokens[:, 1:] from tokens[:, :-1]."
         target = "the input at that same position"
