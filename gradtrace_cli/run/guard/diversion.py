@@ -67,6 +67,12 @@ class Diversion:
         caches.note_the_scripts_own(view)
         trackers.switch_off(view.journal, settings.temp)
 
+    def watch_for_hopeless_rendezvous(self) -> None:
+        # Imported here, as it needs psutil, which another Python that the script starts may lack.
+        from gradtrace_cli.run.guard.rendezvous import refuse_hopeless_rendezvous
+
+        refuse_hopeless_rendezvous(self._view)
+
     def refusal_behind(self, error: BaseException) -> RefusedWriteError | None:
         self._programs.hear_last_words()
         return refusal_behind(error, self._view, self.settings.is_guarded)
@@ -103,6 +109,7 @@ def divert(settings: Settings) -> None:
 def divert_and_guard(settings: Settings) -> None:
     """For the first process of a run. Those that it starts inherit the guard."""
     divert(settings)
+    prepare_to_divert(settings).watch_for_hopeless_rendezvous()
     if settings.is_guarded:
         landlock.refuse_writes_outside([settings.scratch, *settings.through])
 

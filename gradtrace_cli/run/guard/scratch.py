@@ -54,10 +54,20 @@ def folder_on_disk(temp: str) -> str:
 
 def job_name() -> str:
     """The same for all ranks of a job, and otherwise new."""
-    has_ranks = any(os.environ.get(name, "1") != "1" for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
-    values = [os.environ.get(name, "") for name in _JOB_VARIABLES]
-    seed = repr([*values, os.path.expanduser("~")]).encode() if has_ranks and any(values) else os.urandom(16)
+    marks = marks_of_job()
+    seed = repr([*marks, os.path.expanduser("~")]).encode() if marks else os.urandom(16)
     return hashlib.sha256(seed).hexdigest()[:10]
+
+
+def marks_of_job() -> list[str]:
+    """What this process has in common with the other ranks of its job. Empty if it is not known to have any."""
+    if all(os.environ.get(name, "1") == "1" for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")):
+        return []
+    values = [os.environ.get(name, "") for name in _JOB_VARIABLES]
+    if any(values):
+        return values
+    # Ranks that were started by hand, to meet in a file, have no address.
+    return [os.environ.get("WORLD_SIZE", ""), os.getcwd()] if "RANK" in os.environ else []
 
 
 class Scratch:
