@@ -25,7 +25,7 @@ class Cost(NamedTuple):
 
 def costs(command, *arguments):
     """The cost of each step of the script, under a command of gradtrace's or, with none, under plain python."""
-    program = ["gradtrace_cli", *command.split(), SCRIPT, "--"] if command else [SCRIPT]
+    program = ["benchmarks.device_command", *command.split(), SCRIPT, "--"] if command else [SCRIPT]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
     words = [sys.executable, "-m", "simulated_cuda", *map(str, (*program, *arguments))]
     done = subprocess.run(words, env=environment, capture_output=True, text=True)

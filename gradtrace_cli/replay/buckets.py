@@ -38,6 +38,7 @@ class Lane:
     state: int | None = 0  # see Waypoints
     key: int = 0  # of a group: its length, or its edge at the source, which is -1 until it gets there
     route: Onward = None
+    columns: range | None = None  # if the gradient has only some of them, and the others are zero
 
 
 class Bucket:
@@ -47,7 +48,7 @@ class Bucket:
         """It keeps `width` single paths for each state, by the size of the elements that are `counted`, or of all.
         What it ranks on a device is added to `rankings`."""
         self._width, self._counted, self._rankings = width, counted, rankings
-        self._merged: dict[tuple[LaneKind, int | None, int], Lane] = {}
+        self._merged: dict[tuple[LaneKind, int | None, int, range | None], Lane] = {}
         # Single paths by state. Measuring costs time, so a list is sorted into a heap only once it is full.
         self._paths: dict[int | None, list[tuple[float, int, Lane]]] = defaultdict(list)
         self._heaps: set[int | None] = set()
@@ -58,7 +59,7 @@ class Bucket:
 
     def add(self, lane: Lane) -> None:
         if lane.state is None:
-            self._merge(Lane(LaneKind.EXCLUDED, lane.gradient, lane.count, None))
+            self._merge(Lane(LaneKind.EXCLUDED, lane.gradient, lane.count, None, columns=lane.columns))
         elif lane.kind is not LaneKind.PATH:
             self._merge(lane)
         elif can_rank_on_device(lane.gradient, self._width):
@@ -106,7 +107,7 @@ class Bucket:
         self._merge(replace(lane, kind=LaneKind.GROUP, route=None))
 
     def _merge(self, lane: Lane) -> None:
-        other = self._merged.setdefault((lane.kind, lane.state, lane.key), lane)
+        other = self._merged.setdefault((lane.kind, lane.state, lane.key, lane.columns), lane)
         if other is not lane:
             other.gradient = plus(other.gradient, lane.gradient)
             other.count += lane.count

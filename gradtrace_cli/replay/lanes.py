@@ -22,6 +22,7 @@ from gradtrace_cli.numerics.arithmetic import Pending, norm_of, pending_norm, re
 from gradtrace_cli.queries.inquiry import SplitRequest
 from gradtrace_cli.replay.batching import batch_size, through_product
 from gradtrace_cli.replay.buckets import Bucket, Lane, LaneKind, norms_of, sizes_of, total_of
+from gradtrace_cli.replay.columns import Columns
 from gradtrace_cli.replay.passes import Passes, is_zero, minus, plus, same_values
 from gradtrace_cli.replay.ranking import Ranking, fetch_orders
 from gradtrace_cli.replay.waypoints import Waypoints
@@ -43,6 +44,7 @@ class Lanes:
         self._passes, self._request, self._trace = passes, request, passes.graph.trace
         self._source = request.between.sources[0]
         self._waypoints = Waypoints(self._trace, request)
+        self._columns = Columns(passes, request.between)
         self._buckets: dict[int, Bucket] = {}
         self._lock = threading.RLock()
         self._done = 0
@@ -146,27 +148,50 @@ class Lanes:
     def _through_node(
         self, node: int, arrived: deque[tuple[int, Lane]], edges: list[int], known: Gradients | None
     ) -> Iterator[tuple[int, Lane, Gradients]]:
-        """Each lane with the gradients that it gives the edges. `arrived` is emptied, which frees them as it goes."""
-        live = self._passes.graph.nodes[node]
-        outputs = range(len(self._trace.outputs[node]))
-        slots = [self._trace.edges[edge].slot for edge in edges]
+        """Each lane with the gradients that it gives the edges. `arrived` is emptied, which frees them as it goes.
+
+        A lane's `columns` become those of these gradients.
+        """
         ready: deque[Tensor] = deque()
         while arrived:
             slot, lane = arrived.popleft()
             if lane.gradient is None:
                 yield slot, lane, [None] * len(edges)
-                continue
-            if known is not None:
+            elif known is not None:
+                lane.columns = None
                 yield slot, lane, known
-                continue
-            if not ready and arrived and (size := batch_size(live, slots, lane.gradient)) > 1:
-                following = (other.gradient for _, other in arrived if other.gradient is not None)
-                ready.extend(through_product(live, [lane.gradient, *itertools.islice(following, size - 1)]))
-            if ready:
-                results: Gradients = [ready.popleft()]
             else:
-                results = self._passes.call_node(node, [lane.gradient if i == slot else None for i in outputs], edges)
-            yield slot, lane, [self._edit_lane(edge, result) for edge, result in zip(edges, results, strict=True)]
+                ready = ready or self._through_product(node, edges, lane, arrived)
+                if ready:
+                    results: Gradients = [ready.popleft()]
+                    lane.columns = None
+                else:
+                    results = self._call_node(node, slot, lane, edges)
+                yield slot, lane, [self._edit_lane(edge, result) for edge, result in zip(edges, results, strict=True)]
+
+    def _through_product(
+        self, node: int, edges: list[int], lane: Lane, rest: deque[tuple[int, Lane]]
+    ) -> deque[Tensor]:
+        """The results of a lane and of some that follow it. Empty if the node is no product, or nothing is gained."""
+        assert lane.gradient is not None
+        live = self._passes.graph.nodes[node]
+        size = batch_size(live, [self._trace.edges[edge].slot for edge in edges], lane.gradient)
+        if not size or (lane.columns is None and (size == 1 or not rest)):
+            return deque()
+        following = ((other.gradient, other.columns) for _, other in rest if other.gradient is not None)
+        return deque(through_product(live, [(lane.gradient, lane.columns), *itertools.islice(following, size - 1)]))
+
+    def _call_node(self, node: int, slot: int, lane: Lane, edges: list[int]) -> Gradients:
+        outputs, gradient = self._trace.outputs[node], lane.gradient
+        assert gradient is not None
+        if lane.columns is not None and node in self._columns.reshapes:
+            return [self._columns.reshaped(node, gradient)]
+        if lane.columns is not None:
+            gradient = self._columns.widened(outputs[slot], gradient, lane.columns)
+        lane.columns = self._columns.of_pieces.get(outputs[slot])
+        if lane.columns is not None:
+            return [gradient]
+        return self._passes.call_node(node, [gradient if at == slot else None for at in range(len(outputs))], edges)
 
     def _edit_lane(self, edge: int, gradient: Tensor | None) -> Tensor | None:
         for edit in self._passes.edits.get(edge, ()):
@@ -186,7 +211,7 @@ class Lanes:
             key = edge if found.tensor == self._source else -1
         state = self._waypoints.arrive(lane.state, found.tensor, found.consumer)
         route = (edge, made, lane.route) if lane.kind is LaneKind.PATH else None
-        self._bucket(found.tensor).add(Lane(kind, gradient, lane.count, state, key, route))
+        self._bucket(found.tensor).add(Lane(kind, gradient, lane.count, state, key, route, lane.columns))
 
     def _bucket(self, tensor: int) -> Bucket:
         if tensor not in self._buckets:

@@ -64,6 +64,33 @@ def test_large_matrix_products():
     assert sorted(row.share for row in t.paths(x).rows) == pytest.approx(sorted(from_x), rel=1e-5)
 
 
+PROJECTIONS = {
+    "linear": lambda x, weight: nn.functional.linear(x, weight.T, weight[0]),
+    "a view of a product": lambda x, weight: (x.flatten(0, 1) @ weight).view(3, 2, 9),
+    "a scaled product": lambda x, weight: torch.addmm(weight[0], x.flatten(0, 1), weight, alpha=2),
+    "a view that moves the columns": lambda x, weight: (x.flatten(0, 1) @ weight[:, :6]).view(4, 9),
+}
+
+
+@pytest.mark.parametrize("top", [1, 10])
+@pytest.mark.parametrize("projection", PROJECTIONS)
+def test_paths_through_the_pieces_of_one_product(projection, top):
+    torch.manual_seed(0)
+    x, weight = torch.randn(2, 3, 5, requires_grad=True), torch.randn(5, 9)
+
+    def terms():
+        first, _, second, third = PROJECTIONS[projection](x, weight).split([2, 1, 4, 2], -1)
+        return first.sin().sum(), second.cos().sum(), second.tanh().sum(), third.square().sum()
+
+    parts = sorted((flat_gradient(term, [x]) for term in terms()), key=torch.norm, reverse=True)
+    with gt.trace() as t:
+        sum(terms()).backward()
+    found = t.paths(x, top=top)
+    for row, part in zip(found.rows, parts[:top], strict=True):
+        assert torch.tensor(row.grad.values).flatten().tolist() == pytest.approx(part.tolist(), abs=1e-4)
+    assert not found.remarks
+
+
 SHOWS_SAVED = shows_saved_tensors()  # older torch takes the long way
 
 
