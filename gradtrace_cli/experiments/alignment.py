@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradtrace_cli.experiments.selections import Picking
 from gradtrace_cli.numerics.arithmetic import read
+from gradtrace_cli.numerics.transfers import fetched
 
 _SHORTEST = 4
 _LONGEST_SHIFT = 32
@@ -48,6 +49,7 @@ def _is_ignored(target: Tensor) -> Tensor:
 
 def _matches(inputs: Tensor, source: Tensor) -> Iterator[tuple[int, int, int]]:
     """Each pair of axes along which the source is the input, shifted by some positions."""
+    fits = {}
     for axis, source_axis in itertools.product(range(min(inputs.dim(), 3)), range(min(source.dim(), 3))):
         length = inputs.shape[axis]
         if length < _SHORTEST or not _SHORTEST <= source.shape[source_axis] <= length + _LONGEST_SHIFT:
@@ -56,9 +58,10 @@ def _matches(inputs: Tensor, source: Tensor) -> Iterator[tuple[int, int, int]]:
         if ours.shape[1] != theirs.shape[1]:
             continue
         shifts = range(min(length // 2, _LONGEST_SHIFT) + 1)
-        fits = torch.stack([_fits(ours[shift:], theirs) for shift in shifts]).tolist()
-        if any(fits):
-            yield axis, source_axis, fits.index(True)
+        fits[axis, source_axis] = torch.stack([_fits(ours[shift:], theirs) for shift in shifts])
+    for (axis, source_axis), by_shift in zip(fits, fetched(list(fits.values())), strict=True):
+        if any(by_shift):
+            yield axis, source_axis, by_shift.index(True)
 
 
 def _fits(ours: Tensor, theirs: Tensor) -> Tensor:

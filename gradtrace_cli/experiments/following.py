@@ -73,23 +73,32 @@ class Followed(Change):
         self._unread.append((entry, slot, facts))
         self._unread_elements += sum(fact.numel() for fact in facts)
         self._maybe_changed.add(slot.owner)
-        is_due = entry.name in self._late or len(self._late) >= _MOST_GUESSES or self._unread_elements > _MOST_UNREAD
-        if (is_due or (len(self._unread) == 1 and _is_free_to_read(base))) and not self._catch_up(is_in_time=True):
+        if self._is_judged_at_once(entry, base) and not self._catch_up(is_in_time=True):
             return base.clone()
         return other
 
-    def has_held(self) -> bool:
+    def _is_judged_at_once(self, entry: TapeEntry, result: Tensor) -> bool:
+        if len(self._unread) == 1 and _is_free_to_read(result):
+            return True
+        if entry.name in self._late or len(self._late) >= _MOST_GUESSES:
+            return True
+        return self._unread_elements > _MOST_UNREAD
+
+    @staticmethod
+    def have_held(changes: Sequence[Change]) -> bool:
         """After a replay: whether no verdict came too late for it."""
-        self._catch_up(is_in_time=False)
-        return not self._is_in_vain
+        followed = [change for change in changes if isinstance(change, Followed)]
+        _fetch([facts for change in followed for _, _, facts in change._unread])
+        for change in followed:
+            change._catch_up(is_in_time=False)
+        return not any(change._is_in_vain for change in followed)
 
     def _catch_up(self, is_in_time: bool) -> bool:
         """Judges the results so far, and gives whether the change goes on. Only the last can still be taken back."""
         unread, self._unread, self._unread_elements = self._unread, [], 0
         self._maybe_changed.clear()
-        fetched = iter(on_host([fact for _, _, facts in unread for fact in facts]))
-        for number, (entry, slot, facts) in enumerate(unread, 1):
-            differs, *rest = [next(fetched) for _ in facts]
+        _fetch([facts for _, _, facts in unread])
+        for number, (entry, slot, (differs, *rest)) in enumerate(unread, 1):
             sources = self._sources_of(entry)
             if sources and not self.judge(Reached(entry, slot, sources, bool(differs), rest)):
                 if number < len(unread) or not is_in_time:
@@ -110,19 +119,21 @@ def replay_following(tape: Tape, changes: Sequence[Change]) -> list[Values]:
         try:
             runs = tape.replay(*changes)
         except Exception:
-            if _all_held(changes):  # otherwise a value that should have been taken back may have caused it
+            if Followed.have_held(changes):  # otherwise a value that should have been taken back may have caused it
                 raise
         else:
-            if _all_held(changes):
+            if Followed.have_held(changes):
                 return runs
         for change in changes:
             if isinstance(change, Followed):
                 change.start_over()
 
 
-def _all_held(changes: Sequence[Change]) -> bool:
-    verdicts = [change.has_held() for change in changes if isinstance(change, Followed)]
-    return all(verdicts)
+def _fetch(lists: list[list[Tensor]]) -> None:
+    """Replaces the tensors in some lists by their copies on the CPU, with one wait."""
+    fetched = iter(on_host([fact for facts in lists for fact in facts]))
+    for facts in lists:
+        facts[:] = [next(fetched) for _ in facts]
 
 
 def _is_free_to_read(result: Tensor) -> bool:

@@ -113,7 +113,9 @@ class LeakSearch:
                 alignment = None if target is None else align(tensor, target, self.tape.selections.of(target))
                 if alignment is None:
                     continue
-                times = [time for time in alignment.times.unique().tolist() if 0 < time < tensor.shape[alignment.axis]]
+                times = [
+                    time for time in alignment.times.cpu().unique().tolist() if 0 < time < tensor.shape[alignment.axis]
+                ]
                 # Two in a row, since pooling by two looks ahead at every other position only.
                 if starts := times[len(times) // 2 :][:2]:
                     yield TimeAxis(slot, tensor, prediction, alignment, starts)
@@ -134,8 +136,10 @@ def size_of_change(base: Tensor, other: Tensor) -> Tensor:
 
 
 def is_real_change(change: float, own_change: float, base: Tensor) -> bool:
+    if change <= 1e-4 * own_change:  # which is usual, and spares a wait for the device
+        return False
     rounding = 8 * torch.finfo(base.dtype).eps * float(base.nan_to_num(0.0, 0.0, 0.0).abs().max())
-    return change > max(rounding, 1e-4 * own_change)
+    return change > rounding
 
 
 def along_each_axis(mask: Tensor) -> list[Tensor]:

@@ -1,4 +1,9 @@
-"""Remembers how each batch and target was picked out of the data: by which slices, views and casts."""
+"""Remembers how each batch and target was picked out of the data: by which slices, views and casts.
+
+The prelude has these calls too, but forgets them at each backward call and step, and has a value only by replaying
+all that led to it. A batch often outlives both, as when a GAN's two losses read it, so this record lasts as long as
+its tensor does, and holds what that was picked from.
+"""
 
 from __future__ import annotations
 

@@ -11,6 +11,7 @@ random numbers that it drew in the script.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -27,6 +28,7 @@ from gradtrace_cli.experiments.selections import Selections
 from gradtrace_cli.experiments.writer import TapeWriter
 from gradtrace_cli.model import operations
 from gradtrace_cli.model.trace import Site
+from gradtrace_cli.numerics.arithmetic import read
 from gradtrace_cli.numerics.layouts import is_plain
 from gradtrace_cli.torch_compat.shards import whole_shape
 from gradtrace_cli.torch_compat.tensors import is_freed
@@ -65,7 +67,9 @@ class Tape:
     @cached_property
     def inputs(self) -> list[Slot]:
         """The data, targets included, in the order of first use. Masks and constant tensors are left out."""
-        return [slot for slot in self._used if slot.held is not None and self._is_data(slot.held)]
+        held = {slot: slot.held for slot in self._used if slot.held is not None and self._may_be_data(slot.held)}
+        varies = read((tensor != tensor.flatten()[0]).any() for tensor in held.values())
+        return list(itertools.compress(held, varies))
 
     @cached_property
     def weights(self) -> list[Slot]:
@@ -152,12 +156,10 @@ class Tape:
     def functions(self) -> set[type]:
         return {entry.operation.custom for entry in self.entries if entry.operation.custom}
 
-    def _is_data(self, tensor: Tensor) -> bool:
+    def _may_be_data(self, tensor: Tensor) -> bool:
         if tensor.grad_fn is not None or self.is_state(tensor) or not is_plain(tensor):
             return False
-        if tensor.numel() <= 1 or tensor.dtype is torch.bool:
-            return False
-        return bool((tensor != tensor.flatten()[0]).any())
+        return tensor.numel() > 1 and tensor.dtype is not torch.bool
 
     def _run_all(self, changes: Sequence[Change], leaves: Sequence[Slot]) -> list[ReplayRun]:
         """The runs go in step, so that each result can be compared and then freed."""

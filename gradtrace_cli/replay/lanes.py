@@ -169,9 +169,7 @@ class Lanes:
                     results = self._call_node(node, slot, lane, edges)
                 yield slot, lane, [self._edit_lane(edge, result) for edge, result in zip(edges, results, strict=True)]
 
-    def _through_product(
-        self, node: int, edges: list[int], lane: Lane, rest: deque[tuple[int, Lane]]
-    ) -> deque[Tensor]:
+    def _through_product(self, node: int, edges: list[int], lane: Lane, rest: deque[tuple[int, Lane]]) -> deque[Tensor]:
         """The results of a lane and of some that follow it. Empty if the node is no product, or nothing is gained."""
         assert lane.gradient is not None
         live = self._passes.graph.nodes[node]

@@ -148,6 +148,24 @@ def test_an_input_has_its_past(on_tape):
     assert on_tape(past, NOISY)[0] == (True, [("randn", 3), ("getitem", 4), ("mul", 4)])
 
 
+def test_a_batch_is_known_as_samples_after_its_past_is_forgotten(on_tape):
+    script = """
+        import torch
+        first, second = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
+        batch = torch.stack([torch.randn(3) for _ in range(5)])
+        first(batch).square().sum().backward()
+        second(batch).square().sum().backward()
+    """
+    known = []
+
+    def note(tape):
+        batch = tape.inputs[0]
+        known.append((tape.past_of(batch) is not None, tape.selections.starts_with_samples(batch.held)))
+
+    on_tape(note, script)
+    assert known == [(True, True), (False, True)]
+
+
 def test_a_tape_can_start_in_the_middle(on_tape):
     def from_the_middle(tape):
         (h,) = next(entry for entry in tape.entries if entry.name == "tanh").outputs

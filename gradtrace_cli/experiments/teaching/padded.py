@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -11,7 +12,9 @@ from torch import Tensor
 
 from gradtrace_cli.experiments.tape import Tape
 from gradtrace_cli.experiments.teaching.feeds import Feed
+from gradtrace_cli.numerics.arithmetic import read
 from gradtrace_cli.numerics.layouts import is_plain
+from gradtrace_cli.numerics.transfers import on_host
 
 _SHORTEST = 4
 _BY_CHANCE = 1e-4  # the runs of padding must be less likely than this, at the rate at which other values repeat
@@ -114,10 +117,9 @@ def _masks_for(grid: tuple[int, ...], tape: Tape) -> list[Tensor]:
         shape = _squeezed(slot.shape)
         if shape not in (_squeezed(grid), _squeezed(grid[::-1])) or slot.learns or not is_plain(mask):
             continue
-        marks = (mask.reshape(grid) if shape == _squeezed(grid) else mask.reshape(grid[::-1]).T).cpu()
-        if ((marks == 0) | (marks == 1)).all():
-            found.append(marks)
-    return found
+        found.append(mask.reshape(grid) if shape == _squeezed(grid) else mask.reshape(grid[::-1]).T)
+    are_masks = read(((marks == 0) | (marks == 1)).all() for marks in found)
+    return on_host(list(itertools.compress(found, are_masks)))
 
 
 def _masked_for_each_row(padding: Padding, masks: list[Tensor]) -> Tensor | None:

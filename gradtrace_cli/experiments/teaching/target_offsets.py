@@ -39,10 +39,12 @@ def echoes_of(tape: Tape) -> list[Echo]:
     for feed in lessons.feeds:
         tokens = feed.tokens
         laid = [lesson for own in lessons.fed_by(feed) for lesson in own.laid_on(feed)]
-        for lesson, axis in ((lesson, axis) for lesson in laid for axis in (1, 0)):
-            if tokens is not None and lesson.targets is not None:
-                by_time = on_host([part.movedim(axis, 1) for part in (tokens, lesson.targets, lesson.counts)])
-                if (found := _offset(*by_time)) is not None:
+        for lesson in laid:
+            if tokens is None or lesson.targets is None:
+                continue
+            parts = on_host([tokens, lesson.targets, lesson.counts])
+            for axis in (1, 0):
+                if (found := _offset(*(part.movedim(axis, 1) for part in parts))) is not None:
                     echoes.append(Echo(feed, lesson, axis, *found))
     return echoes
 
