@@ -12,7 +12,7 @@ TITLES = {
     "resnet": "ResNet-50, batch 2",
     "tiny": "10,000 tiny nodes",
 }
-TARGETS = {"gpt2": 1.08, "resnet": 1.10, "tiny": 3.5}
+TARGETS = {"gpt2": (1.03, "floor"), "resnet": (1.10, "plain"), "tiny": (3.5, "plain")}  # each with its base
 ROUNDS = {"gpt2": 11, "resnet": 15, "tiny": 11}
 
 
@@ -77,7 +77,7 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--only", nargs="+", choices=TARGETS, default=TARGETS)
     options = parser.parse_args()
-    print_head("Capture", "Plain", "gradtrace", "Middle half", "Target", "Floor", "`detect_anomaly`", "Peak memory")
+    print_head("Capture", "Plain", "gradtrace", "Middle half", "Target", "Of the floor", "Floor", "`detect_anomaly`", "Peak memory")
     for workload in options.only:
         # On the large models, the tools benchmark has detect_anomaly.
         tools = ["plain", "gradtrace", "floor", *(["detect_anomaly"] if workload == "tiny" else [])]
@@ -85,12 +85,14 @@ def main():
         base, ours = found["plain"], found["gradtrace"]
         if ours.failure:
             raise SystemExit(f"gradtrace on {TITLES[workload]}: {ours.failure}")
+        target, against = TARGETS[workload]
         print_row(
             TITLES[workload],
             base.absolute_cell(),
             f"**{ours.time_cell(base)}**",
             ours.spread_cell(base),
-            verdict(ours.ratio(base), TARGETS[workload]),
+            verdict(ours.ratio(found[against]), target, f"x of {against}"),
+            ours.time_cell(found["floor"]),
             found["floor"].time_cell(base),
             found["detect_anomaly"].time_cell(base) if "detect_anomaly" in found else "",
             ours.memory_cell(base),

@@ -9,7 +9,7 @@ from benchmarks.processes import GRADTRACE, SAMPLES, run_python
 from benchmarks.turns import print_head, print_row, verdict
 
 NODES_PER_STEP = 6
-MICROSECONDS, KILOBYTES = 50, 1  # the targets
+FLOORS, KILOBYTES = 1.5, 1  # the targets
 SCRIPT = SAMPLES / "rnn.py"
 FLOOR = """\
 import gc, os, runpy, sys, torch
@@ -54,8 +54,8 @@ def main():
         print_row(
             f"{nodes:,} nodes",
             f"{plain_time:.0f} µs, {plain_memory:.2f} kB",
-            f"**{time:.0f} µs**",
-            verdict(time, MICROSECONDS, " µs"),
+            f"**{time:.0f} µs, {time / floor_time:.2f}x the floor**",
+            verdict(time / floor_time, FLOORS),
             f"{floor_time:.0f} µs",
             f"**{memory:.2f} kB**",
             verdict(memory, KILOBYTES, " kB"),

@@ -97,8 +97,10 @@ def can_sample(tensor: Tensor) -> bool:
 
 def copied_sample(tensor: Tensor) -> Tensor:
     """The same elements of every tensor of one shape, however it lies in memory, in at least single precision."""
-    flat = tensor.detach().reshape(-1)
-    stride = len(flat) // _COMPARED | 1  # an odd one, which does not stay in one column
+    flat = tensor.detach().flatten()
+    stride = flat.numel() // _COMPARED | 1  # an odd one, which does not stay in one column
+    if stride == 1 and flat.dtype is torch.float32:  # the same, with fewer calls for a model of many small parameters
+        return flat.clone()
     return flat[::stride].to(torch.promote_types(flat.dtype, torch.float32), copy=True)
 
 
