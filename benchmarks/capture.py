@@ -77,7 +77,17 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--only", nargs="+", choices=TARGETS, default=TARGETS)
     options = parser.parse_args()
-    print_head("Capture", "Plain", "gradtrace", "Middle half", "Target", "Of the floor", "Floor", "`detect_anomaly`", "Peak memory")
+    print_head(
+        "Capture",
+        "Plain",
+        "gradtrace",
+        "Middle half",
+        "Target",
+        "Of the floor",
+        "Floor",
+        "`detect_anomaly`",
+        "Peak memory",
+    )
     for workload in options.only:
         # On the large models, the tools benchmark has detect_anomaly.
         tools = ["plain", "gradtrace", "floor", *(["detect_anomaly"] if workload == "tiny" else [])]

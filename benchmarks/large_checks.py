@@ -37,7 +37,12 @@ def loss_of(layers):
         h = h + torch.tanh(layer(h)) / len(layers)
     return (h - torch.randn(4, 16)).square().mean()
 """
-WORKLOADS = {"nodes": (LONG_GRAPH, 100_000), "parameters": (MANY_PARAMETERS, 10_000)}
+MOSTLY_UNUSED = MANY_PARAMETERS.replace("in layers:", "in layers[::20]:")  # as most experts are, in any one step
+WORKLOADS = {
+    "nodes": (LONG_GRAPH, 100_000),
+    "parameters": (MANY_PARAMETERS, 10_000),
+    "parameters, mostly unused": (MOSTLY_UNUSED, 10_000),
+}
 
 
 def source_of(workload, times=1):
@@ -57,7 +62,7 @@ def main():
             for times in options.times:
                 script.write_text(source_of(workload, times))
                 rounds = [
-                    (run_python(script), run_python(*GRADTRACE, "check", script, "--steps", 3))
+                    (run_python(script), run_python(*GRADTRACE, "check", script, "--steps", 3, codes=(0, 1)))
                     for _ in range(options.rounds)
                 ]
                 ratio = statistics.median(ours.cpu_seconds / plain.cpu_seconds for plain, ours in rounds)

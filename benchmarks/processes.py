@@ -20,8 +20,8 @@ class Run(NamedTuple):
     cpu_seconds: float
 
 
-def run_python(*arguments, gigabytes=16, seconds=600):
-    """It must end cleanly."""
+def run_python(*arguments, gigabytes=16, seconds=600, codes=(0,)):
+    """It must end with one of the exit `codes`."""
 
     def cap():
         resource.setrlimit(resource.RLIMIT_AS, (gigabytes << 30,) * 2)
@@ -36,6 +36,6 @@ def run_python(*arguments, gigabytes=16, seconds=600):
         _, status, usage = os.wait4(process.pid, 0)
         elapsed = time.perf_counter() - began
         printed.seek(0)
-        if status:
+        if os.waitstatus_to_exitcode(status) not in codes:
             sys.exit(f"{' '.join(command)} ended with status {status}:\n{printed.read()[-2000:]}")
         return Run(elapsed, usage.ru_maxrss * 1024, printed.read(), usage.ru_utime + usage.ru_stime)

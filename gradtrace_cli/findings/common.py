@@ -143,9 +143,11 @@ def merged(findings: Iterable[Finding]) -> list[Finding]:
     for finding in findings:
         at = finding.location
         cause = (finding.kind, finding.severity == "note", (at.file, at.line) if at else finding.message)
-        first = by_cause.setdefault(cause, replace(finding, tensors=[]))
-        first.tensors = list(dict.fromkeys([*first.tensors, *finding.tensors]))
-        first.nodes = list(dict.fromkeys([*first.nodes, *finding.nodes]))
+        first = by_cause.setdefault(cause, replace(finding, tensors=[], nodes=[]))
+        first.tensors += finding.tensors
+        first.nodes += finding.nodes
         first.confirmed = first.confirmed or finding.confirmed
         first.severity = min(first.severity, finding.severity, key=_SEVERITIES.index)
+    for first in by_cause.values():  # only now, since there may be a finding for each of thousands of parameters
+        first.tensors, first.nodes = list(dict.fromkeys(first.tensors)), list(dict.fromkeys(first.nodes))
     return sorted(by_cause.values(), key=lambda finding: _SEVERITIES.index(finding.severity))

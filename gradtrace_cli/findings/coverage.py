@@ -46,10 +46,18 @@ class Coverage:
         return leaf.facts.model is not None and leaf.facts.model in self.models_with_gradients
 
     def optimizer_for(self, leaf: LeafHistory) -> OptimizerFacts:
-        def has_its_model(optimizer: OptimizerFacts) -> bool:
-            return any(other.facts.model == leaf.facts.model for other in self._timeline.members(optimizer))
+        return self.idle or self._first_optimizers.get(leaf.facts.model, self.optimizers[-1])
 
-        return self.idle or next(filter(has_its_model, self.optimizers), self.optimizers[-1])
+    @cached_property
+    def _first_optimizers(self) -> dict[str | None, OptimizerFacts]:
+        """By model, the first that has any of its parameters."""
+        members = self._timeline.members
+        return {leaf.facts.model: optimizer for optimizer in reversed(self.optimizers) for leaf in members(optimizer)}
+
+    @cached_property
+    def first_trained_use(self) -> int:
+        """The first node to use a leaf that is trained."""
+        return min(leaf.uses[0] for leaf in self.trained)
 
     def came_late(self, leaf: LeafHistory) -> bool:
         """Whether a parameter was added to a model after its optimizer was built."""

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from gradtrace_cli.model.corridor import layer_outputs
+from gradtrace_cli.model.modules import ModuleUse
 from gradtrace_cli.model.trace import Location, Site, TensorFacts, Trace
 
 T = TypeVar("T")
@@ -46,6 +47,10 @@ class Backward:
         tensors = self.trace.tensors
         parameters = sorted(index for index, state in self.leaves.items() if state.facts.parameter)
         return {leaf: layer_outputs(self.trace, leaf) for leaf in parameters if len(tensors[leaf].shape or ()) > 1}
+
+    @cached_property
+    def modules(self) -> ModuleUse:
+        return ModuleUse(self.trace)
 
     @cached_property
     def learning(self) -> set[int]:

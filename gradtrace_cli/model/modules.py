@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from gradtrace_cli.model.corridor import in_history
 from gradtrace_cli.model.trace import Trace
 
 
@@ -46,6 +47,17 @@ def enclosing_modules(trace: Trace) -> list[frozenset[str]]:
 def nodes_inside(trace: Trace, module: str) -> set[int]:
     inside = [module in paths for paths in enclosing_modules(trace)]
     return {index for index, node in enumerate(trace.nodes) if node.call is not None and inside[node.call]}
+
+
+class ModuleUse:
+    """Which of a trace's modules ran. It is asked about each parameter that got no gradient, and those may be many."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.last_calls = {call.module: call for call in trace.calls if call.module}
+        self.ran = {path for module in self.last_calls for path in path_prefixes(module)}  # with those that hold them
+        self.kinds_run_in = {((call.module or "").rpartition(".")[0], call.kind) for call in trace.calls}
+        reached = (name for name, tensor in trace.names.parameters.items() if in_history(trace, tensor))
+        self.with_reached_parameter = {path for name in reached for path in path_prefixes(name)[:-1]}
 
 
 def outputs_of(trace: Trace, module: str) -> list[int]:

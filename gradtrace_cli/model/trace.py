@@ -275,6 +275,24 @@ class Trace:
                 results.setdefault(expression, []).append(index)
         return results
 
+    @cached_property
+    def cuts_of_value(self) -> dict[int, list[int]]:
+        """For each tensor whose value left the graph, the cuts that it went through."""
+        found: dict[int, list[int]] = {}
+        for index, cut in enumerate(self.cuts):
+            for tensor in {*cut.upstream, *([] if cut.source is None else [cut.source])}:
+                found.setdefault(tensor, []).append(index)
+        return found
+
+    @cached_property
+    def results_of_cut(self) -> dict[int, list[int]]:
+        """For each cut, the leaves and the tensors outside the graph whose values came through it."""
+        found: dict[int, list[int]] = {}
+        for index, tensor in enumerate(self.tensors):
+            for cut in tensor.facts.cuts if tensor.facts else ():
+                found.setdefault(cut, []).append(index)
+        return found
+
     def results_of(self, expression: str) -> list[int]:
         """One entry of `expression_results`, without the work for the others."""
         makers = {index for index, node in enumerate(self.nodes) if node.site.expression == expression}
@@ -306,6 +324,7 @@ class Trace:
         if tensor.node is not None:
             self.__dict__.pop("outputs", None)
             self.__dict__.pop("_leaves", None)
+        self.__dict__.pop("results_of_cut", None)
         return len(self.tensors) - 1
 
     def forget_index(self) -> None:

@@ -169,9 +169,9 @@ def _finding(trace: Trace, cut: Cut, others: Collection[Cut] = ()) -> Finding:
     lines = [library_line(cut.site), ("computed here", cut.op_site.location)]
     if cut.consumers:
         lines.append(("used as a constant here", trace.nodes[cut.consumers[0]].site.location))
-    for index in trace.leaves:
-        facts = trace.tensors[index].facts
-        if facts and not facts.parameter and any(trace.cuts[at] is cut for at in facts.cuts):
+    for index in trace.results_of_cut.get(trace.cuts.index(cut), ()):
+        facts, is_leaf = trace.tensors[index].facts, trace.tensors[index].node is not None
+        if facts and is_leaf and not facts.parameter:
             evidence.append(
                 "Setting requires_grad=True afterwards silences the error, but does not reconnect the graph."
             )

@@ -68,13 +68,13 @@ class LostUpdate(Rule):
             keys = [key for key in keys if timeline.updates[key][-1].grad_rms > _NOISE * largest]
             moving = {key for key in keys if any(update.moved for update in timeline.updates[key])}
             waited = {key for key in keys if key not in moving and key in ever_moved}  # as through a warm-up
+            in_still_group = {key for group in optimizer.groups if moving.isdisjoint(group.keys) for key in group.keys}
             for key in (key for key in keys if key not in waited or timeline.updates[key][-1].dtype in _PRECISIONS):
-                group = next(group for group in optimizer.groups if key in group.keys)
                 found = (
                     _overwritten(timeline.outcomes.get(key, ()))
                     or _zero_rate(timeline.updates[key], optimizer, others_move=bool(moving))
                     or _rounded_away(timeline, key)
-                    or (_too_small(timeline.updates[key], optimizer) if moving.isdisjoint(group.keys) else None)
+                    or (_too_small(timeline.updates[key], optimizer) if key in in_still_group else None)
                 )
                 if found is not None:
                     yield about(found, timeline.name_of(key))

@@ -86,7 +86,7 @@ def _looks_deliberate(coverage: Coverage, leaf: LeafHistory) -> bool:
     if not leaf.state.training or not any(other.facts.parameter for other in coverage.trained):
         return True
     if leaf.facts.model in coverage.trained_models:
-        return leaf.uses[1] < min(other.uses[0] for other in coverage.trained)
+        return leaf.uses[1] < coverage.first_trained_use
     return leaf.state.loaded
 
 

@@ -15,7 +15,7 @@ from gradtrace_cli.findings.timeline import CALLS_TO_BE_SURE, USUAL_CALLS, Miss,
 from gradtrace_cli.model.corridor import in_history
 from gradtrace_cli.model.evidence import Backward, Derivative, LeafState, ModuleSites
 from gradtrace_cli.model.modules import path_prefixes
-from gradtrace_cli.model.trace import Finding, Trace
+from gradtrace_cli.model.trace import Finding
 from gradtrace_cli.queries.common.absence import blamed_line, cuts_after, likeliest
 from gradtrace_cli.queries.common.describe import names_of_roots
 
@@ -30,7 +30,7 @@ class Unused(Rule):
         if in_history(seen.trace, tensor) or not seen.trace.roots:
             return None
         finding = _dropped_by_derivative(seen, tensor) or _finding(seen, tensor)
-        return Miss(self.kind, finding, takes_turns=True, idle=_has_running_twin(seen.trace, tensor))
+        return Miss(self.kind, finding, takes_turns=True, idle=_has_running_twin(seen, tensor))
 
     def explain_crash(self, seen: Backward, timeline: Timeline) -> Iterator[Finding]:
         for tensor in unreached_inputs(seen):
@@ -56,23 +56,20 @@ class Unused(Rule):
         return timeline.calls < USUAL_CALLS
 
 
-def _idle_module(trace: Trace, tensor: int) -> str | None:
+def _idle_module(seen: Backward, tensor: int) -> str | None:
     """The outermost module around a parameter in which nothing ran."""
-    facts = trace.tensors[tensor].facts
+    facts, ran = seen.trace.tensors[tensor].facts, seen.modules.ran
     owner = facts.module if facts and facts.parameter else None
-    ran = {path for call in trace.calls if call.module for path in path_prefixes(call.module)}
     return next((path for path in path_prefixes(owner) if path not in ran), None) if owner else None
 
 
-def _has_running_twin(trace: Trace, tensor: int) -> bool:
+def _has_running_twin(seen: Backward, tensor: int) -> bool:
     """Dropped layers and experts are members of a list or dict, beside others of their class."""
-    idle, classes = _idle_module(trace, tensor), trace.names.modules
+    idle, classes = _idle_module(seen, tensor), seen.trace.names.modules
     parent = (idle or "").rpartition(".")[0]
     if idle is None or classes.get(parent) not in ("ModuleList", "ModuleDict", "Sequential"):
         return False
-    return any(
-        call.kind == classes.get(idle) and (call.module or "").rpartition(".")[0] == parent for call in trace.calls
-    )
+    return (parent, classes.get(idle)) in seen.modules.kinds_run_in
 
 
 def _dropped_by_derivative(seen: Backward, tensor: int) -> Finding | None:
@@ -98,25 +95,20 @@ def _finding(seen: Backward, tensor: int) -> Finding:
     trace, sites = seen.trace, seen.first(ModuleSites)
     facts, made, roots = trace.tensors[tensor].facts, trace.site_of(tensor).location, names_of_roots(trace)
     owner = facts.module if facts and facts.parameter else None
-    calls = [call for call in trace.calls if owner and call.module == owner]
-    idle = _idle_module(trace, tensor)
+    call = seen.modules.last_calls.get(owner or "")
+    idle = _idle_module(seen, tensor)
     location, message = made, f"This tensor is not used to compute {roots}, so it gets no gradient."
     fix = "Use it in the forward pass, or remove it."
-    if calls and calls[-1].output is not None and trace.tensors[calls[-1].output].node is None:
-        location, message = calls[-1].site.location, f"{owner} runs here, but {roots} does not depend on its result."
+    if call is not None and call.output is not None and trace.tensors[call.output].node is None:
+        location, message = call.site.location, f"{owner} runs here, but {roots} does not depend on its result."
         fix = "Assign the result and use it, or add its term to the loss."
     elif idle is not None and trace.names.modules.get(idle) not in ("ParameterList", "ParameterDict"):
         message = f"{idle} is never called in the forward pass of {roots}, so it gets no gradient."
-        if sites is not None and idle in sites.built_at and not _has_reached_parameter(trace, idle):
+        is_used_uncalled = idle in seen.modules.with_reached_parameter  # by one of its methods, or for its weights
+        if sites is not None and idle in sites.built_at and not is_used_uncalled:
             location = sites.built_at[idle].location  # the instance, since other instances share its class's lines
     lines = [("made here", made)]
     dropped = likeliest(cuts_after(trace, tensor, feeding_root=False))
     if dropped is not None:
         lines.append((f"its value leaves the graph here, by {dropped.how}", blamed_line(dropped)))
     return Finding(Unused.kind, "warning", message, location, [], fix, [], related(*lines, besides=location))
-
-
-def _has_reached_parameter(trace: Trace, module: str) -> bool:
-    """A module's methods and weights can be used without calling it."""
-    inside = [tensor for name, tensor in trace.names.parameters.items() if name.startswith(f"{module}.")]
-    return any(in_history(trace, tensor) for tensor in inside)

@@ -49,25 +49,21 @@ def cuts_behind(trace: Trace, tensor: int) -> list[Cut]:
 def cuts_after(trace: Trace, tensor: int, feeding_root: bool = True) -> list[Cut]:
     """The cuts that a tensor's value went through."""
     return [
-        cut
-        for cut in trace.cuts
-        if cut.feeds_root == feeding_root
-        and (tensor == cut.source or tensor in cut.upstream)
-        # A copy of a whole model, as for a moving average, says nothing of the one part that it never uses.
-        and not (cut.kind in ("copy", "data") and _is_copy_of_learning_model(trace, cut))
+        trace.cuts[index]
+        for index in trace.cuts_of_value.get(tensor, ())
+        if trace.cuts[index].feeds_root == feeding_root and not _is_copy_of_learning_model(trace, index)
     ]
 
 
-def _is_copy_of_learning_model(trace: Trace, cut: Cut) -> bool:
+def _is_copy_of_learning_model(trace: Trace, index: int) -> bool:
+    """A copy of a whole model, as for a moving average, says nothing of the one part that it never uses."""
+    cut = trace.cuts[index]
     source = trace.tensors[cut.source].facts if cut.source is not None else None
-    learning = any(trace.tensors[leaf].node is not None for leaf in cut.upstream)
-    return source is not None and source.parameter and learning and not _is_this_forward(trace, cut)
-
-
-def _is_this_forward(trace: Trace, cut: Cut) -> bool:
-    """Whether the value went straight into an operation, and not by way of another model's parameters."""
-    index = trace.cuts.index(cut)
-    return not any(tensor.facts and tensor.facts.parameter and index in tensor.facts.cuts for tensor in trace.tensors)
+    if cut.kind not in ("copy", "data") or source is None or not source.parameter:
+        return False
+    copies = (trace.tensors[tensor].facts for tensor in trace.results_of_cut.get(index, ()))
+    is_in_parameters = any(facts and facts.parameter for facts in copies)  # and not straight in an operation
+    return is_in_parameters and any(trace.tensors[leaf].node is not None for leaf in cut.upstream)
 
 
 def explain_absence(trace: Trace, tensor: int) -> Absence:
