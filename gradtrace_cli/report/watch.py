@@ -75,12 +75,14 @@ class WatchReport(Report[Watched]):
         for alert in ignored if self.limit is None else ignored[:_MOST_ALERTS]:
             yield plain(f"note[{alert.kind}] at step {alert.step:,}: Ignored: {alert.message}", "dim")
         if self.limit is None:
-            yield from (plain(f"Let pass at step {one.step:,}: {one.message}", "dim") for one in passed)
+            yield from (plain(f"note at step {one.step:,}: {one.message}", "dim") for one in passed)
             return
         yield from left_out(len(ignored) - _MOST_ALERTS if len(ignored) > _MOST_ALERTS else 0, "ignored alerts")
         if passed:
             yield plain(
-                f"Let pass: {plural(len(passed), 'change')}, from step {passed[0].step:,} on. --all says why.", "dim"
+                f"{plural(len(passed), 'unusual change')}, from step {passed[0].step:,} on, raised no alert. "
+                "--all says why.",
+                "dim",
             )
 
     def _run_table(self) -> list[RenderableType]:

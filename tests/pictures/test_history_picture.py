@@ -161,7 +161,7 @@ def test_shortened_labels_stay_apart(layers):
 
 MARKS = {
     "an alert begins", "an ignored alert", "while it lasts", "what moved first, and when", "the script crashed",
-    "stood out, and was let pass", "no gradient", "not measured", "exactly 0", "NaN or inf", "a scalar of the script's",
+    "unusual, but not an alert", "no gradient", "not measured", "exactly 0", "NaN or inf", "a scalar of the script's",
 }  # fmt: skip
 
 
@@ -307,7 +307,7 @@ def test_all_text_can_be_read_in_both_themes_and_the_legend_is_in_sight(show):
             assert (lighter + 0.05) / (darker + 0.05) > 4.5, ink
         page.press("t")
     assert min(papers) < 0.05 < 0.9 < max(papers)
-    page.click(page.find("#tabs button", "Let pass"))
+    page.click(page.find("#tabs button", "Not alerts"))
     page.click(page.find("#panels button", "spike at step 10"))
     assert readout(page)["step 10"].items() >= {"term kl": "-10", "term recon": "1,000"}.items()
     assert readout(page)["tracked, step 10"] == {"reward": "20"}

@@ -58,7 +58,7 @@ def mark_events(chart: Chart, strip: Axes, curves: Sequence[Axes], heat: Axes, l
                 ring = legend.line("what moved first, and when", _FIRST)
                 axes.plot([alert.step], [0.85], transform=axes.get_xaxis_transform(), zorder=3, **ring)
     if steps := [change.step for change in summary.let_pass]:
-        look = legend.line("stood out, and was let pass", _LET_PASS)
+        look = legend.line("unusual, but not an alert", _LET_PASS)
         strip.plot(steps, [0.1] * len(steps), clip_on=False, **look)
     if chart.has_crashed:
         for axes in (*curves, heat):

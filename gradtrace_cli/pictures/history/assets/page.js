@@ -52,7 +52,7 @@ class HistoryPage {
     const none = faint(data.crash ? "No alert was raised before the crash." : "No alert was raised.");
     buildTabs({
       Alerts: { count: alerts.length, contents: alerts.length ? alerts : [none] },
-      ...(letPass.length && { "Let pass": { count: letPass.length, contents: letPass } }),
+      ...(letPass.length && { "Not alerts": { count: letPass.length, contents: letPass } }),
       ...(data.remarks.length && { Notes: { count: data.remarks.length, contents: data.remarks.map((remark) => element("p", { class: "remark" }, prose(remark))) } }),
     }, (tab) => this.go({ tab }));
   }
