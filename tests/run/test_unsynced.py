@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+from abilities import needs_fsdp
 
 pytestmark = pytest.mark.slow
 
@@ -135,7 +136,7 @@ SOUND = {
 }
 
 
-@pytest.mark.parametrize("name", SOUND)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[needs_fsdp] if name == "FSDP" else []) for name in SOUND])
 def test_what_may_differ_is_no_finding_and_only_copies_count_as_checked(check, name):
     parts, has_copies = SOUND[name]
     answer = check(**parts)
