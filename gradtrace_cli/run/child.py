@@ -166,9 +166,10 @@ def _interrupted() -> NoReturn:
 
 
 def _flush_open_files() -> None:
+    kinds = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
     # Not unpacked into one sequence, which would be among the objects, and so hold itself and all the others.
     for file in chain((sys.__stdout__, sys.__stderr__), gc.get_objects()):
-        if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+        if type(file) in kinds:
             with suppress(OSError, ValueError, RuntimeError):
                 file.flush()  # type: ignore[union-attr]
 
