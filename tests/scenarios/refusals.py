@@ -1,5 +1,7 @@
 """Scripts with compiled code or reentrant checkpoints, some of which torch refuses to run."""
 
+import torch
+
 MIDDLE = """
 import functools
 block, other = nn.Linear(8, 8), nn.Linear(8, 8)
@@ -67,9 +69,9 @@ COMPILED = {
         f"fast = Net()\nfast.compile(backend='aot_eager')\n{PENALTY}",
         "double backward",
     ),
-    "a penalty on torch's layers, which are not compiled in place": (
+    "a penalty on torch's layers, which older torch does not compile in place": (
         f"{NET}fast = net\nnet.compile(backend='aot_eager')\n{PENALTY}",
-        None,
+        "double backward" if torch.__version__ >= "2.14" else None,
     ),
     "a penalty, with a graph break": (
         "@torch.compile(backend='aot_eager')\ndef fast(x):\n    g = enc(x).tanh()\n    print()\n    return "
