@@ -60,7 +60,7 @@ def installed(request, tmp_path_factory):
             requirement = next(folder.glob("*.whl")).as_uri()
         else:
             do("git", "clone", "--quiet", ROOT, folder / "clone")
-            requirement = f"git+{(folder / 'clone').as_uri()}"
+            requirement = f"git+file://localhost{folder / 'clone'}"  # after a name, pip takes no URL without a host
         yield Installation(folder / "venv", requirement)
     shutil.rmtree(folder)
 
