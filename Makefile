@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 CORPUS_VENV ?= .venv-corpus
 
-.PHONY: setup demo test test-slow test-lowest lint matrix bench corpus
+.PHONY: setup demo test test-slow test-install test-lowest lint matrix bench corpus
 
 setup: $(VENV)/.installed
 
@@ -26,6 +26,10 @@ test: setup
 # Several ranks, the simulated devices, the fault cases, real libraries, Firefox, the wheel and the manual's examples.
 test-slow: setup
 	$(BIN)/pytest -n 2 -m slow
+
+# Fresh environments for the wheel and the git URL, in which every example of the manual runs. Commit first.
+test-install: setup
+	TORCH="$(TORCH)" $(BIN)/pytest tests/installed_manual.py
 
 lint: setup
 	$(BIN)/ruff check .
