@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -87,6 +88,8 @@ class Child:
     def begin(self, at_interrupt: Callable[[], None]) -> TextIO:
         """Gives a standard error that the script cannot close. The user's own run deals with Ctrl-C by itself."""
         _thread.start_new_thread(self._end_with_parent, ())  # not with `threading`, where the script would see it
+        # With that thread, Python 3.12 and later would blame the script for every fork.
+        warnings.filterwarnings("ignore", r"This process \(pid=\d+\) is multi-threaded", DeprecationWarning)
         if not self.assignment.keeps_stdout:
             os.dup2(2, 1)
             if isinstance(sys.stdout, io.TextIOWrapper):
