@@ -13,6 +13,7 @@ SCRIPT = """
 import statistics, sys, time, torch
 sys.path.insert(0, {root!r})
 from benchmarks.watch import build
+torch.set_num_threads(1)
 model, loss_of = build({workload!r})
 optimizer, seconds = torch.optim.AdamW(model.parameters(), 1e-4), []
 for step in range(40 + {steps}):
