@@ -44,7 +44,7 @@ class OperationCall:
 
     @property
     def writes(self) -> bool:
-        return self.operation.writes(self.kwargs) if self.kwargs else self.operation.in_place
+        return self.operation.writes(self.kwargs)
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -66,8 +66,7 @@ class OperationCall:
 
     @property
     def outputs(self) -> list[Tensor]:
-        result = self.result
-        return [result] if type(result) is Tensor else self.operation.outputs_of(self.args, self.kwargs, result)
+        return self.operation.outputs_of(self.args, self.kwargs, self.result)
 
 
 @dataclass

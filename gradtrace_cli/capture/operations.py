@@ -77,6 +77,8 @@ class Operation:
         return self.in_place or (bool(kwargs) and (kwargs.get("inplace") is True or kwargs.get("out") is not None))
 
     def outputs_of(self, args: Sequence[object], kwargs: Mapping[str, object], result: object) -> list[Tensor]:
+        if type(result) is Tensor:
+            return [result]
         return self.written_to(args, kwargs) if self.writes(kwargs) else list(tensors_in(result))
 
     def written_to(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:

@@ -280,7 +280,7 @@ class Session(LoopSubscriber):
 
 
 class _Aside:
-    """A class, since it is entered at every call of a model, and a generator would take five times as long."""
+    """A class, since it is entered at every call of a model, and a generator is slower."""
 
     def __init__(self, session: Session) -> None:
         self._session, self._lifted = session, ModeLifted(session.mode)

@@ -103,7 +103,7 @@ def _paired_chunks(first: Tensor, second: Tensor) -> Iterator[tuple[Tensor, Tens
     return zip(_chunks(first), _chunks(second), strict=True)
 
 
-def row_norms(flat: Tensor) -> Tensor:
+def stretch_norms(flat: Tensor) -> Tensor:
     """The norms of the stretches that `quick_norm` divides a tensor into. A short one at the end is left out."""
     dtype = torch.float64 if flat.dtype is torch.float64 else torch.float32
     norms: Tensor = torch.linalg.vector_norm(_as_rows(flat), dim=1, dtype=dtype)
@@ -123,13 +123,13 @@ def _as_rows(flat: Tensor) -> Tensor:
 def quick_norm(flat: Tensor, rows: Tensor | None = None) -> float | None:
     """For the CPU. None if the values are too small, too large or not finite, which takes `careful_norm`.
 
-    `rows` are its `row_norms`, if the caller has them.
+    `rows` are its `stretch_norms`, if the caller has them.
     """
     size = flat.numel()
     whole = size // _ROW * _ROW
     norm = torch.linalg.vector_norm(flat[whole:], dtype=torch.float64).item() if whole < size else 0.0
     if whole:
-        rows = row_norms(flat) if rows is None else rows
+        rows = stretch_norms(flat) if rows is None else rows
         norm = math.hypot(norm, torch.linalg.vector_norm(rows, dtype=torch.float64).item())
     if LEAST_SAFE < norm < MOST_SAFE:
         return float(norm)

@@ -24,9 +24,9 @@ from gradtrace_cli.numerics.arithmetic import (
     inner_product,
     plainly_has_no_direction,
     quick_norm,
-    row_norms,
     scaled_by_peak,
     share_from_norms,
+    stretch_norms,
 )
 from gradtrace_cli.numerics.layouts import flat_pair, flattened, gathered, plain_tensor
 from gradtrace_cli.numerics.sketches import sketch_of
@@ -217,7 +217,7 @@ class Meter:
         """It also notes where a huge gradient is not zero, if that is in few places, as an embedding's is."""
         if flat.numel() < _HUGE or not _lies_in_order(gradient):
             return quick_norm(flat)
-        rows = row_norms(flat)
+        rows = stretch_norms(flat)
         filled = rows.nonzero().view(-1)
         if len(filled) < _MOST_FILLED * len(rows):
             self._filled[id(grad)] = (grad, filled)
